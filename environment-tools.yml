@@ -1,0 +1,22 @@
+# Tests, benchmarks and linters. `launch/test` creates it.
+name: lockstep-tools
+channels: [conda-forge, nodefaults]
+dependencies:
+  - python=3.12
+  - pytorch=2.10.0=cpu_mkl*
+  - torchaudio=2.10
+  - torchvision=0.25
+  - clang-format=22
+  - clang-tools=22
+  - h5py=3
+  - hypothesis=6
+  - matplotlib-base=3
+  - mypy=1.20
+  - numpy=2
+  - pillow=12
+  - pysoundfile=0.14
+  - pytest=9
+  - ruff=0.16
+  - safetensors=0.8
+  - scipy=1
+  - shellcheck=0.11

@@ -1,0 +1,57 @@
+# shellcheck shell=bash
+# Sourced by the scripts here: finds the checkout, and creates and enters its environments.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+envs=$(realpath -m "${LOCKSTEP_ENVS:-$root/.envs}")
+
+say() { printf '%s\n' "$*" >&2; }
+die() {
+  say "error: $*"
+  exit 2
+}
+
+# Prints the path of micromamba, mamba or conda, fetching the first if there is none.
+package_manager() {
+  local name platform
+  for name in micromamba mamba conda "$envs/micromamba"; do
+    command -v "$name" && return
+  done
+  case $(uname -m) in
+    x86_64) platform=linux-64 ;;
+    *) die "the pinned environments are for x86-64 Linux; see docs/building.md for plain CMake" ;;
+  esac
+  say "Fetching micromamba"
+  mkdir -p "$envs"
+  curl -fsSL -o "$envs/micromamba.part" \
+    "https://github.com/mamba-org/micromamba-releases/releases/latest/download/micromamba-$platform" ||
+    die "cannot fetch micromamba; install micromamba, mamba or conda, and run this again"
+  chmod +x "$envs/micromamba.part"
+  mv "$envs/micromamba.part" "$envs/micromamba"
+  echo "$envs/micromamba"
+}
+
+# ensure_environment NAME FILE: makes $envs/NAME from FILE, unless it was made from the same text.
+ensure_environment() {
+  local prefix=$envs/$1 manager
+  cmp -s "$2" "$prefix/made-from.yml" && return
+  manager=$(package_manager) || exit
+  say "Creating the $1 environment in $prefix"
+  rm -rf "$prefix"
+  case ${manager##*/} in
+    micromamba) "$manager" create --yes --quiet --prefix "$prefix" --file "$2" ;;
+    *) CONDA_ALWAYS_YES=true "$manager" env create --quiet --prefix "$prefix" --file "$2" ;;
+  esac >&2 || die "cannot create the $1 environment from $2"
+  cp "$2" "$prefix/made-from.yml"
+}
+
+# enter_environment NAME: puts its compilers and libraries first, for building.
+enter_environment() {
+  local prefix=$envs/$1
+  export PATH=$prefix/bin:$PATH CMAKE_PREFIX_PATH=$prefix PKG_CONFIG_PATH=$prefix/lib/pkgconfig
+  export CC=$prefix/bin/x86_64-conda-linux-gnu-gcc CXX=$prefix/bin/x86_64-conda-linux-gnu-g++
+  # A site's modules or an active conda environment must not leak into the build.
+  unset CFLAGS CXXFLAGS CPPFLAGS LDFLAGS CPATH LIBRARY_PATH LD_LIBRARY_PATH
+  export CCACHE_DIR=${CCACHE_DIR:-$envs/ccache} CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
+  export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
+  export CCACHE_DEPEND=1
+}

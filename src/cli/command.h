@@ -1,0 +1,40 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "core/error.h"
+
+namespace lockstep {
+
+/// One argument of a command. A name that starts with "--" is an option, and any other positional.
+/// The target's present value is the default; a vector makes an option repeatable.
+struct Argument {
+  using Target =
+      std::variant<bool*, int64_t*, double*, std::string*, std::filesystem::path*,
+                   std::optional<int64_t>*, std::optional<double>*, std::vector<std::string>*>;
+  std::string name;
+  Target target;
+  std::string help;
+  bool required = false;
+  std::vector<std::string> choices = {};
+};
+
+/// A command as plain data, so that only one file pays for compiling the argument parser.
+/// `run` owns what the targets point to, usually through a captured std::shared_ptr.
+struct Command {
+  std::string name;
+  std::string summary;
+  std::vector<Argument> arguments = {};
+  std::function<ExitCode()> run = {};
+  std::vector<Command> subcommands = {};
+};
+
+/// Parses the command line, runs the command that it names and reports any error.
+int run_command_line(const std::vector<Command>& commands, int argc, const char* const* argv);
+
+}  // namespace lockstep

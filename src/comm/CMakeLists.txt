@@ -1,0 +1,1 @@
+lockstep_library(comm TORCH *.cpp DEPENDS core LINKS MPI::MPI_C)

@@ -1,0 +1,85 @@
+#include "core/log.h"
+
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstdio>
+#include <ctime>
+#include <mutex>
+
+#include "core/error.h"
+#include "core/files.h"
+#include "core/text.h"
+
+namespace lockstep::log {
+namespace {
+
+struct Sink {
+  std::mutex mutex;
+  fs::path file;
+  bool quiet = false;
+  bool line_open = false;
+};
+
+Sink& sink() {
+  static Sink instance;
+  return instance;
+}
+
+// 0 where standard error is no terminal.
+size_t terminal_columns() {
+  winsize size{};
+  return ::ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 ? size.ws_col : 0;
+}
+
+std::string timestamp() {
+  const std::time_t now = std::time(nullptr);
+  std::tm local{};
+  ::localtime_r(&now, &local);
+  std::array<char, 32> text{};
+  return {text.data(), std::strftime(text.data(), text.size(), "%F %T", &local)};
+}
+
+void emit(Level level, const std::string& line, bool replaceable) {
+  Sink& out = sink();
+  const std::scoped_lock lock(out.mutex);
+  if (out.quiet && level != Level::kError) return;
+  std::string shown = out.line_open ? "\r\x1b[K" : "";
+  const size_t columns = replaceable ? terminal_columns() : 0;
+  out.line_open = columns > 1;
+  shown += out.line_open ? line.substr(0, columns - 1) : line + '\n';
+  if (!out.file.empty()) {
+    try {
+      append_to_file(out.file, fmt::format("{} {}\n", timestamp(), line));
+    } catch (const Error& error) {
+      // A full disk must not hide the message that reports it.
+      shown += fmt::format("warning: {}\n", error.what());
+      out.file.clear();
+    }
+  }
+  std::fputs(shown.c_str(), stderr);
+}
+
+}  // namespace
+
+void write(Level level, std::string_view text) {
+  constexpr const char* kPrefixes[] = {"", "warning: ", "error: "};
+  emit(level, kPrefixes[static_cast<size_t>(level)] + printable(text, true), false);
+}
+
+void progress(std::string_view text) {
+  emit(Level::kInfo, printable(text), true);
+}
+
+void set_quiet(bool quiet) {
+  const std::scoped_lock lock(sink().mutex);
+  sink().quiet = quiet;
+}
+
+void copy_to(const std::filesystem::path& file) {
+  const std::scoped_lock lock(sink().mutex);
+  sink().file = file;
+}
+
+}  // namespace lockstep::log

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "core/random.h"
+
+namespace lockstep {
+
+/// Keyed random tensors, drawn on the device that `options` names. The same key, shape and kind of
+/// device give the same values; a CPU and a GPU give different ones.
+at::Tensor normal_noise(Key key, at::IntArrayRef shape, const at::TensorOptions& options);
+/// Uniform on [0, 1).
+at::Tensor uniform_noise(Key key, at::IntArrayRef shape, const at::TensorOptions& options);
+
+/// Seeds the device's default generator, which dropout draws from.
+void seed_default_generator(Key key, at::Device device);
+
+}  // namespace lockstep

@@ -1,0 +1,6 @@
+lockstep_library(media
+  PLAIN *.cpp
+  TORCH tensor/*.cpp
+  DEPENDS core
+  LINKS PkgConfig::sndfile PkgConfig::flac PkgConfig::soxr PkgConfig::webp JPEG::JPEG PNG::PNG
+        ZLIB::ZLIB ${ZIP_LIBRARY})

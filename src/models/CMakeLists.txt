@@ -1,0 +1,1 @@
+lockstep_library(models TORCH *.cpp */*.cpp DEPENDS nn)

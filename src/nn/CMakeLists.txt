@@ -1,0 +1,1 @@
+lockstep_library(nn PLAIN kernels/*.cpp TORCH *.cpp DEPENDS core)

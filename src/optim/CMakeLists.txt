@@ -1,0 +1,1 @@
+lockstep_library(optim PLAIN *_kernel.cpp TORCH *.cpp DEPENDS core)

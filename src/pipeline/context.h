@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
+
+#include "core/random.h"
+#include "core/tensor/value.h"
+
+namespace lockstep {
+
+/// Which network to call, and how.
+struct NetworkCall {
+  std::string network;
+  std::string method = "forward";
+  bool ema = false;   ///< Use its averaged weights, in eval mode.
+  bool eval = false;  ///< Use eval mode even while training.
+};
+
+/// What an injector or a loss may know beyond the state. It holds nothing of ranks.
+struct Context {
+  int64_t step = 0;  ///< Counted from 0.
+  /// False in validation and inference.
+  bool training = true;
+  /// This injector's or loss's own key in this step and micro-batch; all its draws come from it.
+  /// Outside training it does not depend on the step.
+  Key key;
+  at::Device device = at::kCPU;
+  int64_t samples = 1;  ///< In this micro-batch.
+
+  /// Calls a network, with arguments by position and by name. Its randomness follows from `key`
+  /// and the number of calls that this injector or loss has made. May throw anything: let it pass.
+  std::function<Values(const NetworkCall&, Values, const std::map<std::string, Value>& named)> call;
+  /// Logs a scalar tensor, averaged like a loss, as PHASE/NAME and validation/NAME.
+  std::function<void(const std::string& name, const at::Tensor& value)> report;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,1 @@
+lockstep_library(train TORCH *.cpp */*.cpp DEPENDS comm store models optim pipeline)

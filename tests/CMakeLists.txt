@@ -1,0 +1,51 @@
+# tests/FOLDER/*_test.cpp become FOLDER_test. Those named *_ranks_test.cpp become FOLDER_ranks_test
+# instead, which runs on 1 to 4 ranks. Other sources in the folder go into both.
+find_package(GTest REQUIRED)
+find_package(rapidcheck REQUIRED)
+
+# Optimising test bodies would double the build time and speed up nothing.
+add_library(lockstep_test_settings INTERFACE)
+target_compile_options(lockstep_test_settings INTERFACE -O0)
+target_include_directories(lockstep_test_settings INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(lockstep_test_settings INTERFACE lockstep_core GTest::gmock rapidcheck)
+
+file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
+list(FILTER support EXCLUDE REGEX "_main\\.cpp$")
+add_library(lockstep_test_support STATIC ${support})
+target_link_libraries(lockstep_test_support PUBLIC lockstep_test_settings)
+target_precompile_headers(lockstep_test_support PRIVATE
+  <ATen/ATen.h> <torch/csrc/autograd/custom_function.h> <fmt/format.h> <fmt/ranges.h>
+  <filesystem> <gtest/gtest.h> <gmock/gmock.h> <nlohmann/json.hpp>)
+
+set(test_environment LOCKSTEP_SOURCE_DIR=${PROJECT_SOURCE_DIR} RC_PARAMS=seed=1 OMP_NUM_THREADS=1)
+
+function(lockstep_test_program name library)
+  add_executable(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE ${library} lockstep_test_support)
+  target_precompile_headers(${name} REUSE_FROM lockstep_test_support)
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+endfunction()
+
+foreach(folder core comm media store nn models optim pipeline train)
+  file(GLOB helpers CONFIGURE_DEPENDS ${folder}/*.cpp)
+  file(GLOB tests CONFIGURE_DEPENDS ${folder}/*_test.cpp)
+  file(GLOB ranks_tests CONFIGURE_DEPENDS ${folder}/*_ranks_test.cpp)
+  list(REMOVE_ITEM helpers "" ${tests})
+  list(REMOVE_ITEM tests "" ${ranks_tests})
+  if(tests)
+    lockstep_test_program(${folder}_test lockstep_${folder} ${tests} ${helpers})
+    target_link_libraries(${folder}_test PRIVATE GTest::gtest_main)
+    add_test(NAME ${folder} COMMAND ${folder}_test --gtest_brief=1)
+    set_tests_properties(${folder} PROPERTIES ENVIRONMENT "${test_environment}" TIMEOUT 600)
+  endif()
+  if(ranks_tests)
+    lockstep_test_program(${folder}_ranks_test lockstep_${folder}
+      ${ranks_tests} ${helpers} support/ranks_main.cpp)
+    foreach(ranks 1 2 3 4)
+      add_test(NAME ${folder}_on_${ranks}_ranks COMMAND ${PROJECT_SOURCE_DIR}/launch/run -n ${ranks}
+        --program $<TARGET_FILE:${folder}_ranks_test> --gtest_brief=1)
+      set_tests_properties(${folder}_on_${ranks}_ranks PROPERTIES
+        ENVIRONMENT "${test_environment}" TIMEOUT 600)
+    endforeach()
+  endif()
+endforeach()

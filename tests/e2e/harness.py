@@ -1,0 +1,48 @@
+"""Runs the built program as a user would."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+BINARY = ROOT / "build" / "bin" / "lockstep"
+LAUNCHER = ROOT / "launch" / "run"
+CONFIGS = ROOT / "configs"
+SHARED_DATA = ROOT.parent / "shared" / "data"
+
+needs_shared = pytest.mark.skipif(
+    not SHARED_DATA.is_dir(), reason="needs the real data in ../shared"
+)
+
+
+def command(*args, ranks=None):
+    start = [BINARY] if ranks is None else [LAUNCHER, "-n", ranks]
+    return [str(word) for word in (*start, *args)]
+
+
+def lockstep(*args, ranks=None, code=0, timeout=300, env=None, cwd=None):
+    """Runs a command, under mpirun if `ranks` is given, and checks its exit code."""
+    result = subprocess.run(
+        command(*args, ranks=ranks),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=timeout,
+        env={**os.environ, **(env or {})},
+        cwd=cwd,
+    )
+    assert result.returncode == code, f"exit {result.returncode}\n{result.stdout}{result.stderr}"
+    return result
+
+
+def sets(*overrides):
+    return [word for override in overrides for word in ("--set", override)]
+
+
+def metrics(run, kind):
+    lines = map(json.loads, (Path(run) / "metrics.jsonl").read_text().splitlines())
+    return [line for line in lines if line["kind"] == kind]
