@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "media/format.h"
+
+/// Arrays of numbers. Files that cannot be read are an `InputError` whose message is the reason
+/// alone, unless a function says otherwise.
+namespace lockstep {
+
+enum class ElementType : uint8_t {
+  kBool,
+  kUInt8,
+  kInt8,
+  kUInt16,
+  kInt16,
+  kUInt32,
+  kInt32,
+  kUInt64,
+  kInt64,
+  kFloat16,
+  kFloat32,
+  kFloat64,
+};
+
+int64_t element_size(ElementType type);
+std::string_view element_name(ElementType type);  // NumPy's: "float32"
+
+struct Array {
+  ElementType type = ElementType::kFloat32;
+  std::vector<int64_t> shape;
+  std::string bytes;  ///< Row-major and little-endian, whatever the file's order was.
+
+  int64_t size() const { return static_cast<int64_t>(bytes.size()) / element_size(type); }
+  std::vector<double> values() const;
+};
+
+/// The bytes that an array of this shape takes. Overflow is an `InputError`.
+int64_t array_bytes(ElementType type, const std::vector<int64_t>& shape);
+
+/// One array in a file, read whole or some rows at a time. One thread at a time may use it.
+class ArrayReader {
+ public:
+  virtual ~ArrayReader() = default;
+
+  ElementType type() const { return type_; }
+  const std::vector<int64_t>& shape() const { return shape_; }
+
+  Array read(const DecodeLimits& limits = {});
+  /// Rows `first` to `first + count` of the first axis. Compressed files are best read in order.
+  Array read_rows(int64_t first, int64_t count, const DecodeLimits& limits = {});
+
+ protected:
+  /// Fills `out` with those rows, row-major and little-endian. A scalar is one row.
+  virtual void fill(int64_t first, int64_t count, char* out, const DecodeLimits& limits) = 0;
+
+  ElementType type_ = ElementType::kFloat32;
+  std::vector<int64_t> shape_;
+};
+
+/// Opens an NPY, NPZ, HDF5 or IDX file, reading only its header. `key` names the array of an NPZ
+/// file or the dataset of an HDF5 file, and may be empty where there is just one.
+std::unique_ptr<ArrayReader> open_array(const fs::path& file, const std::string& key = "");
+
+/// The whole of `open_array`. The file's name starts any error.
+Array read_array(const fs::path& file, const std::string& key = "",
+                 const DecodeLimits& limits = {});
+
+/// NPY version 1.0.
+std::string encode_npy(const Array& array);
+
+}  // namespace lockstep
