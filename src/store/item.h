@@ -1,0 +1,91 @@
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace lockstep {
+
+/// The version of the shard and manifest formats that this program writes (docs/store-format.md).
+inline constexpr int kStoreVersion = 1;
+
+enum class StoreKind : uint8_t { kAudio, kImage, kArray };
+
+/// "audio", "image" or "array".
+std::string_view name_of(StoreKind kind);
+std::optional<StoreKind> store_kind_named(std::string_view name);
+
+/// What an item's bytes hold: little-endian numbers in C order, or a whole image file.
+///   audio   mono; `kInt16` (full scale is 32768) or `kFloat32`
+///   image   a file that `decode_image` reads, or `kUint8`: rows of interleaved RGB
+///   array   any of the numbers
+enum class Encoding : uint8_t {
+  kBool,
+  kUint8,
+  kInt8,
+  kUint16,
+  kInt16,
+  kUint32,
+  kInt32,
+  kUint64,
+  kInt64,
+  kFloat16,
+  kFloat32,
+  kFloat64,
+  kJpeg,
+  kPng,
+  kWebp,
+  kBmp,
+};
+
+/// NumPy's name for a number ("int16"), else "jpeg", "png", "webp" or "bmp". Shards hold these.
+std::string_view name_of(Encoding encoding);
+std::optional<Encoding> encoding_named(std::string_view name);
+/// Bytes in one number; 0 for an image file.
+int64_t element_size(Encoding encoding);
+
+/// Enough to give the range, mean and deviation of some numbers.
+struct Moments {
+  int64_t count = 0;
+  double sum = 0;
+  double sum_of_squares = 0;
+  double min = std::numeric_limits<double>::infinity();
+  double max = -std::numeric_limits<double>::infinity();
+
+  void merge(const Moments& other);
+  double mean() const;
+  double deviation() const;
+};
+
+inline constexpr int64_t kNoLabel = -1;
+
+/// One item on its way into a shard.
+struct PackedItem {
+  std::string name;  ///< Its path below the source, with "/" between folders. Unique in the store.
+  Encoding encoding = Encoding::kUint8;
+  /// Of the decoded item: audio [1, samples]; image [3, height, width], upright; an array's own.
+  std::vector<int64_t> shape;
+  int64_t label = kNoLabel;
+  std::string bytes;
+
+  // Set by `measure` or `measure_pixels`, on the scale of the loader's tensors.
+  float peak = 0;                ///< The largest magnitude.
+  std::vector<Moments> moments;  ///< One for each channel of an image, else one.
+};
+
+/// Sets the peak and moments of audio or an array from its bytes. Any thread.
+void measure(PackedItem& item, StoreKind kind);
+/// Sets those of an image from its decoded, interleaved RGB pixels. Any thread.
+void measure_pixels(PackedItem& item, std::span<const uint8_t> rgb);
+
+/// A source file or row that was left out.
+struct Reject {
+  std::string name;
+  std::string reason;
+};
+
+}  // namespace lockstep

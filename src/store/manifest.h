@@ -1,0 +1,88 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "core/files.h"
+#include "store/item.h"
+
+namespace lockstep {
+
+inline constexpr std::string_view kManifestName = "manifest.json";
+
+/// "shard-00012.h5".
+std::string shard_name(int64_t number);
+
+/// What all the shards of a store have in common.
+struct StoreSettings {
+  StoreKind kind = StoreKind::kAudio;
+  int64_t sample_rate = 0;  ///< Of audio; 0 otherwise, and in a shard that has no items.
+  std::vector<std::string> label_names;        ///< By label; empty if labels are bare numbers.
+  std::map<std::string, std::string> options;  ///< The options of `pack` that shape the contents.
+
+  bool operator==(const StoreSettings&) const = default;
+};
+
+/// What the packer knows of a shard beside its items. It must follow from the source and the
+/// settings alone, so that the shard's bytes do.
+struct ShardOrigin {
+  StoreSettings settings;
+  std::string fingerprint;  ///< Of the sources that the shard was made from; only `pack` reads it.
+  std::vector<Reject> rejected;
+  /// Counts for `inspect`, summed over the shards: {"source rate 44100 Hz", 12}, {"downmixed", 3}.
+  std::map<std::string, int64_t> tallies;
+};
+
+/// Everything that a manifest needs from one shard. The shard holds a copy.
+struct ShardSummary {
+  ShardOrigin origin;
+  int64_t items = 0;
+  uint64_t bytes = 0;    ///< In its `bytes` dataset.
+  uint64_t content = 0;  ///< A hash of its items, in order.
+  std::vector<Moments> moments;
+
+  // Not in the shard's copy, but found on reading it.
+  std::string file;  ///< Its name in the store's folder.
+  uint64_t file_size = 0;
+  uint64_t checksum = 0;  ///< Of all that the block checksums do not cover.
+};
+
+struct Manifest {
+  struct Shard {
+    std::string file;
+    std::string fingerprint;
+    int64_t items = 0;
+    uint64_t bytes = 0;
+    uint64_t file_size = 0;
+    uint64_t checksum = 0;
+  };
+
+  StoreSettings settings;
+  /// A hash of the items in order, the kind, the rate and the label names; not of the shard size.
+  std::string identity;
+  int64_t items = 0;
+  std::vector<Shard> shards;
+  std::vector<Moments> moments;
+  std::vector<Reject> rejected;
+  std::map<std::string, int64_t> tallies;
+};
+
+/// Joins shards, in the order given. They must agree on their settings (else `InputError`). The
+/// caller may add rejects and tallies that belong to no shard, such as stray files.
+Manifest make_manifest(const std::vector<ShardSummary>& shards);
+
+/// Atomic and durable. It makes the folder a store, so it is written last.
+void write_manifest(const fs::path& store, const Manifest& manifest);
+/// A missing folder, an unfinished store, damage or a newer version is an `InputError`.
+Manifest read_manifest(const fs::path& store);
+
+/// Whether the folder has a store's manifest or any shard, as opposed to a run or a checkpoint.
+bool looks_like_store(const fs::path& folder);
+
+/// The JSON text in a shard's `summary` dataset, and back.
+std::string to_json(const ShardSummary& summary);
+ShardSummary parse_shard_summary(std::string_view text);
+
+}  // namespace lockstep

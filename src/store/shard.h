@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "store/manifest.h"
+
+namespace lockstep {
+
+/// Where things lie in a shard file. HDF5 is asked to put its first three datasets here, so that
+/// they can be streamed out, checked and read without it:
+///
+///   HDF5's header | seal | bytes | block checksums | index, summary and the rest of HDF5's records
+///
+/// The bytes and their block checksums vouch for each other, and the seal for all else.
+struct ShardLayout {
+  struct Seal {
+    uint64_t magic;
+    uint64_t version;
+    uint64_t bytes;
+    uint64_t checksum;
+  };
+  static constexpr uint64_t kMagic = 0x706574736b636f6cULL;  // "lockstep"
+  static constexpr uint64_t kBlock = 4096;
+  static constexpr uint64_t kBytesStart = 4096;
+  static constexpr uint64_t kSealStart = kBytesStart - sizeof(Seal);
+
+  uint64_t bytes;
+
+  uint64_t blocks() const { return (bytes + kBlock - 1) / kBlock; }
+  uint64_t checksums_start() const { return kBytesStart + bytes; }
+  uint64_t index_start() const { return checksums_start() + (blocks() * sizeof(uint64_t)); }
+  /// What the seal's checksum should be.
+  uint64_t checksum_of(const InputFile& file) const;
+};
+
+/// A shard's index, a column for each field.
+struct ShardIndex {
+  std::vector<std::string> names;
+  std::vector<uint64_t> offsets;
+  std::vector<uint64_t> sizes;
+  std::vector<Encoding> encodings;
+  std::vector<std::vector<int64_t>> shapes;
+  std::vector<int64_t> labels;
+  std::vector<float> peaks;
+};
+
+// These check the seal first, and throw an `InputError` that names the shard if it is missing,
+// damaged or of a newer version. Any thread.
+
+/// Does not read the items' bytes, so it is quick enough to rebuild a manifest with.
+ShardSummary read_shard_summary(const fs::path& file);
+/// Also checks that this is the shard that the manifest lists.
+ShardIndex read_shard_index(const fs::path& store, const Manifest::Shard& shard);
+/// Checks that, and every byte of the file.
+void verify_shard(const fs::path& store, const Manifest::Shard& shard);
+
+/// Checks consecutive blocks, of which only the shard's last may be short.
+void verify_blocks(const fs::path& file, uint64_t first_block, std::span<const uint8_t> blocks,
+                   const void* checksums);
+
+}  // namespace lockstep
