@@ -1,0 +1,76 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "comm/sum_tree.h"
+
+namespace lockstep {
+
+/// A tensor operation under way. Dropping it abandons the result, and is safe.
+class Request {
+ public:
+  virtual ~Request() = default;
+  /// After this the result may be read: at once on the CPU, in stream order on a GPU.
+  virtual void wait() = 0;
+};
+
+/// How `Communicator::all_reduce` combines the parts of all ranks.
+struct Reduction {
+  SumPlan plan;
+  /// The sum is divided by this, last.
+  int64_t divisor = 1;
+  /// False lets a device's own all-reduce choose the order of the additions. It needs one part a
+  /// rank. Every rank gets the same bits either way.
+  bool ordered = true;
+};
+
+/// The ranks of one job. One process is a group of one.
+///
+/// A collective call is made by every rank, in the same order, by one thread at a time. Every wait
+/// has a deadline, and throws once the job has failed on any rank: let that reach `run_on_ranks`.
+class Communicator {
+ public:
+  virtual ~Communicator() = default;
+
+  virtual int rank() const = 0;
+  virtual int size() const = 0;
+  /// Among the ranks on this host.
+  virtual int local_rank() const = 0;
+  virtual int local_size() const = 0;
+  virtual const std::string& host() const = 0;
+
+  /// The CPU, until `use_device` has chosen.
+  virtual at::Device device() const = 0;
+  /// Collective; called once. "cuda" takes the GPU of this local rank, and "auto" does so if the
+  /// build and the hosts have GPUs. No GPU, or two ranks on one, is an `InputError`.
+  virtual void use_device(const std::string& choice) = 0;
+
+  /// Collective. Every rank's bytes, by rank; their lengths may differ.
+  virtual std::vector<std::string> all_gather(std::string_view bytes) = 0;
+  /// Collective. Rank 0's bytes.
+  virtual std::string broadcast(std::string bytes) = 0;
+  /// Collective.
+  virtual void barrier() = 0;
+
+  /// Collective, and returns at once. Adds the parts of all ranks, element by element, into every
+  /// rank's `parts[0]`; the other parts are overwritten. This rank gives as many as the plan says:
+  /// contiguous, of one size, float32 or float64, on the CPU or on `device()`. None may be touched
+  /// until the request has been waited for. These calls are ordered among themselves only, so
+  /// control collectives may run meanwhile.
+  virtual std::unique_ptr<Request> all_reduce(std::vector<at::Tensor> parts,
+                                              const Reduction& reduction) = 0;
+
+  /// How long any wait may last before the job ends. Ten minutes at first.
+  virtual void set_timeout(double seconds) = 0;
+  /// What this rank is doing, such as "step 12", for failure messages. Cheap; any thread.
+  virtual void set_activity(std::string activity) = 0;
+  /// The running total of the time that this rank has spent blocked on others.
+  virtual double seconds_waiting() const = 0;
+};
+
+}  // namespace lockstep

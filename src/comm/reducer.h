@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "comm/communicator.h"
+#include "core/tensor/value.h"
+
+namespace lockstep {
+
+struct ReducerOptions {
+  /// M: those of all ranks together, dealt by `deal`. At least one a rank.
+  int64_t micro_batches = 1;
+  /// A bucket closes once it holds this much. On the CPU, and in exact mode, no result depends on
+  /// it.
+  int64_t bucket_bytes = int64_t{25} << 20;
+  /// Adds along Note [the sum tree], so that no result depends on the number of ranks either.
+  bool exact = false;
+};
+
+/// Runs the backward passes of a step, and averages their gradients over all ranks.
+///
+/// Gradients go straight into flat buckets, and `.grad` is never touched. During a rank's last
+/// backward pass each bucket's all-reduce starts as soon as the bucket is full. Which leaves get a
+/// gradient, or need one, may differ between micro-batches, ranks and steps, and reducers may share
+/// leaves. A backward kernel must return its gradients: one that accumulates them into the leaves
+/// through a nested backward pass is not supported.
+class Reducer {
+ public:
+  /// The leaves are distinct float32 or float64 tensors on one device, the same list on every rank.
+  /// Not collective. More ranks than micro-batches is an `InputError`.
+  Reducer(Communicator& communicator, NamedTensors leaves, ReducerOptions options);
+  Reducer(Reducer&&) noexcept;
+  Reducer& operator=(Reducer&&) noexcept;
+  ~Reducer();
+
+  /// Called once for each of this rank's micro-batches, in order; the last call is collective.
+  /// `loss` has one element, and may be undefined or need no gradient. Other leaves of its graph
+  /// get no gradient.
+  void backward(const at::Tensor& loss);
+
+  /// Collective. Each leaf's mean gradient over the M micro-batches, with the same bits on every
+  /// rank; undefined where no rank had one. Each is a contiguous view of the buckets, in the leaf's
+  /// shape, which the caller may overwrite. It is valid until the next `backward`.
+  std::vector<at::Tensor> finish();
+
+ private:
+  class Implementation;
+  std::unique_ptr<Implementation> implementation_;
+};
+
+/// What one step's reduction costs the rank that it costs most.
+struct ReductionCost {
+  int64_t bytes_sent = 0;
+  int64_t buffer_bytes = 0;  ///< The buckets, which hold the gradient itself.
+};
+
+/// For `micro_batches >= ranks`.
+ReductionCost reduction_cost(int64_t gradient_bytes, int64_t micro_batches, int ranks, bool exact);
+
+}  // namespace lockstep
