@@ -1,0 +1,85 @@
+// Losses that compare what a network sees in two inputs.
+
+#include <ATen/ATen.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include "pipeline/losses/operands.h"
+
+namespace lockstep {
+namespace {
+
+class FeatureLoss : public Comparison {
+ public:
+  void declare(Options& options) override {
+    Comparison::declare(options);
+    judge_.declare(options,
+                   "The network that turns `fake` and `real` into feature maps. Without it, the "
+                   "two keys hold the maps.");
+    criterion_.declare(options);
+    options.add("map_weights", weights_, "A factor for each feature map; by default, 1.")
+        .at_least(0);
+  }
+  void validate() override { judge_.validate(); }
+  std::vector<NetworkCall> calls() const override { return judge_.calls(); }
+  std::vector<std::string> inputs(int64_t /*step*/) const override {
+    return judge_.inputs({fake_, real_});
+  }
+
+  at::Tensor compute(const State& state, const Context& context) const override {
+    const Operand real = compared(judge_.constant(real_, state, context));
+    const Operand fake = compared(judge_(fake_, state.at(fake_), state, context));
+    fake.require_same_shapes(real);
+    if (!weights_.empty() && weights_.size() != fake.tensors.size()) {
+      fail_input("'map_weights' needs a factor for each of the {} maps of {}, but has {}",
+                 fake.tensors.size(), fake.name, weights_.size());
+    }
+    return fake.sum([&](size_t i) {
+      const at::Tensor distance = criterion_(fake[i] - real[i]);
+      return weights_.empty() ? distance : distance * weights_[i];
+    });
+  }
+
+ protected:
+  /// What is compared, given the maps.
+  virtual Operand compared(Operand maps) const { return maps; }
+
+  Criterion criterion_;
+
+ private:
+  Judge judge_;
+  std::vector<double> weights_;
+};
+
+/// Gatys, Ecker and Bethge (2016), scaled as by Johnson, Alahi and Fei-Fei (2016).
+class GramLoss final : public FeatureLoss {
+ public:
+  GramLoss() { criterion_.name = "l2"; }
+
+ private:
+  Operand compared(Operand maps) const override {
+    maps.require_dims(3, "[B, C, ...]");
+    // A sum over all pixels overflows half precision.
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    for (at::Tensor& map : maps.tensors) {
+      const at::Tensor rows = map.flatten(2);
+      map = rows.bmm(rows.mT()) / (rows.size(1) * rows.size(2));
+    }
+    maps.name = "the Gram matrices of " + maps.name;
+    return maps;
+  }
+};
+
+}  // namespace
+
+void add_feature_losses(Registry<Loss>& all) {
+  all.add<FeatureLoss>("feature",
+                       "The distance between the feature maps of two inputs, summed over the maps. "
+                       "`real` gets no gradient.");
+  all.add<FeatureLoss>("feature_matching",
+                       "`feature` under its usual name for the inner maps of a discriminator.");
+  all.add<GramLoss>("gram",
+                    "The distance between the Gram matrices of feature maps, which may differ in "
+                    "size: a style loss. `real` gets no gradient.");
+}
+
+}  // namespace lockstep

@@ -1,0 +1,122 @@
+#include "pipeline/losses/operands.h"
+
+#include <c10/core/GradMode.h>
+
+namespace lockstep {
+
+Operand::Operand(std::string name, const Value& value)
+    : name(std::move(name)), tensors(value.tensors()) {
+  if (tensors.empty()) {
+    fail_input("{} must be a tensor or a list of tensors, but is {}", this->name, value.describe());
+  }
+  for (at::Tensor& tensor : tensors) {
+    if (tensor.numel() == 0 || tensor.is_complex()) {
+      fail_input("{} must hold at least one real number, but is {}", this->name, value.describe());
+    }
+    if (tensor.scalar_type() != at::kDouble) tensor = tensor.to(at::kFloat);
+  }
+}
+
+Operand::Operand(const State& state, const std::string& key)
+    : Operand(fmt::format("'{}'", key), state.at(key)) {}
+
+void Operand::require_dims(int64_t least, std::string_view layout) const {
+  for (const at::Tensor& tensor : tensors) {
+    if (tensor.dim() < least) {
+      fail_input("{} must have the shape {}, but has {}", name, layout,
+                 format_shape(tensor.sizes()));
+    }
+  }
+}
+
+void Operand::require_same_count(const Operand& other) const {
+  if (tensors.size() != other.tensors.size()) {
+    fail_input("{} and {} must hold as many tensors as each other, but hold {} and {}", name,
+               other.name, tensors.size(), other.tensors.size());
+  }
+}
+
+void Operand::require_same_shapes(const Operand& other) const {
+  require_same_count(other);
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (tensors[i].sizes() == other[i].sizes()) continue;
+    fail_input("{} and {} must have the same shape, but have {} and {}{}; crop or resize one", name,
+               other.name, format_shape(tensors[i].sizes()), format_shape(other[i].sizes()),
+               tensors.size() > 1 ? fmt::format(" at element {}", i) : "");
+  }
+}
+
+void Criterion::declare(Options& options) {
+  options
+      .add("criterion", name,
+           "The penalty on a difference d: abs(d), d^2, or Charbonnier's sqrt(d^2 + epsilon^2).")
+      .one_of({"l1", "l2", "charbonnier"});
+  options.add("epsilon", epsilon, "The difference below which `charbonnier` is quadratic.")
+      .above(0);
+}
+
+at::Tensor Criterion::operator()(const at::Tensor& difference) const {
+  if (name == "l1") return difference.abs().mean();
+  if (name == "l2") return difference.square().mean();
+  return difference.square().add(epsilon * epsilon).sqrt().mean();
+}
+
+Option& Judge::declare(Options& options, std::string doc) {
+  Option& option = options.add("network", network, std::move(doc));
+  options.add("method", method, "The method of `network` to call.");
+  options.add("conditions", conditions, "Keys passed to `network` after its first argument.");
+  options
+      .add("results", results,
+           "Which of the results of `network` to use, counted from 0; by default, all.")
+      .at_least(0);
+  return option;
+}
+
+void Judge::validate() const {
+  if (network) return;
+  for (const auto& [key, given] : {std::pair{"method", method != "forward"},
+                                   {"conditions", !conditions.empty()},
+                                   {"results", !results.empty()}}) {
+    if (given) fail_option(key, "describes a network's call; add 'network', or remove '{}'", key);
+  }
+}
+
+std::vector<NetworkCall> Judge::calls() const {
+  if (!network) return {};
+  return {{.network = *network, .method = method}};
+}
+
+std::vector<std::string> Judge::inputs(std::vector<std::string> keys) const {
+  keys.insert(keys.end(), conditions.begin(), conditions.end());
+  return keys;
+}
+
+Operand Judge::operator()(const std::string& key, const Value& input, const State& state,
+                          const Context& context) const {
+  if (!network) return {fmt::format("'{}'", key), input};
+  Values arguments{input};
+  for (const std::string& condition : conditions) arguments.push_back(state.at(condition));
+  const Values all = context.call(calls().front(), std::move(arguments), {});
+
+  Values chosen;
+  for (const int64_t index : results) {
+    if (index >= std::ssize(all)) {
+      fail_input("'results' counts from 0 and asks for {}, but '{}' returns only {}", index,
+                 *network, Value(all).describe());
+    }
+    chosen.push_back(all[index]);
+  }
+  return {fmt::format("{}({})", *network, key), results.empty() ? all : chosen};
+}
+
+Operand Judge::constant(const std::string& key, const State& state, const Context& context) const {
+  const c10::NoGradGuard no_grad;
+  return (*this)(key, state.at(key).detached(), state, context);
+}
+
+void Comparison::declare(Options& options) {
+  options.add("fake", fake_, "The key that a network made.").required();
+  options.add("real", real_, "The key that it should resemble.").required();
+}
+
+}  // namespace lockstep

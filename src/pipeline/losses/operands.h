@@ -1,0 +1,82 @@
+#pragma once
+
+// What the losses share: how they get their tensors, and how they compare them.
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "pipeline/loss.h"
+
+namespace lockstep {
+
+/// The tensors of one key or one network call, through nested lists: one or more, none empty, and
+/// each float32 or float64, since a mean in half precision loses most of its terms.
+struct Operand {
+  /// `name` is how messages call it, such as "'image'". Throws `InputError` if it has no tensor.
+  Operand(std::string name, const Value& value);
+  Operand(const State& state, const std::string& key);
+
+  /// Each throws `InputError`. `layout` spells the shape out, as in "[B, C, ...]".
+  void require_dims(int64_t least, std::string_view layout) const;
+  void require_same_count(const Operand& other) const;
+  void require_same_shapes(const Operand& other) const;
+
+  /// The sum of `term(i)` over its tensors.
+  template <class Term>
+  at::Tensor sum(const Term& term) const {
+    at::Tensor total = term(size_t{0});
+    for (size_t i = 1; i < tensors.size(); ++i) total = total.add(term(i));
+    return total;
+  }
+  const at::Tensor& operator[](size_t index) const { return tensors[index]; }
+
+  std::string name;
+  std::vector<at::Tensor> tensors;
+};
+
+/// The options `criterion` and `epsilon`: how differences become one number.
+struct Criterion {
+  std::string name = "l1";
+  double epsilon = 1e-3;
+
+  void declare(Options& options);
+  /// The mean penalty over all elements.
+  at::Tensor operator()(const at::Tensor& difference) const;
+};
+
+/// The options of a loss that judges what a network makes of its keys.
+struct Judge {
+  std::optional<std::string> network;
+  std::string method = "forward";
+  std::vector<std::string> conditions;
+  std::vector<int64_t> results;
+
+  /// Returns the option `network`, which `doc` describes.
+  Option& declare(Options& options, std::string doc);
+  void validate() const;
+
+  std::vector<NetworkCall> calls() const;
+  /// `keys` and the conditions.
+  std::vector<std::string> inputs(std::vector<std::string> keys) const;
+
+  /// The network's chosen results for `input`, or `input` itself where there is no network.
+  /// `key` names the input in messages.
+  Operand operator()(const std::string& key, const Value& input, const State& state,
+                     const Context& context) const;
+  /// The same for a key of the state, as a constant: no graph is recorded.
+  Operand constant(const std::string& key, const State& state, const Context& context) const;
+};
+
+/// A loss that compares the keys `fake` and `real`.
+class Comparison : public Loss {
+ public:
+  std::vector<std::string> inputs(int64_t /*step*/) const override { return {fake_, real_}; }
+  void declare(Options& options) override;
+
+ protected:
+  std::string fake_;
+  std::string real_;
+};
+
+}  // namespace lockstep
