@@ -1,0 +1,226 @@
+// Injectors that rename, reshape, split and join.
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+
+#include "pipeline/injectors/common.h"
+
+namespace lockstep {
+namespace {
+
+class DirectInjector final : public Injector {
+ public:
+  void declare(Options& o) override {
+    o.add("in", in_, "The key to read, which may hold any value.").required();
+    o.add("out", out_, "The key to write.").required();
+  }
+  std::vector<std::string> inputs(int64_t /*step*/) const override { return {in_}; }
+  std::vector<std::string> outputs() const override { return {out_}; }
+  void run(State& state, const Context& /*context*/) const override {
+    state.set(out_, state.at(in_), state.sample_rate(in_));
+  }
+
+ private:
+  std::string in_;
+  std::string out_;
+};
+
+class PadInjector final : public UnaryInjector {
+ public:
+  void declare(Options& o) override {
+    UnaryInjector::declare(o);
+    o.add("multiple", multiple_, "What the length must divide by.").required().at_least(1);
+  }
+
+ private:
+  at::Tensor apply(const at::Tensor& x, const Context& /*context*/) const override {
+    const int64_t over = x.size(checked_dim(in_, x, -1)) % multiple_;
+    return over == 0 ? x : at::constant_pad_nd(x, {0, multiple_ - over});
+  }
+
+  int64_t multiple_ = 1;
+};
+
+class SqueezeInjector final : public UnaryInjector {
+ public:
+  void declare(Options& o) override {
+    UnaryInjector::declare(o);
+    o.add("dim", dim_, "The dimension to drop.").required();
+  }
+
+ private:
+  at::Tensor apply(const at::Tensor& x, const Context& /*context*/) const override {
+    if (x.size(checked_dim(in_, x, dim_)) != 1) {
+      fail_shape(in_, x, fmt::format("of size 1 in dimension {}", dim_));
+    }
+    return x.squeeze(dim_);
+  }
+
+  int64_t dim_ = 0;
+};
+
+class BatchRotate final : public UnaryInjector {
+  at::Tensor apply(const at::Tensor& x, const Context& /*context*/) const override {
+    if (x.size(checked_dim(in_, x, 0)) < 2) {
+      fail_input(
+          "'{}' is {}, and a lone sample would be paired with itself; every micro-batch needs at "
+          "least 2 samples (see run.micro_batch)",
+          in_, Value(x).describe());
+    }
+    return x.roll(1, 0);
+  }
+};
+
+class Concatenate final : public Injector {
+ public:
+  void declare(Options& o) override {
+    o.add("in", in_, "Two or more keys, in order.").required();
+    o.add("out", out_, "The key to write.").required();
+    o.add("dim", dim_, "The dimension to join along.").required();
+  }
+  void validate() override {
+    if (in_.size() < 2) fail_option("in", "must list two or more keys, but has {}", in_.size());
+  }
+  std::vector<std::string> inputs(int64_t /*step*/) const override { return in_; }
+  std::vector<std::string> outputs() const override { return {out_}; }
+  void run(State& state, const Context& /*context*/) const override {
+    state.set(out_, at::cat(matching_tensors(state, in_, dim_), dim_),
+              common_sample_rate(state, in_));
+  }
+
+ private:
+  std::vector<std::string> in_;
+  std::string out_;
+  int64_t dim_ = 0;
+};
+
+class IndicesExtractor final : public Injector {
+ public:
+  void declare(Options& o) override {
+    o.add("in", in_, "The key to read.").required();
+    o.add("out", out_, "A key for each slice.").required();
+    o.add("dim", dim_, "The dimension to take apart.");
+  }
+  std::vector<std::string> inputs(int64_t /*step*/) const override { return {in_}; }
+  std::vector<std::string> outputs() const override { return out_.names; }
+  void run(State& state, const Context& /*context*/) const override {
+    const at::Tensor& x = state.tensor(in_);
+    const int64_t dim = checked_dim(in_, x, dim_);
+    const auto rate = dim + 1 < x.dim() ? state.sample_rate(in_) : std::nullopt;
+    const std::vector<at::Tensor> slices = x.unbind(dim);
+    if (slices.size() != out_.names.size()) {
+      fail_shape(in_, x,
+                 fmt::format("of size {} in dimension {}, a slice for each key of 'out'",
+                             out_.names.size(), dim_));
+    }
+    for (size_t i = 0; i < slices.size(); ++i) state.set(out_.names[i], slices[i], rate);
+  }
+
+ private:
+  std::string in_;
+  OutputKeys out_;
+  int64_t dim_ = 1;
+};
+
+class DecomposeDimension final : public Injector {
+ public:
+  void declare(Options& o) override {
+    o.add("in", in_, "The key to read.").required();
+    o.add("out", out_, "Row k·B + b gets slice k of sample b.").required();
+    o.add("dim", dim_, "The dimension to merge into the batch.").required();
+    o.add("cutoff_dim", rows_,
+          "Keeps only this many rows, or all if -1. Only then are OUT_reverse_shape and "
+          "OUT_reverse_permute written, for recompose_dimension.")
+        .at_least(-1);
+  }
+  void validate() override {
+    if (dim_ == 0) fail_option("dim", "must not be 0, which is the batch itself");
+    if (rows_ == 0) fail_option("cutoff_dim", "must be -1 or a number of rows, but is 0");
+  }
+  std::vector<std::string> inputs(int64_t /*step*/) const override { return {in_}; }
+  std::vector<std::string> outputs() const override {
+    if (rows_ > 0) return {out_};
+    return {out_, out_ + "_reverse_shape", out_ + "_reverse_permute"};
+  }
+
+  void run(State& state, const Context& /*context*/) const override {
+    const int64_t dim = checked_dim(in_, state.tensor(in_), dim_);
+    if (dim == 0) fail_input("dimension {} of '{}' is the batch itself; name another", dim_, in_);
+    const at::Tensor moved = state.tensor(in_).movedim(dim, 0);
+    const auto rate = dim + 1 < moved.dim() ? state.sample_rate(in_) : std::nullopt;
+    if (rows_ > 0) return state.set(out_, moved.flatten(0, 1).slice(0, 0, rows_), rate);
+    Values permutation;
+    for (int64_t d = 1; d < moved.dim(); ++d) permutation.emplace_back(d);
+    permutation.insert(permutation.begin() + dim, Value(int64_t{0}));
+    state.set(out_, moved.flatten(0, 1), rate);
+    state.set(out_ + "_reverse_shape", Values(moved.sizes().begin(), moved.sizes().end()));
+    state.set(out_ + "_reverse_permute", std::move(permutation));
+  }
+
+ private:
+  std::string in_;
+  std::string out_;
+  int64_t dim_ = 1;
+  int64_t rows_ = -1;
+};
+
+class RecomposeDimension final : public Injector {
+ public:
+  void declare(Options& o) override {
+    o.add("in", in_, "The decomposed rows, whose other sizes may have changed.").required();
+    o.add("out", out_, "The key to write.").required();
+    o.add("reverse_shape", shape_, "The OUT_reverse_shape of decompose_dimension.").required();
+    o.add("reverse_permute", order_, "Its OUT_reverse_permute.").required();
+  }
+  std::vector<std::string> inputs(int64_t /*step*/) const override { return {in_, shape_, order_}; }
+  std::vector<std::string> outputs() const override { return {out_}; }
+
+  void run(State& state, const Context& /*context*/) const override {
+    const std::vector<int64_t> shape = integers(state, shape_);
+    const std::vector<int64_t> order = integers(state, order_);
+    const int64_t dim = std::ranges::find(order, 0) - order.begin();
+    if (dim == std::ssize(order)) {
+      fail_input("'{}' must be a permutation, but is {}", order_, format_shape(order));
+    }
+    const at::Tensor& x = state.tensor(in_);
+    if (x.dim() < std::max<int64_t>(dim, 1) || x.size(0) != shape[0] * shape[1]) {
+      fail_shape(in_, x,
+                 fmt::format("{} x {} rows, of at least {} dimensions", shape[0], shape[1], dim));
+    }
+    state.set(out_, x.unflatten(0, {shape[0], shape[1]}).movedim(0, dim).contiguous(),
+              state.sample_rate(in_));
+  }
+
+ private:
+  static std::vector<int64_t> integers(const State& state, const std::string& key) {
+    const Value& value = state.at(key);
+    if (!value.is_list() || value.list().size() < 2 ||
+        !std::ranges::all_of(value.list(), &Value::is_integer)) {
+      fail_input("'{}' must come from decompose_dimension, but is {}", key, value.describe());
+    }
+    std::vector<int64_t> numbers;
+    for (const Value& item : value.list()) numbers.push_back(item.integer());
+    return numbers;
+  }
+
+  std::string in_;
+  std::string out_;
+  std::string shape_;
+  std::string order_;
+};
+
+}  // namespace
+
+void register_shape_injectors(Registry<Injector>& all) {
+  all.add<DirectInjector>("direct", "Gives a value a second name.");
+  all.add<PadInjector>("pad", "Appends zeros to the last dimension, up to a multiple.");
+  all.add<SqueezeInjector>("squeeze", "Drops a dimension of size 1.");
+  all.add<BatchRotate>("batch_rotate", "Gives each sample the one before it in its micro-batch.");
+  all.add<Concatenate>("concatenate", "Joins tensors along a dimension.");
+  all.add<IndicesExtractor>("indices_extractor", "Gives each slice of a dimension its own key.");
+  all.add<DecomposeDimension>("decompose_dimension", "Merges a dimension into the batch.");
+  all.add<RecomposeDimension>("recompose_dimension", "Undoes decompose_dimension.");
+}
+
+}  // namespace lockstep
