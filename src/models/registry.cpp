@@ -3,10 +3,12 @@
 namespace lockstep {
 
 // Each family defines its function beside its options.
+void add_srgan(Registry<Architecture>& all);
 
 Registry<Architecture>& Architecture::registry() {
   static Registry<Architecture> types = [] {
     Registry<Architecture> all("network");
+    add_srgan(all);
     return all;
   }();
   return types;

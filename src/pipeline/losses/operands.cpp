@@ -51,7 +51,8 @@ void Criterion::declare(Options& options) {
       .add("criterion", name,
            "The penalty on a difference d: abs(d), d^2, or Charbonnier's sqrt(d^2 + epsilon^2).")
       .one_of({"l1", "l2", "charbonnier"});
-  options.add("epsilon", epsilon, "The difference below which `charbonnier` is quadratic.")
+  options
+      .add("charbonnier_epsilon", epsilon, "The difference below which `charbonnier` is quadratic.")
       .above(0);
 }
 

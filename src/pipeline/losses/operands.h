@@ -35,7 +35,7 @@ struct Operand {
   std::vector<at::Tensor> tensors;
 };
 
-/// The options `criterion` and `epsilon`: how differences become one number.
+/// The options `criterion` and `charbonnier_epsilon`: how differences become one number.
 struct Criterion {
   std::string name = "l1";
   double epsilon = 1e-3;

@@ -5,6 +5,7 @@ namespace lockstep {
 // Each file of this folder defines its function beside its options.
 void add_basic_losses(Registry<Loss>& all);
 void add_feature_losses(Registry<Loss>& all);
+void add_spectral_losses(Registry<Loss>& all);
 void add_adversarial_losses(Registry<Loss>& all);
 
 Registry<Loss>& Loss::registry() {
@@ -12,6 +13,7 @@ Registry<Loss>& Loss::registry() {
     Registry<Loss> all("loss");
     add_basic_losses(all);
     add_feature_losses(all);
+    add_spectral_losses(all);
     add_adversarial_losses(all);
     return all;
   }();

@@ -1,0 +1,40 @@
+#include "nn/spectral_norm.h"
+
+#include <ATen/ATen.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include "core/tensor/noise.h"
+
+namespace lockstep {
+namespace {
+
+void power_iteration(const at::Tensor& matrix, const at::Tensor& u, const at::Tensor& v) {
+  const c10::NoGradGuard no_grad;
+  const auto unit = [](const at::Tensor& x) { return x / x.norm().clamp_min(1e-12); };
+  v.copy_(unit(matrix.t().mv(u)));
+  u.copy_(unit(matrix.mv(v)));
+}
+
+}  // namespace
+
+SpectralNorm::SpectralNorm(const Scope& scope, const at::Tensor& start)
+    : network_(&scope.network()), weight_(scope.parameter("weight_orig", start)) {
+  constexpr int kFirstIterations = 15;
+  const at::Tensor matrix = start.flatten(1).to(at::kCPU, at::kDouble);
+  const at::Tensor u = normal_noise(scope.key("weight_u"), {matrix.size(0)}, at::kDouble);
+  const at::Tensor v = at::empty({matrix.size(1)}, at::kDouble);
+  for (int i = 0; i < kFirstIterations; ++i) power_iteration(matrix, u, v);
+  u_ = scope.buffer("weight_u", u);
+  v_ = scope.buffer("weight_v", v);
+}
+
+at::Tensor SpectralNorm::operator()() const {
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const at::Tensor matrix = weight_.flatten(1);
+  if (network_->training()) power_iteration(matrix, u_, v_);
+  // The graph keeps copies, because the next call, or the engine, overwrites the buffers.
+  return weight_ / u_.clone().dot(matrix.mv(v_.clone()));
+}
+
+}  // namespace lockstep
