@@ -39,7 +39,7 @@ std::shared_ptr<Component> RegistryBase::read_component(Node& table, const Place
 
   auto component = type->make();
   Options options;
-  options.add("type", name, "").on_resume(OnResume::kRefuse);
+  options.add("type", name, "");
   if (common) common(options);
   component->declare(options);
   options.read(table, place, [&] { component->validate(); });

@@ -1,11 +1,11 @@
 #include "optim/blocks.h"
 
-#include <ATen/Parallel.h>
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/tensor/parallel.h"
 
 namespace lockstep {
 
@@ -24,7 +24,7 @@ std::vector<Block> blocks_of(const std::vector<at::Tensor>& tensors) {
 }
 
 void for_each_block(size_t count, const std::function<void(size_t)>& work) {
-  at::parallel_for(0, static_cast<int64_t>(count), 4, [&](int64_t begin, int64_t end) {
+  parallel_ranges(static_cast<int64_t>(count), 4, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) work(static_cast<size_t>(i));
   });
 }

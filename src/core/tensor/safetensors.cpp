@@ -78,7 +78,8 @@ void SafetensorsFile::read_into(const std::string& name, const at::Tensor& targe
 }
 
 WrittenFile write_safetensors(const fs::path& path, NamedTensors tensors,
-                              const std::map<std::string, std::string>& metadata) {
+                              const std::map<std::string, std::string>& metadata,
+                              const std::function<at::Tensor(const std::string&)>& fetch) {
   // Wider types first keeps every tensor aligned for readers that map the file.
   std::ranges::sort(tensors, [](const NamedTensor& a, const NamedTensor& b) {
     const auto a_width = a.tensor.element_size();
@@ -105,7 +106,7 @@ WrittenFile write_safetensors(const fs::path& path, NamedTensors tensors,
   put(&length, sizeof length);
   put(json.data(), length);
   for (const auto& [name, tensor] : tensors) {
-    const at::Tensor host = tensor.detach().cpu().contiguous();
+    const at::Tensor host = (fetch ? fetch(name) : tensor).detach().cpu().contiguous();
     put(host.const_data_ptr(), host.nbytes());
   }
   file.commit();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <string>
 
@@ -37,7 +38,9 @@ struct WrittenFile {
 };
 
 /// Writes atomically and durably. The bytes depend on the names, values and metadata alone.
+/// With `fetch`, `tensors` give only shapes and types, and it is asked for each value in turn.
 WrittenFile write_safetensors(const fs::path& path, NamedTensors tensors,
-                              const std::map<std::string, std::string>& metadata = {});
+                              const std::map<std::string, std::string>& metadata = {},
+                              const std::function<at::Tensor(const std::string&)>& fetch = {});
 
 }  // namespace lockstep
