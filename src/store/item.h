@@ -61,6 +61,9 @@ struct Moments {
   double deviation() const;
 };
 
+/// Merges channel by channel.
+void merge_moments(std::vector<Moments>& total, const std::vector<Moments>& more);
+
 inline constexpr int64_t kNoLabel = -1;
 
 /// One item on its way into a shard.

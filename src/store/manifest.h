@@ -69,6 +69,10 @@ struct Manifest {
   std::map<std::string, int64_t> tallies;
 };
 
+/// The content hash of two runs of items, one after the other. It is a polynomial in the items'
+/// own hashes, so it does not depend on where shards end.
+uint64_t join_contents(uint64_t before, uint64_t after, int64_t items_after);
+
 /// Joins shards, in the order given. They must agree on their settings (else `InputError`). The
 /// caller may add rejects and tallies that belong to no shard, such as stray files.
 Manifest make_manifest(const std::vector<ShardSummary>& shards);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -56,6 +57,9 @@ ShardSummary read_shard_summary(const fs::path& file);
 ShardIndex read_shard_index(const fs::path& store, const Manifest::Shard& shard);
 /// Checks that, and every byte of the file.
 void verify_shard(const fs::path& store, const Manifest::Shard& shard);
+
+/// Opens a shard and compares its size and seal with the manifest's, which costs one small read.
+std::unique_ptr<InputFile> open_shard(const fs::path& store, const Manifest::Shard& shard);
 
 /// Checks consecutive blocks, of which only the shard's last may be short.
 void verify_blocks(const fs::path& file, uint64_t first_block, std::span<const uint8_t> blocks,

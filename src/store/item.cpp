@@ -1,0 +1,135 @@
+#include "store/item.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "store/numbers.h"
+
+namespace lockstep {
+namespace {
+
+constexpr std::array<std::string_view, 3> kKindNames = {"audio", "image", "array"};
+
+struct EncodingFacts {
+  std::string_view name;
+  int64_t size;
+};
+// In the order of the enumeration.
+constexpr std::array<EncodingFacts, 16> kEncodings = {{{"bool", 1},
+                                                       {"uint8", 1},
+                                                       {"int8", 1},
+                                                       {"uint16", 2},
+                                                       {"int16", 2},
+                                                       {"uint32", 4},
+                                                       {"int32", 4},
+                                                       {"uint64", 8},
+                                                       {"int64", 8},
+                                                       {"float16", 2},
+                                                       {"float32", 4},
+                                                       {"float64", 8},
+                                                       {"jpeg", 0},
+                                                       {"png", 0},
+                                                       {"webp", 0},
+                                                       {"bmp", 0}}};
+
+Moments divided(Moments moments, double divisor) {
+  return {moments.count, moments.sum / divisor, moments.sum_of_squares / (divisor * divisor),
+          moments.min / divisor, moments.max / divisor};
+}
+
+float peak_of(const std::vector<Moments>& channels) {
+  double peak = 0;
+  for (const Moments& channel : channels) {
+    if (channel.count > 0) peak = std::max({peak, -channel.min, channel.max});
+  }
+  return static_cast<float>(std::min<double>(peak, std::numeric_limits<float>::max()));
+}
+
+}  // namespace
+
+std::string_view name_of(StoreKind kind) {
+  return kKindNames.at(static_cast<size_t>(kind));
+}
+
+std::optional<StoreKind> store_kind_named(std::string_view name) {
+  const auto* found = std::ranges::find(kKindNames, name);
+  if (found == kKindNames.end()) return std::nullopt;
+  return static_cast<StoreKind>(found - kKindNames.begin());
+}
+
+std::string_view name_of(Encoding encoding) {
+  return kEncodings.at(static_cast<size_t>(encoding)).name;
+}
+
+std::optional<Encoding> encoding_named(std::string_view name) {
+  const auto* found = std::ranges::find(kEncodings, name, &EncodingFacts::name);
+  if (found == kEncodings.end()) return std::nullopt;
+  return static_cast<Encoding>(found - kEncodings.begin());
+}
+
+int64_t element_size(Encoding encoding) {
+  return kEncodings.at(static_cast<size_t>(encoding)).size;
+}
+
+void Moments::merge(const Moments& other) {
+  count += other.count;
+  sum += other.sum;
+  sum_of_squares += other.sum_of_squares;
+  min = std::min(min, other.min);
+  max = std::max(max, other.max);
+}
+
+double Moments::mean() const {
+  return count == 0 ? 0 : sum / static_cast<double>(count);
+}
+
+double Moments::deviation() const {
+  if (count == 0) return 0;
+  return std::sqrt(
+      std::max(0.0, (sum_of_squares / static_cast<double>(count)) - (mean() * mean())));
+}
+
+void merge_moments(std::vector<Moments>& total, const std::vector<Moments>& more) {
+  total.resize(std::max(total.size(), more.size()));
+  for (size_t channel = 0; channel < more.size(); ++channel) total[channel].merge(more[channel]);
+}
+
+void measure(PackedItem& item, StoreKind kind) {
+  const int64_t size = element_size(item.encoding);
+  Moments moments{.count = static_cast<int64_t>(item.bytes.size()) / size};
+  std::array<double, 512> values{};
+  for (int64_t done = 0; done < moments.count; done += std::ssize(values)) {
+    const int64_t count = std::min(moments.count - done, std::ssize(values));
+    convert_numbers(item.encoding, item.bytes.data() + (done * size), count, values.data());
+    for (const double value : std::span(values).first(count)) {
+      moments.sum += value;
+      moments.sum_of_squares += value * value;
+      moments.min = std::min(moments.min, value);
+      moments.max = std::max(moments.max, value);
+    }
+  }
+  item.moments = {divided(moments, full_scale(kind, item.encoding))};
+  item.peak = peak_of(item.moments);
+}
+
+void measure_pixels(PackedItem& item, std::span<const uint8_t> rgb) {
+  std::array<std::array<int64_t, 256>, 3> histograms{};
+  for (size_t at = 0; at + 2 < rgb.size(); at += 3) {
+    for (size_t channel = 0; channel < 3; ++channel) ++histograms[channel][rgb[at + channel]];
+  }
+  item.moments.clear();
+  for (const auto& histogram : histograms) {
+    Moments moments;
+    for (int level = 0; level < 256; ++level) {
+      const int64_t count = histogram[level];
+      const double value = level;
+      const double sum = value * static_cast<double>(count);
+      if (count > 0) moments.merge({count, sum, sum * value, value, value});
+    }
+    item.moments.push_back(divided(moments, full_scale(StoreKind::kImage, item.encoding)));
+  }
+  item.peak = peak_of(item.moments);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,249 @@
+#include "store/manifest.h"
+
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "core/checksum.h"
+#include "core/error.h"
+#include "core/text.h"
+
+namespace lockstep {
+namespace {
+
+using StoreJson = nlohmann::ordered_json;
+
+constexpr std::string_view kFormatName = "lockstep-store";
+constexpr uint64_t kContentBase = 0x9e3779b97f4a7c15ULL;
+
+uint64_t from_hex(const StoreJson& value) {
+  const auto& text = value.get_ref<const std::string&>();
+  if (text.size() != 16 || text.find_first_not_of("0123456789abcdef") != std::string::npos) {
+    fail("\"{}\" is no checksum", text);
+  }
+  return std::stoull(text, nullptr, 16);
+}
+
+// JSON has no infinity, which the squares of huge numbers reach.
+double number_or_infinity(const StoreJson& value) {
+  return value.is_null() ? std::numeric_limits<double>::infinity() : value.get<double>();
+}
+
+// Names need not be UTF-8, as JSON must be.
+std::string dump_store_json(const StoreJson& json, int indent) {
+  return json.dump(indent, ' ', false, StoreJson::error_handler_t::replace);
+}
+
+/// The fields that a manifest and a shard's summary share.
+StoreJson common_fields(const ShardOrigin& origin, int64_t items, const std::vector<Moments>& all) {
+  const StoreSettings& settings = origin.settings;
+  StoreJson json = {{"format", kFormatName},
+                    {"version", kStoreVersion},
+                    {"kind", name_of(settings.kind)},
+                    {"items", items},
+                    {"sample_rate", settings.sample_rate},
+                    {"label_names", settings.label_names},
+                    {"options", settings.options},
+                    {"tallies", origin.tallies},
+                    {"moments", StoreJson::array()},
+                    {"rejected", StoreJson::array()}};
+  for (const Moments& moments : all) {
+    if (moments.count == 0) continue;
+    json["moments"].push_back({{"count", moments.count},
+                               {"sum", moments.sum},
+                               {"sum_of_squares", moments.sum_of_squares},
+                               {"min", moments.min},
+                               {"max", moments.max}});
+  }
+  for (const Reject& reject : origin.rejected) {
+    json["rejected"].push_back(
+        {{"name", printable(reject.name)}, {"reason", printable(reject.reason)}});
+  }
+  return json;
+}
+
+ShardSummary parse_common_fields(const StoreJson& json) {
+  ShardSummary summary;
+  StoreSettings& settings = summary.origin.settings;
+  const auto kind = store_kind_named(json.at("kind").get<std::string>());
+  if (!kind) fail("{} is no kind of store", json.at("kind").dump());
+  settings.kind = *kind;
+  json.at("items").get_to(summary.items);
+  json.at("sample_rate").get_to(settings.sample_rate);
+  json.at("label_names").get_to(settings.label_names);
+  json.at("options").get_to(settings.options);
+  json.at("tallies").get_to(summary.origin.tallies);
+  for (const StoreJson& moments : json.at("moments")) {
+    summary.moments.push_back({moments.at("count"), number_or_infinity(moments.at("sum")),
+                               number_or_infinity(moments.at("sum_of_squares")), moments.at("min"),
+                               moments.at("max")});
+  }
+  for (const StoreJson& reject : json.at("rejected")) {
+    summary.origin.rejected.push_back({reject.at("name"), reject.at("reason")});
+  }
+  return summary;
+}
+
+Manifest parse_manifest(const StoreJson& json) {
+  ShardSummary common = parse_common_fields(json);
+  Manifest manifest{.settings = std::move(common.origin.settings),
+                    .identity = json.at("identity"),
+                    .items = common.items,
+                    .moments = std::move(common.moments),
+                    .rejected = std::move(common.origin.rejected),
+                    .tallies = std::move(common.origin.tallies)};
+  int64_t items = 0;
+  for (const StoreJson& entry : json.at("shards")) {
+    const Manifest::Shard shard{entry.at("file"),      entry.at("fingerprint"),
+                                entry.at("items"),     entry.at("bytes"),
+                                entry.at("file_size"), from_hex(entry.at("checksum"))};
+    if (shard.file.find('/') != std::string::npos) fail("\"{}\" is no shard's name", shard.file);
+    if (shard.items < 0 || __builtin_add_overflow(items, shard.items, &items)) {
+      fail("{} cannot have {} items", shard.file, shard.items);
+    }
+    manifest.shards.push_back(shard);
+  }
+  if (items != manifest.items) fail("it counts {} items, but its shards {}", manifest.items, items);
+  return manifest;
+}
+
+bool has_shards(const fs::path& folder) {
+  std::error_code error;
+  return std::ranges::any_of(fs::directory_iterator(folder, error), [](const auto& entry) {
+    return matches_pattern("shard-*.h5", entry.path().filename().string());
+  });
+}
+
+void require_manifest(const fs::path& store) {
+  std::error_code error;
+  const fs::file_status status = fs::status(store / kManifestName, error);
+  if (status.type() != fs::file_type::not_found) return;  // Reading it will say what is wrong.
+  if (!fs::exists(store, error)) {
+    fail_input("there is no store at {}; make one with `lockstep pack`", store.string());
+  }
+  if (!fs::is_directory(store, error)) {
+    fail_input("{} is a file, but a store is a folder that `lockstep pack` makes", store.string());
+  }
+  if (has_shards(store)) {
+    fail_input("the store {} is unfinished: it has no {}; run the same `lockstep pack` again",
+               store.string(), kManifestName);
+  }
+  fail_input("{} is not a store: it has no {}; make one from it with `lockstep pack`",
+             store.string(), kManifestName);
+}
+
+}  // namespace
+
+std::string shard_name(int64_t number) {
+  return fmt::format("shard-{:05}.h5", number);
+}
+
+uint64_t join_contents(uint64_t before, uint64_t after, int64_t items_after) {
+  uint64_t power = kContentBase;
+  for (auto exponent = static_cast<uint64_t>(items_after); exponent != 0; exponent >>= 1U) {
+    if ((exponent & 1U) != 0) before *= power;
+    power *= power;
+  }
+  return before + after;
+}
+
+Manifest make_manifest(const std::vector<ShardSummary>& shards) {
+  Manifest manifest;
+  const auto model = std::ranges::max_element(
+      shards, {}, [](const ShardSummary& shard) { return shard.items > 0; });
+  if (model != shards.end()) manifest.settings = model->origin.settings;
+  uint64_t content = 0;
+  for (const ShardSummary& shard : shards) {
+    StoreSettings settings = shard.origin.settings;
+    if (shard.items == 0) settings.sample_rate = manifest.settings.sample_rate;
+    if (settings.sample_rate != manifest.settings.sample_rate) {
+      fail_input("{} is at {} Hz, but {} at {} Hz; choose one rate with --sample-rate", model->file,
+                 manifest.settings.sample_rate, shard.file, settings.sample_rate);
+    }
+    if (settings != manifest.settings) {
+      fail_input("{} and {} were packed with different settings; pack into an empty folder",
+                 model->file, shard.file);
+    }
+    manifest.items += shard.items;
+    content = join_contents(content, shard.content, shard.items);
+    manifest.shards.push_back({shard.file, shard.origin.fingerprint, shard.items, shard.bytes,
+                               shard.file_size, shard.checksum});
+    merge_moments(manifest.moments, shard.moments);
+    const std::vector<Reject>& rejected = shard.origin.rejected;
+    manifest.rejected.insert(manifest.rejected.end(), rejected.begin(), rejected.end());
+    for (const auto& [what, count] : shard.origin.tallies) manifest.tallies[what] += count;
+  }
+  const StoreJson identity = {name_of(manifest.settings.kind), manifest.settings.sample_rate,
+                              manifest.settings.label_names, manifest.items, to_hex(content)};
+  const std::string text = dump_store_json(identity, -1);
+  manifest.identity = to_hex(checksum(text.data(), text.size()));
+  return manifest;
+}
+
+void write_manifest(const fs::path& store, const Manifest& manifest) {
+  StoreJson json = common_fields({manifest.settings, "", manifest.rejected, manifest.tallies},
+                                 manifest.items, manifest.moments);
+  json["identity"] = manifest.identity;
+  json["shards"] = StoreJson::array();
+  for (const Manifest::Shard& shard : manifest.shards) {
+    json["shards"].push_back({{"file", shard.file},
+                              {"items", shard.items},
+                              {"bytes", shard.bytes},
+                              {"file_size", shard.file_size},
+                              {"checksum", to_hex(shard.checksum)},
+                              {"fingerprint", shard.fingerprint}});
+  }
+  write_file(store / kManifestName, dump_store_json(json, 1) + "\n");
+}
+
+Manifest read_manifest(const fs::path& store) {
+  require_manifest(store);
+  const fs::path file = store / kManifestName;
+  const StoreJson json = StoreJson::parse(read_file(file), nullptr, false);
+  try {
+    if (!json.is_object()) fail("it is not a JSON object");
+    if (json.value("format", "") != kFormatName) {
+      fail_input("{} is not a store: its {} describes something else", store.string(),
+                 kManifestName);
+    }
+    if (const int64_t version = json.at("version"); version > kStoreVersion) {
+      fail_input("the store {} has format version {}, but this lockstep reads up to {}; upgrade it",
+                 store.string(), version, kStoreVersion);
+    }
+    return parse_manifest(json);
+  } catch (const InputError&) {
+    throw;
+  } catch (const std::exception& error) {
+    std::string_view reason = error.what();
+    if (reason.starts_with("[json")) reason.remove_prefix(reason.find("] ") + 2);
+    fail_input("{} is damaged ({}); delete it and run the same `lockstep pack` again",
+               file.string(), reason);
+  }
+}
+
+bool looks_like_store(const fs::path& folder) {
+  if (has_shards(folder)) return true;
+  std::error_code error;
+  if (!fs::is_regular_file(folder / kManifestName, error)) return false;
+  return read_file(folder / kManifestName).find(fmt::format("\"{}\"", kFormatName)) !=
+         std::string::npos;
+}
+
+std::string to_json(const ShardSummary& summary) {
+  StoreJson json = common_fields(summary.origin, summary.items, summary.moments);
+  json["fingerprint"] = summary.origin.fingerprint;
+  json["bytes"] = summary.bytes;
+  json["content"] = to_hex(summary.content);
+  return dump_store_json(json, -1);
+}
+
+ShardSummary parse_shard_summary(std::string_view text) {
+  const StoreJson json = StoreJson::parse(text);
+  ShardSummary summary = parse_common_fields(json);
+  json.at("fingerprint").get_to(summary.origin.fingerprint);
+  json.at("bytes").get_to(summary.bytes);
+  summary.content = from_hex(json.at("content"));
+  return summary;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,96 @@
+#include "store/order.h"
+
+#include <algorithm>
+#include <cmath>
+#include <tuple>
+
+namespace lockstep {
+namespace {
+
+/// The crop at the item's origin, clipped to it.
+Cut first_cut(const CutRule& rule, PixelSize size) {
+  const PixelSize crop = rule.crop.value_or(size);
+  return {size, {0, 0, std::min(crop.height, size.height), std::min(crop.width, size.width)}};
+}
+
+}  // namespace
+
+int64_t item_at(int64_t seed, std::string_view table, int64_t position, int64_t items) {
+  const Key epoch = Key(seed).fold("order").fold(table).fold(position / items);
+  return permuted(epoch, position % items, items);
+}
+
+Key sample_key(int64_t seed, std::string_view table, int64_t position) {
+  return Key(seed).fold("sample").fold(table).fold(position);
+}
+
+std::string_view stem_of(std::string_view name) {
+  const size_t dot = name.find_last_of("./");
+  const bool has_extension =
+      dot != std::string_view::npos && dot > 0 && name[dot] == '.' && name[dot - 1] != '/';
+  return has_extension ? name.substr(0, dot) : name;
+}
+
+std::vector<int64_t> held_out(std::span<const std::string_view> names, double share,
+                              int64_t split_seed) {
+  if (names.empty() || share <= 0) return {};
+  const Key key = Key(split_seed).fold("split");
+  std::vector<std::pair<uint64_t, int64_t>> ranked(names.size());
+  for (size_t i = 0; i < names.size(); ++i) ranked[i] = {key.fold(stem_of(names[i])).bits(), i};
+  const int64_t count = std::clamp<int64_t>(std::llround(share * static_cast<double>(names.size())),
+                                            1, std::ssize(names));
+  std::ranges::nth_element(ranked, ranked.begin() + (count - 1), {}, [&](const auto& entry) {
+    return std::pair(entry.first, names[entry.second]);
+  });
+  std::vector<int64_t> positions(count);
+  for (int64_t i = 0; i < count; ++i) positions[i] = ranked[i].second;
+  std::ranges::sort(positions);
+  return positions;
+}
+
+PixelSize CutRule::resized(PixelSize item, int64_t side) const {
+  if (size) return *size;
+  if (short_side.empty()) return item;
+  const PixelSize scaled = with_short_side(item, side);
+  const auto rounded = [&](int64_t length) { return std::max(length / multiple, int64_t{1}); };
+  return {rounded(scaled.height) * multiple, rounded(scaled.width) * multiple};
+}
+
+PixelSize CutRule::smallest(PixelSize item) const {
+  return resized(item, short_side.empty() ? 0 : short_side.front());
+}
+
+Cut random_cut(const CutRule& rule, PixelSize item, Key key) {
+  // Always four draws, so that turning one option on moves nothing else.
+  Random random(key);
+  const bool ranged = !rule.short_side.empty();
+  const int64_t side =
+      random.integer(ranged ? rule.short_side.front() : 0, ranged ? rule.short_side.back() : 0);
+  Cut cut = first_cut(rule, rule.resized(item, side));
+  const auto start = [&](int64_t slack) {
+    return random.integer(0, slack / rule.align) * rule.align;
+  };
+  cut.window.top = start(cut.size.height - cut.window.height);
+  cut.window.left = start(cut.size.width - cut.window.width);
+  cut.flip = random.integer(0, 1) == 1 && rule.flip;
+  return cut;
+}
+
+Cut centre_cut(const CutRule& rule, PixelSize item) {
+  Cut cut = first_cut(rule, rule.smallest(item));
+  cut.window.top = (cut.size.height - cut.window.height) / 2 / rule.align * rule.align;
+  cut.window.left = (cut.size.width - cut.window.width) / 2 / rule.align * rule.align;
+  return cut;
+}
+
+int64_t consecutive_cuts(const CutRule& rule, PixelSize item) {
+  return rule.crop ? std::max<int64_t>(item.width / rule.crop->width, 1) : 1;
+}
+
+Cut consecutive_cut(const CutRule& rule, PixelSize item, int64_t index) {
+  Cut cut = first_cut(rule, item);
+  cut.window.left = index * cut.window.width;
+  return cut;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "core/random.h"
+#include "media/resize.h"
+
+/// Which sample stands where in a run. These are pure functions, versioned by `kRandomVersion` and
+/// pinned by test vectors: a change to any result would change every resumed run.
+namespace lockstep {
+
+/// Which of a table's `items` stands at `position` of the run. Each epoch is a fresh shuffle.
+int64_t item_at(int64_t seed, std::string_view table, int64_t position, int64_t items);
+
+/// The randomness of the sample at `position`: its size, crop and flip.
+Key sample_key(int64_t seed, std::string_view table, int64_t position);
+
+/// A name less its extension, by which items are paired and split.
+std::string_view stem_of(std::string_view name);
+
+/// The sorted positions of the names to hold out: those with the least hashes, `share` of them
+/// rounded, and at least one. A name's fate does not depend on its extension or its place.
+std::vector<int64_t> held_out(std::span<const std::string_view> names, double share,
+                              int64_t split_seed);
+
+/// How a table takes samples from its items. A sequence counts as a picture one row high.
+struct CutRule {
+  std::vector<int64_t> short_side;  ///< Empty, or the least and the most.
+  std::optional<PixelSize> size;    ///< What every item is resized to.
+  std::optional<PixelSize> crop;
+  int64_t align = 1;     ///< Crops start at its multiples.
+  int64_t multiple = 1;  ///< Resized sides are rounded down to its multiples, as partners need.
+  bool flip = false;
+
+  /// An item's size once resized, with `side` as its short side if the rule has a range.
+  PixelSize resized(PixelSize item, int64_t side) const;
+  /// The least that it can be, which validation uses.
+  PixelSize smallest(PixelSize item) const;
+};
+
+/// One sample of an item: resized, cropped, then mirrored.
+struct Cut {
+  PixelSize size;
+  PixelWindow window;  ///< Inside `size`, so smaller than the crop where the item is.
+  bool flip = false;
+
+  bool operator==(const Cut&) const = default;
+};
+
+/// Every aligned start inside the item is as likely as any other.
+Cut random_cut(const CutRule& rule, PixelSize item, Key key);
+/// The middle of a picture.
+Cut centre_cut(const CutRule& rule, PixelSize item);
+/// How many whole crops a sequence holds end to end, and at least one.
+int64_t consecutive_cuts(const CutRule& rule, PixelSize item);
+Cut consecutive_cut(const CutRule& rule, PixelSize item, int64_t index);
+
+}  // namespace lockstep
