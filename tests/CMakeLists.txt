@@ -49,3 +49,8 @@ foreach(folder core comm media store nn models optim pipeline train)
     endforeach()
   endif()
 endforeach()
+
+# The golden cases of some networks include optimiser steps.
+target_link_libraries(models_test PRIVATE lockstep_optim)
+# This test compiles AVX-512's loops for any processor, whose calling convention then differs.
+set_source_files_properties(nn/kernels_test.cpp PROPERTIES COMPILE_OPTIONS -Wno-psabi)

@@ -3,11 +3,13 @@
 namespace lockstep {
 
 // Each family defines its function beside its options.
+void add_flowavenet(Registry<Architecture>& all);
 void add_srgan(Registry<Architecture>& all);
 
 Registry<Architecture>& Architecture::registry() {
   static Registry<Architecture> types = [] {
     Registry<Architecture> all("network");
+    add_flowavenet(all);
     add_srgan(all);
     return all;
   }();

@@ -1,0 +1,178 @@
+#include "models/flowavenet/wavenet.h"
+
+#include <ATen/ATen.h>
+
+#include <numbers>
+
+#include "models/flowavenet/fused_wavenet.h"
+#include "nn/kernel_choice.h"
+#include "nn/merged_weight.h"
+#include "nn/weight_norm.h"
+
+namespace lockstep::flowavenet {
+namespace {
+
+/// The last convolution, which starts at zero, times exp(3 * scale): its weight, then its bias.
+class OutputWeight : public DerivedWeight {
+ public:
+  OutputWeight(const Scope& scope, int64_t outputs, int64_t width) {
+    sources = {scope.constant("conv.weight", {outputs, width, 1}, 0),
+               scope.constant("conv.bias", {outputs}, 0),
+               scope.constant("scale", {1, outputs, 1}, 0)};
+  }
+
+  void refresh() override {
+    const at::Tensor factor = gain();
+    auto [weight, bias] = split(value);
+    at::mul_out(weight, sources[0], factor.view({-1, 1, 1}));
+    at::mul_out(bias, sources[1], factor);
+  }
+
+  std::vector<at::Tensor> backward(const at::Tensor& gradient) override {
+    const at::Tensor factor = gain();
+    const auto [weight, bias] = split(gradient);
+    weight.mul_(factor.view({-1, 1, 1}));
+    bias.mul_(factor);
+    const at::Tensor scale = (weight * sources[0]).sum({1, 2}).addcmul_(bias, sources[1]).mul_(3);
+    return {weight, bias, scale.view(sources[2].sizes())};
+  }
+
+ private:
+  at::Tensor gain() const { return (sources[2].flatten() * 3).exp_(); }
+  WaveNetWeights::Linear split(const at::Tensor& flat) const {
+    const int64_t size = sources[0].numel();
+    return {flat.slice(0, 0, size).view(sources[0].sizes()), flat.slice(0, size)};
+  }
+};
+
+/// Registers the parameters, and lists the merged weight's parts as `WaveNetWeights` reads them.
+std::vector<MergedWeight::Part> wavenet_parts(const Scope& scope, const WaveNetShape& shape,
+                                              const at::Tensor& condition_order) {
+  const int64_t width = shape.width;
+  std::vector<MergedWeight::Part> parts;
+  const auto add_matrix = [&](const NormedParameters& layer, const at::Tensor& order = {}) {
+    parts.push_back({std::make_unique<WeightNorm>(layer, order), layer.direction.numel()});
+  };
+  const auto add_bias = [&](std::vector<at::Tensor> terms) {
+    parts.push_back({std::make_unique<SummedWeight>(std::move(terms)), width});
+  };
+  const auto tap_by_tap = [&](int64_t inputs) {
+    return at::arange(3 * inputs, condition_order.options()).view({inputs, 3}).t().flatten();
+  };
+
+  std::vector<NormedParameters> conditions;
+  std::vector<at::Tensor> skip_biases;
+  const NormedParameters front(scope / "front_conv.0.conv", {width, shape.inputs, 3});
+  add_matrix(front, tap_by_tap(shape.inputs));
+  add_bias({front.bias});
+  const at::Tensor taps = tap_by_tap(width);
+  for (int64_t n = 0; n < shape.layers; ++n) {
+    const Scope layer = scope / "res_blocks" / n;
+    const NormedParameters filter(layer / "filter_conv.conv", {width, width, 3});
+    const NormedParameters gate(layer / "gate_conv.conv", {width, width, 3});
+    const NormedParameters residual(layer / "res_conv", {width, width, 1});
+    const NormedParameters skip(layer / "skip_conv", {width, width, 1});
+    const NormedParameters filter_c(layer / "filter_conv_c", {width, shape.conditions, 1});
+    const NormedParameters gate_c(layer / "gate_conv_c", {width, shape.conditions, 1});
+    add_matrix(filter, taps);
+    add_matrix(gate, taps);
+    add_bias({filter.bias, filter_c.bias});
+    add_bias({gate.bias, gate_c.bias});
+    add_matrix(skip);
+    if (n + 1 < shape.layers) {
+      add_matrix(residual);
+      add_bias({residual.bias});
+    }
+    conditions.insert(conditions.end(), {filter_c, gate_c});
+    skip_biases.push_back(skip.bias);
+  }
+  for (const NormedParameters& layer : conditions) add_matrix(layer, condition_order);
+  add_bias(skip_biases);
+  const NormedParameters hidden(scope / "final_conv.1.conv", {width, width, 1});
+  add_matrix(hidden);
+  add_bias({hidden.bias});
+  parts.push_back({std::make_unique<OutputWeight>(scope / "final_conv.3", shape.outputs, width),
+                   shape.outputs * (width + 1)});
+  return parts;
+}
+
+/// A three-tap convolution of [batch, time, channels], as one matrix product.
+at::Tensor convolve(const at::Tensor& x, const WaveNetWeights::Linear& layer, int64_t dilation) {
+  const int64_t length = x.size(1);
+  const at::Tensor padded = at::constant_pad_nd(x, {0, 0, dilation, dilation});
+  const at::Tensor taps =
+      at::cat({padded.narrow(1, 0, length), x, padded.narrow(1, 2 * dilation, length)}, 2);
+  return at::linear(taps, layer.weight, layer.bias);
+}
+
+/// What `fused_wavenet` computes, from ATen's operators.
+at::Tensor composed_wavenet(const at::Tensor& input, const at::Tensor& condition,
+                            const at::Tensor& merged, const WaveNetShape& shape) {
+  const WaveNetWeights weights(merged, shape);
+  const std::vector<at::Tensor> conditioned =
+      at::linear(condition.view({input.size(0), input.size(2), -1}), weights.condition)
+          .chunk(shape.layers, 2);
+  at::Tensor state = convolve(input.transpose(1, 2), weights.front, 1).relu();
+  at::Tensor skips;
+  for (int64_t n = 0; n < shape.layers; ++n) {
+    const auto& [gates, skip, residual] = weights.layers[n];
+    const auto halves = (convolve(state, gates, int64_t{1} << n) + conditioned[n]).chunk(2, 2);
+    const at::Tensor gated = halves[0].tanh() * halves[1].sigmoid();
+    skips = n == 0 ? at::linear(gated, skip, weights.skip_bias) : skips + at::linear(gated, skip);
+    if (residual.weight.defined()) {
+      state = (state + at::linear(gated, residual.weight, residual.bias)) / std::numbers::sqrt2;
+    }
+  }
+  const at::Tensor hidden =
+      at::linear(skips.relu(), weights.hidden.weight, weights.hidden.bias).relu();
+  // Under autocast, the exponentials and log-determinants that follow stay in full precision.
+  return at::linear(hidden, weights.output.weight, weights.output.bias)
+      .transpose(1, 2)
+      .to(input.scalar_type());
+}
+
+}  // namespace
+
+WaveNetWeights::WaveNetWeights(const at::Tensor& merged, const WaveNetShape& shape)
+    : layers(shape.layers) {
+  const int64_t width = shape.width;
+  std::vector<std::pair<at::Tensor*, int64_t>> views;  // With its rows; 0 for a vector.
+  std::vector<int64_t> sizes;
+  const auto add = [&](at::Tensor& view, int64_t rows, int64_t size) {
+    views.emplace_back(&view, rows);
+    sizes.push_back(size);
+  };
+  const auto add_linear = [&](Linear& layer, int64_t outputs, int64_t inputs) {
+    add(layer.weight, outputs, outputs * inputs);
+    add(layer.bias, 0, outputs);
+  };
+  add_linear(front, width, 3 * shape.inputs);
+  for (Layer& layer : layers) {
+    add_linear(layer.gates, 2 * width, 3 * width);
+    add(layer.skip, width, width * width);
+    if (&layer != &layers.back()) add_linear(layer.residual, width, width);
+  }
+  add(condition, shape.layers * 2 * width, shape.layers * 2 * width * shape.conditions);
+  add(skip_bias, 0, width);
+  add_linear(hidden, width, width);
+  add_linear(output, shape.outputs, width);
+
+  // One split, whose backward pass is one concatenation.
+  const std::vector<at::Tensor> pieces = merged.split_with_sizes(sizes);
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    const auto [view, rows] = views[i];
+    *view = rows == 0 ? pieces[i] : pieces[i].view({rows, -1});
+  }
+}
+
+WaveNet::WaveNet(const Scope& scope, const WaveNetShape& shape, const at::Tensor& condition_order)
+    : shape_(shape),
+      weight_(scope.derive<MergedWeight>("weights", wavenet_parts(scope, shape, condition_order))) {
+}
+
+at::Tensor WaveNet::forward(const at::Tensor& input, at::Tensor& condition) const {
+  return use_fused_kernels(input) ? fused_wavenet(input, condition, weight_->value, shape_)
+                                  : composed_wavenet(input, condition, weight_->value, shape_);
+}
+
+}  // namespace lockstep::flowavenet

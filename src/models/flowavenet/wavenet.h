@@ -1,0 +1,64 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <vector>
+
+#include "nn/module.h"
+
+namespace lockstep::flowavenet {
+
+struct WaveNetShape {
+  int64_t inputs;
+  int64_t outputs;
+  int64_t conditions;  ///< Channels of the condition.
+  int64_t width;
+  int64_t layers;
+
+  /// How many steps to either side an output depends on.
+  int64_t reach() const { return int64_t{1} << layers; }
+};
+
+/// Views of a WaveNet's merged weight, or of its gradient. Matrices have a row an output, and the
+/// columns of a convolution go tap by tap.
+struct WaveNetWeights {
+  WaveNetWeights(const at::Tensor& merged, const WaveNetShape& shape);
+
+  struct Linear {
+    at::Tensor weight;
+    at::Tensor bias;
+  };
+  struct Layer {
+    Linear gates;     ///< Filter rows, then gate rows. The bias includes the condition's.
+    at::Tensor skip;  ///< [width, width]
+    Linear residual;  ///< Undefined in the last layer, where nothing reads it.
+  };
+  Linear front;
+  at::Tensor condition;  ///< [layers * 2 * width, conditions]
+  std::vector<Layer> layers;
+  at::Tensor skip_bias;  ///< Of all layers together.
+  Linear hidden;
+  Linear output;  ///< Includes the learned gain.
+};
+
+/// The non-causal WaveNet (van den Oord et al., 2016) of a coupling or a prior.
+class WaveNet {
+ public:
+  /// The condition's column i is the channel `condition_order[i]` of the parameters (int32).
+  WaveNet(const Scope& scope, const WaveNetShape& shape, const at::Tensor& condition_order);
+
+  /// [batch, inputs, time] to [batch, outputs, time]. `condition` is contiguous, and its memory is
+  /// read as [batch, time, conditions].
+  ///
+  /// It is replaced by an alias, for the next WaveNet to use. Their backward passes then add to one
+  /// gradient in place, where autograd would allocate and add one each.
+  at::Tensor forward(const at::Tensor& input, at::Tensor& condition) const;
+
+  const WaveNetShape& shape() const { return shape_; }
+
+ private:
+  WaveNetShape shape_;
+  const DerivedWeight* weight_;
+};
+
+}  // namespace lockstep::flowavenet

@@ -1,0 +1,15 @@
+#include "nn/kernels/kernel_set.h"
+
+namespace lockstep::kernels {
+namespace {
+
+struct Avx512 {
+  static constexpr int kVectorBytes = 64;
+  static constexpr int kTileVectors = 4;
+};
+
+}  // namespace
+
+constinit const KernelSet kAvx512 = make_kernel_set<Avx512>("avx512");
+
+}  // namespace lockstep::kernels

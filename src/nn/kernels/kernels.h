@@ -1,0 +1,120 @@
+#pragma once
+
+// The inner loops of the CPU layers, over raw memory and on one thread. They are compiled once for
+// each instruction set; nn/kernel_choice.h picks one. No result depends on an address's alignment
+// or on how rows are divided between calls.
+
+#include <cstdint>
+
+namespace lockstep::kernels {
+
+/// Row-major elements of the kernels' type. An optional one is absent when `data` is null.
+struct Matrix {
+  void* data = nullptr;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t stride = 0;  ///< Elements from one row to the next.
+};
+
+/// A matrix whose row r is row r + shift of `matrix`, or zeros if that lies in another sequence.
+struct Segment {
+  Matrix matrix;
+  int64_t shift = 0;
+};
+
+/// Segments side by side, over sequences of `length` rows: a convolution's unfolded input.
+struct Segments {
+  const Segment* first = nullptr;
+  int64_t count = 0;
+  int64_t length = 1;
+};
+
+/// What becomes of a product p: relu(scale * (p + bias + addend)) where mask > 0, elsewhere 0.
+struct Epilogue {
+  const void* bias = nullptr;  ///< One a column.
+  Matrix addend;               ///< May be the output itself.
+  double scale = 1;
+  bool relu = false;
+  Matrix mask;
+};
+
+/// The right-hand side of a product, in the order in which `multiply` reads it. It holds
+/// `depth` times `columns` elements, the latter rounded up to `kMaxLanes`.
+struct Packed {
+  void* data = nullptr;
+  int64_t depth = 0;
+  int64_t columns = 0;
+};
+
+/// One weight-normalised matrix: weight[r][c] = gain[r] * direction[r][order[c]] / |direction[r]|.
+struct WeightNorm {
+  Matrix direction;
+  const void* gain = nullptr;
+  const int32_t* order = nullptr;  ///< Null for the identity.
+};
+
+/// One sequence through a transposed convolution with a [3, 2 * factor] kernel and a leaky ReLU.
+struct Upsampling {
+  Matrix input;   ///< [frames, bands]
+  Matrix output;  ///< [frames * factor, some of the bands, from `first_band` on]
+  int64_t first_band = 0;
+  int64_t factor = 1;
+  const void* weight = nullptr;
+  const void* bias = nullptr;
+  double slope = 0;
+  void* scratch = nullptr;  ///< `upsampling_scratch` elements.
+};
+
+inline constexpr int64_t kMaxLanes = 16;
+inline constexpr int64_t kTileRows = 6;        ///< Row ranges are best cut at multiples of this.
+inline constexpr int64_t kBlockDepth = 256;    ///< Terms of a sum that are added in registers.
+inline constexpr int64_t kBlockColumns = 192;  ///< With `kBlockDepth`, what the L2 cache keeps.
+
+/// Elements of scratch memory for `correlate`, whose gradient has this many columns.
+constexpr int64_t correlation_scratch(int64_t columns) {
+  return kBlockDepth * (kBlockColumns + columns + kTileRows);
+}
+
+constexpr int64_t upsampling_scratch(int64_t bands, int64_t factor) {
+  return (6 * factor + 9) * (bands + 2 * kMaxLanes);
+}
+
+/// The loops for one element type.
+struct Kernels {
+  /// Copies `weights`, or its transpose, to the rows of `packed` from `first_row` on.
+  void (*pack)(const Matrix& weights, bool transpose, int64_t first_row, const Packed& packed);
+  /// Rows [begin, end) of output = epilogue(input * weights).
+  void (*multiply)(const Segments& input, const Packed& weights, const Epilogue& epilogue,
+                   const Matrix& output, int64_t begin, int64_t end);
+  /// output = transpose(gradient) * input; `sums`, unless null, gets the gradient's column sums.
+  void (*correlate)(const Matrix& gradient, const Segments& input, const Matrix& output, void* sums,
+                    void* scratch);
+
+  /// Turns the two halves of each row of `gates` into their tanh and sigmoid, and multiplies them.
+  void (*gate)(const Matrix& gates, const Matrix& output);
+  /// Given `gates` as `gate` left it and the output's gradient, writes the gradient of the
+  /// original `gates`, and replaces the output's gradient by the output.
+  void (*gate_backward)(const Matrix& gates, const Matrix& output, const Matrix& gates_gradient);
+
+  void (*weight_norm)(const WeightNorm& norm, const Matrix& weight);
+  /// Turns the weight's gradient into the direction's, in place. `scratch` holds one row.
+  void (*weight_norm_backward)(const WeightNorm& norm, const Matrix& gradient, void* gain_gradient,
+                               void* scratch);
+
+  void (*upsample)(const Upsampling& job);
+  /// Adds to `input_gradient`, and writes the weight's gradient and then the bias's to `gradients`.
+  void (*upsample_backward)(const Upsampling& job, const Matrix& output_gradient,
+                            const Matrix& input_gradient, void* gradients);
+};
+
+struct KernelSet {
+  const char* name;
+  Kernels float32;
+  Kernels float64;
+};
+
+extern const KernelSet kPortable;
+extern const KernelSet kAvx2;
+extern const KernelSet kAvx512;
+
+}  // namespace lockstep::kernels

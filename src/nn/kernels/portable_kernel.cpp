@@ -1,0 +1,15 @@
+#include "nn/kernels/kernel_set.h"
+
+namespace lockstep::kernels {
+namespace {
+
+struct Portable {
+  static constexpr int kVectorBytes = 16;
+  static constexpr int kTileVectors = 2;
+};
+
+}  // namespace
+
+constinit const KernelSet kPortable = make_kernel_set<Portable>("portable");
+
+}  // namespace lockstep::kernels

@@ -1,0 +1,107 @@
+#pragma once
+
+#include "nn/kernels/simd.h"
+
+namespace lockstep::kernels {
+
+/// `kTileRows` rows by `kVectors` vectors of a product, held in registers. A tile with fewer rows
+/// repeats its last one, so that no loop needs to count them.
+template <class Target, class T, int kVectors>
+class Tile : Simd<Target, T> {
+  using S = Simd<Target, T>;
+  using S::kLanes;
+  using typename S::Vector;
+
+ public:
+  static constexpr int64_t kColumns = kVectors * kLanes;
+
+  /// The tile covers `rows` rows and `columns` columns of `output`, from (`row`, `column`).
+  [[gnu::always_inline]] Tile(const Matrix& output, int64_t row, int64_t rows, int64_t column,
+                              int64_t columns)
+      : output_(output), row_(row), last_(rows - 1), column_(column), columns_(columns) {
+    each([&](int i, int j) { sums_[i][j] = Vector{}; });
+  }
+
+  /// Adds left(i, k) * right[k][j] for k below `depth`. `right` has rows of `kColumns`.
+  template <class Left>
+  [[gnu::always_inline]] void add_products(const Left& left, const T* right, int64_t depth) {
+#pragma GCC unroll 4
+    for (int64_t k = 0; k < depth; ++k, right += kColumns) {
+      Vector factors[kVectors];
+#pragma GCC unroll 4
+      for (int j = 0; j < kVectors; ++j) factors[j] = S::load(right + j * kLanes);
+      each([&](int i, int j) { sums_[i][j] += left(i, k) * factors[j]; });
+    }
+  }
+
+  [[gnu::always_inline]] void finish(const Epilogue& epilogue) {
+    if (columns_ < kColumns) [[unlikely]] {
+      T sums[kTileRows][kColumns];
+      each([&](int i, int j) { S::store(&sums[i][j * kLanes], sums_[i][j]); });
+      return finish_edge(sums, epilogue, output_, row_, last_, column_, columns_);
+    }
+    if (const auto* bias = static_cast<const T*>(epilogue.bias)) {
+      each([&](int i, int j) { sums_[i][j] += S::load(bias + column_ + j * kLanes); });
+    }
+    if (epilogue.addend.data != nullptr) {
+      each([&](int i, int j) { sums_[i][j] += S::load(at(epilogue.addend, i, j)); });
+    }
+    if (epilogue.scale != 1) each([&](int i, int j) { sums_[i][j] *= T(epilogue.scale); });
+    if (epilogue.relu) {
+      each([&](int i, int j) { sums_[i][j] = sums_[i][j] < 0 ? Vector{} : sums_[i][j]; });
+    }
+    if (epilogue.mask.data != nullptr) {
+      each([&](int i, int j) {
+        sums_[i][j] = S::load(at(epilogue.mask, i, j)) <= 0 ? Vector{} : sums_[i][j];
+      });
+    }
+    const Matrix output = output_;  // A copy, which the stores cannot alias.
+    each([&](int i, int j) { S::store(at(output, i, j), sums_[i][j]); });
+  }
+
+ private:
+  template <class Action>
+  [[gnu::always_inline]] static void each(const Action& action) {
+#pragma GCC unroll 8
+    for (int i = 0; i < kTileRows; ++i) {
+#pragma GCC unroll 4
+      for (int j = 0; j < kVectors; ++j) action(i, j);
+    }
+  }
+
+  [[gnu::always_inline]] T* at(const Matrix& matrix, int i, int j) const {
+    return S::row(matrix, row_ + S::min(i, last_)) + column_ + j * kLanes;
+  }
+
+  [[gnu::noinline]] static void finish_edge(const T (&sums)[kTileRows][kColumns],
+                                            const Epilogue& epilogue, const Matrix& output,
+                                            int64_t row, int64_t last, int64_t column,
+                                            int64_t columns) {
+    for (int64_t i = 0; i <= last; ++i) {
+      for (int64_t j = 0; j < columns; j += kLanes) {
+        const auto at = [&](const Matrix& matrix) { return S::row(matrix, row + i) + column + j; };
+        const int64_t count = columns - j;
+        Vector sum = S::load(&sums[i][j]);
+        if (const auto* bias = static_cast<const T*>(epilogue.bias)) {
+          sum += S::load(bias + column + j, count);
+        }
+        if (epilogue.addend.data != nullptr) sum += S::load(at(epilogue.addend), count);
+        sum *= T(epilogue.scale);
+        if (epilogue.relu) sum = sum < 0 ? Vector{} : sum;
+        if (epilogue.mask.data != nullptr) {
+          sum = S::load(at(epilogue.mask), count) <= 0 ? Vector{} : sum;
+        }
+        S::store(at(output), sum, count);
+      }
+    }
+  }
+
+  Vector sums_[kTileRows][kVectors];
+  const Matrix& output_;
+  int64_t row_;
+  int64_t last_;
+  int64_t column_;
+  int64_t columns_;
+};
+
+}  // namespace lockstep::kernels

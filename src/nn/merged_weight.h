@@ -1,0 +1,37 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "nn/network.h"
+
+namespace lockstep {
+
+/// Several derived weights end to end in one flat tensor. A fused layer then has one leaf, and
+/// neighbouring matrices can be used as one.
+class MergedWeight : public DerivedWeight {
+ public:
+  /// Its `value` will be a flat view of `size` elements, which its `refresh` must fill in place.
+  struct Part {
+    std::unique_ptr<DerivedWeight> weight;
+    int64_t size;
+  };
+  explicit MergedWeight(std::vector<Part> parts);
+
+  void refresh() override;
+  std::vector<at::Tensor> backward(const at::Tensor& gradient) override;
+
+ private:
+  std::vector<Part> parts_;
+};
+
+/// The sum of one or more parameters of one shape, such as the biases of layers that are added.
+class SummedWeight : public DerivedWeight {
+ public:
+  explicit SummedWeight(std::vector<at::Tensor> terms) { sources = std::move(terms); }
+
+  void refresh() override;
+  std::vector<at::Tensor> backward(const at::Tensor& gradient) override;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,186 @@
+#include <ATen/ATen.h>
+#include <ATen/Parallel.h>
+#include <gtest/gtest.h>
+#include <rapidcheck.h>
+
+#include <limits>
+
+#include "nn/kernel_choice.h"
+#include "nn/kernels/kernel_set.h"
+#include "nn/products.h"
+#include "support/golden.h"
+
+namespace lockstep {
+namespace {
+
+using testing::golden_tensor;
+using testing::relative_error;
+
+struct WideVectors {
+  static constexpr int kVectorBytes = 64;
+  static constexpr int kTileVectors = 4;
+};
+
+/// What this processor runs, and AVX-512's shapes in portable code, so that any machine tests them.
+std::vector<const kernels::KernelSet*> tested_kernel_sets() {
+  static constexpr auto kWide = kernels::make_kernel_set<WideVectors>("wide");
+  auto sets = usable_kernel_sets();
+  sets.push_back(&kWide);
+  return sets;
+}
+
+/// A matrix inside a larger one of NaN, so that reading past its edges shows.
+at::Tensor framed(const std::string& name, int64_t rows, int64_t columns, at::ScalarType type) {
+  const at::Tensor frame = at::full({rows + 2, columns + 3}, std::nan(""), type);
+  return frame.narrow(0, 1, rows).narrow(1, 1, columns).copy_(golden_tensor(name, {rows, columns}));
+}
+
+bool frame_is_intact(const at::Tensor& inner) {
+  const at::Tensor frame(inner._base());
+  return frame.isnan().sum().item<int64_t>() == frame.numel() - inner.numel();
+}
+
+at::Tensor unshifted(const Shifted& input, int64_t length) {
+  const at::Tensor sequences = input.matrix.to(at::kDouble).unflatten(0, {-1, length});
+  const int64_t pad = std::abs(input.shift);
+  return at::constant_pad_nd(sequences, {0, 0, pad, pad})
+      .narrow(1, pad + input.shift, length)
+      .flatten(0, 1);
+}
+
+/// Mostly small, sometimes beyond one block.
+int64_t any_size() {
+  return *rc::gen::resize(
+      100, rc::gen::weightedOneOf<int64_t>(
+               {{5, rc::gen::inRange<int64_t>(1, 40)}, {1, rc::gen::inRange<int64_t>(40, 300)}}));
+}
+
+bool any_flag() {
+  return *rc::gen::arbitrary<bool>();
+}
+
+struct RandomProduct {
+  const kernels::KernelSet* set = tested_kernel_sets().at(
+      *rc::gen::resize(100, rc::gen::inRange<size_t>(0, tested_kernel_sets().size())));
+  at::ScalarType type = any_flag() ? at::kFloat : at::kDouble;
+  double tolerance = type == at::kFloat ? 1e-4 : 1e-12;
+  int64_t length = any_size();
+  int64_t rows = length * *rc::gen::element(1, 2, 3);
+  int64_t columns = any_size();
+
+  std::vector<Shifted> inputs() const {
+    std::vector<Shifted> all(*rc::gen::element(1, 1, 2, 4, 11));
+    for (size_t i = 0; i < all.size(); ++i) {
+      all[i] = {framed(fmt::format("x{}", i), rows, all.size() > 4 ? 3 : any_size(), type),
+                *rc::gen::element(0, 1, -1, 4, -64)};
+    }
+    return all;
+  }
+};
+
+TEST(Products, SumOfShiftedProductsEqualsMatmul) {
+  EXPECT_TRUE(rc::check([] {
+    const RandomProduct p;
+    const KernelOverride choice(p.set);
+    std::vector<ProductTerm> terms;
+    at::Tensor expected = at::zeros({p.rows, p.columns}, at::kDouble);
+    for (const Shifted& input : p.inputs()) {
+      const int64_t depth = input.matrix.size(1);
+      const at::Tensor weight = any_flag() ? framed("w", depth, p.columns, p.type)
+                                           : framed("w", p.columns, depth, p.type).t();
+      terms.push_back({input, weight});
+      expected += unshifted(input, p.length).mm(weight.to(at::kDouble));
+    }
+    const at::Tensor output = framed("output", p.rows, p.columns, p.type);
+    ProductEpilogue epilogue{.scale = any_flag() ? 1 : 0.5, .relu = any_flag()};
+    if (any_flag()) expected += epilogue.bias = golden_tensor("bias", {p.columns}).to(p.type);
+    if (any_flag()) {
+      expected += epilogue.addend = any_flag() ? output : framed("a", p.rows, p.columns, p.type);
+    }
+    expected *= epilogue.scale;
+    if (epilogue.relu) expected.relu_();
+    if (any_flag()) expected *= (epilogue.mask = framed("mask", p.rows, p.columns, p.type)) > 0;
+    const at::Tensor visits = at::zeros({p.rows}, at::kLong);
+    epilogue.then = [&](int64_t begin, int64_t end) { visits.slice(0, begin, end) += 1; };
+
+    sum_products(output, terms, p.length, epilogue);
+    RC_ASSERT((output - expected).abs().max().item<double>() < p.tolerance);
+    RC_ASSERT(frame_is_intact(output));
+    RC_ASSERT((visits == 1).all().item<bool>());
+  }));
+}
+
+TEST(Products, WeightGradientsEqualMatmul) {
+  EXPECT_TRUE(rc::check([] {
+    const RandomProduct p;
+    const KernelOverride choice(p.set);
+    const std::vector<Shifted> inputs = p.inputs();
+    std::vector<at::Tensor> parts;
+    for (const Shifted& input : inputs) parts.push_back(unshifted(input, p.length));
+    const at::Tensor gradient = framed("gradient", p.rows, p.columns, p.type);
+    const at::Tensor expected = gradient.to(at::kDouble).t().mm(at::cat(parts, 1));
+    const at::Tensor weight = framed("w", p.columns, expected.size(1), p.type).fill_(std::nan(""));
+    const at::Tensor bias = at::full({p.columns}, std::nan(""), p.type);
+
+    weight_gradients(weight, bias, gradient, inputs, p.length);
+    RC_ASSERT((weight - expected).abs().max().item<double>() < p.tolerance);
+    RC_ASSERT((bias - gradient.to(at::kDouble).sum(0)).abs().max().item<double>() < p.tolerance);
+    RC_ASSERT(frame_is_intact(weight));
+  }));
+}
+
+TEST(Products, BitsDependOnNeitherThreadsNorAlignment) {
+  const auto run = [](int threads, int64_t offset) {
+    const auto placed = [&](const char* name, int64_t rows, int64_t columns) {
+      return at::empty({offset + rows * columns})
+          .slice(0, offset)
+          .view({rows, columns})
+          .copy_(golden_tensor(name, {rows, columns}));
+    };
+    const at::Tensor x = placed("x", 1000, 100);
+    const at::Tensor weight = placed("w", 50, 300);
+    const at::Tensor y = placed("y", 1000, 50);
+    const int before = at::get_num_threads();
+    at::set_num_threads(threads);
+    sum_products(y, convolution_terms(x, weight, 2), 500);
+    weight_gradients(weight, {}, y, three_taps(x, 2), 500);
+    at::set_num_threads(before);
+    return at::cat({y.flatten(), weight.flatten()});
+  };
+  EXPECT_TRUE(run(1, 0).equal(run(3, 0)));
+  EXPECT_TRUE(run(1, 0).equal(run(1, 3)));
+}
+
+TEST(Products, RefuseShapesThatDoNotFit) {
+  const at::Tensor x = at::ones({6, 4});
+  EXPECT_THROW(sum_products(at::empty({6, 3}), {{{x}, at::ones({5, 3})}}, 6), c10::Error);
+  EXPECT_THROW(sum_products(at::empty({6, 3}), {{{x}, at::ones({4, 3})}}, 4), c10::Error);
+  EXPECT_THROW(weight_gradients(at::empty({4, 3}), {}, x, {{x}}, 6), c10::Error);
+}
+
+TEST(Gate, IsAccurateOverTheWholeRangeAndKeepsNan) {
+  constexpr double kInfinity = std::numeric_limits<double>::infinity();
+  for (const kernels::KernelSet* set : tested_kernel_sets()) {
+    for (const at::ScalarType type : {at::kFloat, at::kDouble}) {
+      SCOPED_TRACE(fmt::format("{} {}", set->name, c10::toString(type)));
+      const KernelOverride choice(set);
+      const double tolerance = type == at::kFloat ? 5e-7 : 1e-15;
+      const at::Tensor sizes = at::logspace(-20, 3, 1001, 10, at::kDouble);
+      const at::Tensor x =
+          at::cat({sizes, -sizes, at::tensor({kInfinity, -kInfinity, std::nan("")})}).to(type);
+      const at::Tensor gates = at::cat({x, x}).unsqueeze(0);
+      const at::Tensor output = at::empty({1, x.numel()}, type);
+      kernels_for(x).gate(as_matrix(gates), as_matrix(output));
+      const auto halves = gates[0].to(at::kDouble).chunk(2);
+      const at::Tensor exact = x.to(at::kDouble);
+      EXPECT_TRUE(halves[0].allclose(exact.tanh(), tolerance, 0, /*equal_nan=*/true));
+      EXPECT_TRUE(halves[1].allclose(exact.sigmoid(), tolerance, 1e-17, /*equal_nan=*/true));
+      EXPECT_LT(relative_error(output[0].slice(0, 0, -1),
+                               (exact.tanh() * exact.sigmoid()).slice(0, 0, -1)),
+                tolerance);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace lockstep
