@@ -1,0 +1,9 @@
+"""The `flowavenet-small` recipe as it is shipped."""
+
+from benchkit.measure import Context, Result, Steps
+
+from benchmarks.flowavenet import compare_recipe
+
+
+def run(context: Context) -> Result:
+    return compare_recipe(context, "flowavenet-small", [], Steps(warm_up=3, timed=12), rounds=3)

@@ -1,0 +1,1 @@
+"""Python companions of the lockstep trainer. Training needs none of them."""

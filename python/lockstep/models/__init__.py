@@ -1,0 +1,1 @@
+"""Plain PyTorch classes that load what `lockstep export` writes, with `strict=True`."""

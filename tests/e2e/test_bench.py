@@ -1,0 +1,58 @@
+"""The benchmarks' arithmetic and errors. Nothing here is timed."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from benchkit.measure import BenchError, Measurement, Steps, compare, training_rate
+from harness import ROOT
+
+
+def test_the_ratio_is_the_median_of_rounds_run_in_turn():
+    results = iter([(6, 10), (2, 30), (4, 12), (4, 31), (10, 11), (5, 29)])
+
+    def side():
+        return Measurement(*next(results))
+
+    assert compare(side, side, rounds=3, peer_name="other") == {
+        "ratio": 2,
+        "spread": [1, 3],
+        "rounds": 3,
+        "unit": "samples/s",
+        "lockstep": {"rate": 6, "peak_memory": 12},
+        "peer": {"name": "other", "rate": 4, "peak_memory": 31},
+    }
+
+
+def test_the_rate_leaves_out_the_warm_up_and_refuses_a_diverged_run():
+    lines = [
+        {"kind": "train", "step": step, "time": time, "loss": 1.0, "peak_memory": step}
+        for step, time in enumerate([0, 100, 101, 104], 1)
+    ]
+    lines.append({"kind": "validation", "step": 4, "time": 200})
+    assert training_rate(lines, Steps(warm_up=2, timed=2), batch=6) == Measurement(3, 4)
+    lines[2]["loss"] = None
+    with pytest.raises(BenchError, match="not finite"):
+        training_rate(lines, Steps(warm_up=2, timed=2), batch=6)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["nothing"], "flowavenet-small"),
+        (["flowavenet-small", "--rounds", "0"], "positive whole number"),
+        (["flowavenet-small", "--data", "missing"], "missing/speech is not a folder"),
+    ],
+)
+def test_a_wrong_command_is_explained(tmp_path, arguments, message):
+    result = subprocess.run(
+        [sys.executable, "-m", "benchkit", *arguments],
+        capture_output=True,
+        text=True,
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONPATH": f"{ROOT / 'python'}:{ROOT / 'bench'}"},
+    )
+    assert result.returncode == 2
+    assert message in result.stderr
+    assert "Traceback" not in result.stderr
