@@ -33,6 +33,8 @@ dependencies:
   - xxhash=0.8
   - libsndfile=1.2
   - libflac=1.5
+  - libogg=1.3
+  - mpg123=1.33
   - soxr=0.1.3
   - libjpeg-turbo=3
   - libpng=1.6

@@ -3,4 +3,4 @@ lockstep_library(media
   TORCH tensor/*.cpp
   DEPENDS core
   LINKS PkgConfig::sndfile PkgConfig::flac PkgConfig::soxr PkgConfig::webp JPEG::JPEG PNG::PNG
-        ZLIB::ZLIB ${ZIP_LIBRARY})
+        PkgConfig::mpg123 PkgConfig::ogg ZLIB::ZLIB ${ZIP_LIBRARY})

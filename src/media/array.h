@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -29,6 +30,8 @@ enum class ElementType : uint8_t {
 
 int64_t element_size(ElementType type);
 std::string_view element_name(ElementType type);  // NumPy's: "float32"
+std::string_view npy_code(ElementType type);      // "f4"
+std::optional<ElementType> element_type_coded(std::string_view code);
 
 struct Array {
   ElementType type = ElementType::kFloat32;
@@ -62,8 +65,10 @@ class ArrayReader {
   std::vector<int64_t> shape_;
 };
 
-/// Opens an NPY, NPZ, HDF5 or IDX file, reading only its header. `key` names the array of an NPZ
-/// file or the dataset of an HDF5 file, and may be empty where there is just one.
+/// Which of a file's arrays `key` names. It may be empty where there is just one.
+size_t choose_array(const std::vector<std::string>& keys, const std::string& key);
+
+/// Opens an NPY, NPZ or IDX file, reading only its header. `key` chooses within an NPZ file.
 std::unique_ptr<ArrayReader> open_array(const fs::path& file, const std::string& key = "");
 
 /// The whole of `open_array`. The file's name starts any error.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <string_view>
 
 #include "core/files.h"
@@ -9,14 +10,15 @@ namespace lockstep {
 
 enum class MediaKind : uint8_t { kOther, kAudio, kImage, kArray };
 
-/// What a file holds. Those marked "named only" are known so that a rejection can name them.
+/// What a file holds, grouped by kind. Those marked "named only" have no decoder, and are known
+/// so that a rejection can name them.
 enum class Format : uint8_t {
   kUnknown,
   kWav,  ///< RIFF, RIFX, RF64 and BW64.
   kFlac,
   kMp3,
   kOgg,         ///< Vorbis, Opus or FLAC inside.
-  kOtherAudio,  ///< AIFF, AU, CAF, Wave64 and NIST SPHERE.
+  kOtherAudio,  ///< AIFF, AU, Wave64 and NIST SPHERE.
   kAac,         ///< Named only.
   kJpeg,
   kPng,
@@ -48,6 +50,9 @@ struct DecodeLimits {
   int64_t max_pixels = 120'000'000;
   int64_t max_bytes = 2'000'000'000;  ///< Of one file, and of what it decodes to.
 };
+
+/// An `InputError`, reading "too large: `what` 3 GB, ...", if `bytes` is over the limit.
+void check_byte_limit(std::string_view what, double bytes, const DecodeLimits& limits);
 
 /// A whole file, or an `InputError` if it is over the limit. The message does not name the file.
 std::string read_media(const InputFile& file, const DecodeLimits& limits);

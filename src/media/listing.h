@@ -25,4 +25,7 @@ struct Listing {
 /// loops end. `leave_out` is not entered. A `folder` that cannot be read is an `InputError`.
 Listing list_folder(const fs::path& folder, const fs::path& leave_out = {});
 
+/// One file, under its own name alone.
+ListedFile describe_file(const fs::path& file);
+
 }  // namespace lockstep

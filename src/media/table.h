@@ -2,12 +2,12 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
-#include <unordered_map>
 #include <vector>
 
-#include "core/files.h"
+#include "media/format.h"
 
 /// Lists and tables that name items, as editors and spreadsheets save them: UTF-8, UTF-16 or
 /// Windows-1252, any line ends, cells parted by commas, semicolons, tabs or bars, quoted or not,
@@ -16,10 +16,12 @@
 namespace lockstep {
 
 /// Finds an item by the ways in which people write its name: in full, with backslashes, with
-/// folders in front, without its extension or without its folders. The names must outlive it.
+/// folders in front, or without its extension, its folders or its leading zeros. The names must
+/// outlive it.
 class NameIndex {
  public:
-  explicit NameIndex(std::vector<std::string_view> names);
+  /// Where a name without an extension fits several, one whose extension claims `kind` wins.
+  explicit NameIndex(std::vector<std::string_view> names, MediaKind kind = MediaKind::kOther);
 
   const std::vector<std::string_view>& names() const { return names_; }
   static constexpr int64_t kAmbiguous = -1;
@@ -27,9 +29,18 @@ class NameIndex {
   std::optional<int64_t> find(std::string_view written) const;
 
  private:
+  std::optional<int64_t> find_ending(std::string_view written, bool whole) const;
+  std::optional<int64_t> find_stem(std::string_view stem, std::string_view extension,
+                                   bool whole) const;
+
+  struct Stem {
+    std::string_view text;  // The path less its extension.
+    int64_t position;
+  };
   std::vector<std::string_view> names_;
-  std::unordered_map<std::string_view, int64_t> full_;
-  std::unordered_map<std::string_view, int64_t> shortened_;
+  MediaKind kind_;
+  std::vector<Stem> stems_;        // Sorted as read backwards, so that equal endings are together.
+  std::set<size_t> digit_counts_;  // Of the names that are numbers with leading zeros.
 };
 
 /// The items that a file lists, one a row, as sorted positions in `index`, each once. Other

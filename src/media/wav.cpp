@@ -1,0 +1,259 @@
+// WAV is parsed here because libsndfile accepts a truncated file and misreads samples that are
+// narrower than their slots. Compressed encodings still go to it, once the file is known whole.
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <optional>
+
+#include "core/text.h"
+#include "media/audio_codecs.h"
+#include "media/bytes.h"
+
+namespace lockstep {
+namespace {
+
+constexpr uint64_t kWavPcm = 1;
+constexpr uint64_t kWavFloat = 3;
+constexpr uint64_t kWavALaw = 6;
+constexpr uint64_t kWavMuLaw = 7;
+constexpr uint64_t kWavMp3 = 0x55;
+constexpr uint64_t kWavExtensible = 0xfffe;
+
+struct WavLayout {
+  bool big_endian = false;
+  bool extensible = false;
+  uint64_t encoding = 0;
+  uint64_t channels = 0;
+  uint64_t sample_rate = 0;
+  uint64_t frame_size = 0;
+  uint64_t bits = 0;  // That carry the sample.
+  std::string_view data;
+
+  uint64_t slot_size() const { return frame_size / channels; }
+};
+
+void read_format_chunk(std::string_view chunk, WavLayout& wav) {
+  const auto field = [&](size_t at, size_t size) {
+    return integer_at(chunk, at, size, wav.big_endian);
+  };
+  wav.encoding = field(0, 2);
+  wav.channels = field(2, 2);
+  wav.sample_rate = field(4, 4);
+  wav.frame_size = field(12, 2);
+  wav.bits = field(14, 2);
+  wav.extensible = wav.encoding == kWavExtensible;
+  if (wav.extensible) {
+    if (field(18, 2) != 0) wav.bits = field(18, 2);
+    wav.encoding = field(24, 4);
+  }
+  if (wav.channels == 0) fail_input("damaged: its header states 0 channels");
+}
+
+bool is_whole_chunk(std::string_view rest, bool big_endian) {
+  return rest.size() >= 8 &&
+         std::ranges::all_of(rest.substr(0, 4), [](char c) { return c >= ' ' && c <= '~'; }) &&
+         integer_at(rest, 4, 4, big_endian) <= rest.size() - 8;
+}
+
+// A program that writes to a pipe cannot go back to fill in the size. It leaves zero, or about the
+// largest signed or unsigned number.
+bool is_unknown_size(uint64_t size, std::string_view rest, bool big_endian) {
+  if (size == 0) return !is_whole_chunk(rest, big_endian);
+  const bool near_limit = (size >= 0x7fff'0000 && size <= 0x8000'0000) ||
+                          (size >= 0xffff'0000 && size <= 0xffff'ffff) || size >= INT64_MAX;
+  return near_limit && size > rest.size();
+}
+
+// Some of those programs append tags, which are not sound.
+std::string_view without_final_tags(std::string_view rest) {
+  constexpr size_t kReach = 4096;
+  const size_t at = rest.find("LIST", rest.size() - std::min(rest.size(), kReach));
+  const bool ends_the_file = at != std::string_view::npos && at + 8 <= rest.size() &&
+                             at + 8 + little_at(rest, at + 4, 4) == rest.size();
+  return ends_the_file ? rest.substr(0, at) : rest;
+}
+
+// The outermost size is too often wrong to be worth checking.
+WavLayout parse_wav(std::string_view bytes) {
+  WavLayout wav{.big_endian = bytes.starts_with("RIFX")};
+  std::optional<uint64_t> long_data_size;
+  bool has_data = false;
+  for (size_t at = 12; !has_data || wav.channels == 0;) {
+    if (at + 8 > bytes.size()) {
+      fail_input("truncated or damaged: it has no '{}' chunk", wav.channels == 0 ? "fmt" : "data");
+    }
+    const std::string_view name = bytes.substr(at, 4);
+    const std::string_view rest = bytes.substr(at + 8);
+    uint64_t size = integer_at(bytes, at + 4, 4, wav.big_endian);
+    if (name == "ds64") long_data_size = little_at(rest, 8, 8);
+    if (name == "fmt ") read_format_chunk(rest.substr(0, size), wav);
+    if (name == "data") {
+      if (long_data_size && size == 0xffff'ffff) size = *long_data_size;
+      if (is_unknown_size(size, rest, wav.big_endian)) size = without_final_tags(rest).size();
+      if (size > rest.size()) {
+        fail_input("truncated: its header states {} bytes of samples, but it has {}", size,
+                   rest.size());
+      }
+      wav.data = rest.substr(0, size);
+      has_data = true;
+    }
+    at += 8 + size;
+    // An odd chunk should be followed by a zero, which some writers leave out.
+    if (size % 2 == 1 && at < bytes.size() && !is_whole_chunk(bytes.substr(at), wav.big_endian)) {
+      ++at;
+    }
+  }
+  return wav;
+}
+
+// A slot's bytes as the top of 64 bits.
+template <size_t Size>
+uint64_t load_slot(const uint8_t* slot, bool big_endian) {
+  uint64_t value = 0;
+  std::memcpy(&value, slot, Size);
+  return big_endian ? __builtin_bswap64(value) : value << (64 - (8 * Size));
+}
+
+// The standard puts a narrow sample at the top of its slot, but ALSA and its like put it at the
+// bottom, and the header does not say which. The spare bytes do. Returns how far to shift up.
+uint64_t padding_above(const WavLayout& wav) {
+  const uint64_t slot_bits = 8 * wav.slot_size();
+  const uint64_t used_bits = (wav.bits + 7) / 8 * 8;
+  if (wav.encoding != kWavPcm || used_bits >= slot_bits) return 0;
+  const uint64_t spare_bits = slot_bits - used_bits;
+  const uint64_t spare_mask = (uint64_t{1} << spare_bits) - 1;
+  bool fits_top = true;
+  bool fits_bottom = true;
+  for (size_t at = 0; at < wav.data.size(); at += wav.slot_size()) {
+    const uint64_t slot = integer_at(wav.data, at, wav.slot_size(), wav.big_endian);
+    const bool negative = ((slot >> (used_bits - 1)) & 1U) != 0;
+    fits_top = fits_top && (slot & spare_mask) == 0;
+    fits_bottom =
+        fits_bottom && (slot >> used_bits == 0 || (negative && slot >> used_bits == spare_mask));
+  }
+  if (fits_bottom && !(fits_top && wav.extensible)) return spare_bits;
+  if (fits_top || wav.extensible) return 0;
+  fail_input("damaged: its header states {}-bit samples, but they fill their {}-bit slots",
+             wav.bits, slot_bits);
+}
+
+// ITU-T G.711, scaled to 16 bits.
+int expand_mu_law(uint8_t code) {
+  const int bits = code ^ 0xff;
+  const int magnitude = ((((bits & 15) << 3) + 132) << ((bits >> 4) & 7)) - 132;
+  return (bits & 128) != 0 ? -magnitude : magnitude;
+}
+
+int expand_a_law(uint8_t code) {
+  const int bits = code ^ 0x55;
+  const int segment = (bits >> 4) & 7;
+  const int step = ((bits & 15) << 4) + 8;
+  const int magnitude = segment == 0 ? step : (step + 256) << (segment - 1);
+  return (bits & 128) != 0 ? magnitude : -magnitude;
+}
+
+template <size_t Size>
+void convert_slots(const WavLayout& wav, uint64_t shift, const uint8_t* in, std::span<float> out) {
+  const auto each = [&](const auto& convert) {
+    for (size_t i = 0; i < out.size(); ++i) {
+      out[i] = convert(load_slot<Size>(in + (i * Size), wav.big_endian));
+    }
+  };
+  if (wav.encoding == kWavPcm) {
+    const uint64_t offset = Size == 1 ? uint64_t{1} << 63U : 0;  // Single bytes are unsigned.
+    each([&](uint64_t slot) {
+      return static_cast<float>(static_cast<int64_t>((slot << shift) ^ offset)) * 0x1p-63F;
+    });
+  } else if constexpr (Size == 1) {
+    const auto expand = wav.encoding == kWavALaw ? expand_a_law : expand_mu_law;
+    each([&](uint64_t slot) { return static_cast<float>(expand(slot >> 56U)) * 0x1p-15F; });
+  } else if constexpr (Size == 4) {
+    each([](uint64_t slot) { return std::bit_cast<float>(static_cast<uint32_t>(slot >> 32U)); });
+  } else if constexpr (Size == 8) {
+    each([](uint64_t slot) { return static_cast<float>(std::bit_cast<double>(slot)); });
+  }
+}
+
+void check_slots(const WavLayout& wav) {
+  const uint64_t size = wav.slot_size();
+  const bool suits_encoding = wav.encoding == kWavPcm     ? size >= 1 && size <= 8
+                              : wav.encoding == kWavFloat ? size == 4 || size == 8
+                                                          : size == 1;
+  if (suits_encoding && wav.frame_size % wav.channels == 0 && wav.bits >= 1 &&
+      wav.bits <= 8 * size) {
+    return;
+  }
+  fail_input("damaged: its header states {} channels of {} bits in frames of {} bytes",
+             wav.channels, wav.bits, wav.frame_size);
+}
+
+void append_little(std::string& out, uint64_t value, size_t size) {
+  for (size_t i = 0; i < size; ++i) out.push_back(static_cast<char>(value >> (8 * i)));
+}
+
+}  // namespace
+
+void decode_wav(std::string_view bytes, Downmix& out) {
+  static_assert(std::endian::native == std::endian::little);
+  WavLayout wav = parse_wav(bytes);
+  if (wav.encoding == kWavMp3) return decode_mp3(wav.data, out);
+  if (wav.encoding != kWavPcm && wav.encoding != kWavFloat && wav.encoding != kWavALaw &&
+      wav.encoding != kWavMuLaw) {
+    return decode_with_sndfile(bytes, out);
+  }
+  check_slots(wav);
+  wav.data.remove_suffix(wav.data.size() % wav.frame_size);
+  out.expect(wav.data.size() / wav.frame_size);
+
+  constexpr std::array kConverters = {convert_slots<1>, convert_slots<2>, convert_slots<3>,
+                                      convert_slots<4>, convert_slots<5>, convert_slots<6>,
+                                      convert_slots<7>, convert_slots<8>};
+  const uint64_t shift = padding_above(wav);
+  const size_t block_size = (65536 / wav.frame_size) * wav.frame_size;
+  std::vector<float> block;
+  for (size_t at = 0; at < wav.data.size(); at += block_size) {
+    block.resize(std::min(block_size, wav.data.size() - at) / wav.slot_size());
+    kConverters[wav.slot_size() - 1](wav, shift, unsigned_data(wav.data) + at, block);
+    out.add(block, wav.channels, wav.sample_rate);
+  }
+}
+
+std::string encode_wav(const Audio& audio, WavSamples samples) {
+  const bool is_float = samples == WavSamples::kFloat32;
+  const uint64_t sample_size = is_float ? 4 : 2;
+  const uint64_t data_size = audio.samples.size() * sample_size;
+  // Every encoding but PCM needs the longer format chunk, and a count of frames.
+  const uint64_t riff_size = (is_float ? 50 : 36) + data_size;
+  if (riff_size > UINT32_MAX) {
+    fail_input("{} samples are too many for a WAV file", format_count(std::ssize(audio.samples)));
+  }
+  std::string out = "RIFF";
+  out.reserve(8 + riff_size);
+  append_little(out, riff_size, 4);
+  out += "WAVEfmt ";
+  append_little(out, is_float ? 18 : 16, 4);
+  append_little(out, is_float ? kWavFloat : kWavPcm, 2);
+  append_little(out, 1, 2);
+  append_little(out, audio.sample_rate, 4);
+  append_little(out, audio.sample_rate * sample_size, 4);
+  append_little(out, sample_size, 2);
+  append_little(out, 8 * sample_size, 2);
+  if (is_float) {
+    append_little(out, 0, 2);
+    out += "fact";
+    append_little(out, 4, 4);
+    append_little(out, audio.samples.size(), 4);
+  }
+  out += "data";
+  append_little(out, data_size, 4);
+  if (is_float) return out.append(reinterpret_cast<const char*>(audio.samples.data()), data_size);
+  for (const float sample : audio.samples) {
+    const float scaled = std::isnan(sample) ? 0 : std::clamp(sample * 32768, -32768.0F, 32767.0F);
+    append_little(out, static_cast<uint64_t>(std::lrint(scaled)), 2);
+  }
+  return out;
+}
+
+}  // namespace lockstep
