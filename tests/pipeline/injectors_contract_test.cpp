@@ -1,0 +1,215 @@
+// What every injector promises, checked on an example of each.
+
+#include <set>
+
+#include "core/tensor/noise.h"
+#include "pipeline/injector_rig.h"
+
+namespace lockstep::testing {
+namespace {
+
+enum class Draws : uint8_t { kNothing, kOnHost, kOnDevice };
+
+struct InjectorExample {
+  std::string type;
+  std::string options;
+  Draws draws = Draws::kNothing;
+
+  std::shared_ptr<Injector> make() const { return injector("type = '" + type + "', " + options); }
+};
+
+const std::vector<InjectorExample> kInjectorExamples = {
+    {"add_noise", "in = 'a', out = 'y', scale = 0.5", Draws::kOnDevice},
+    {"add_noise", "in = 'a', out = 'y', scale = 'b', mode = 'uniform'", Draws::kOnDevice},
+    {"audio_resample", "in = 'wave', out = 'y', input_sample_rate = 3, output_sample_rate = 2"},
+    {"audio_resample",
+     "in = 'wave', out = 'y', input_sample_rate = 22050, output_sample_rate = 22051"},
+    {"batch_rotate", "in = 'a', out = 'y'"},
+    {"concatenate", "in = ['a', 'b'], out = 'y', dim = -1"},
+    {"constant", "like = 'a', out = 'y', value = 2"},
+    {"decompose_dimension", "in = 'video', out = 'y', dim = 1"},
+    {"denormalize", "in = 'a', out = 'y', shift = [1, 2, 3], scale = 2"},
+    {"direct", "in = 'a', out = 'y'"},
+    {"discriminator", "discriminator = 'square', in = 'a', out = 'y'"},
+    {"for_each", "in = 'video', out = 'y', injector = {type = 'add_noise'}", Draws::kOnDevice},
+    {"frequency_bin_denormalize", "in = 'wave', out = 'y', stats_file = [[1], [2]]"},
+    {"frequency_bin_normalize", "in = 'wave', out = 'y', stats_file = [[1], [2]]"},
+    {"generator", "generator = 'square', in = ['a', 1], args = {k = 'b'}, out = ['y']"},
+    {"grey", "in = 'a', out = 'y', luma = true"},
+    {"image_patch", "in = 'a', out = 'y', patch_size = 3, resize = 5"},
+    {"indices_extractor", "in = 'a', out = ['y', 'g', 'z']"},
+    {"interpolate", "in = 'a', out = 'y', size = [3, 4], mode = 'bicubic', antialias = true"},
+    {"margin_removal", "in = 'a', out = 'y', margin = 2, random_shift_max = 2", Draws::kOnHost},
+    {"mel_spectrogram", "in = 'wave', out = 'y'"},
+    {"mel_spectrogram", "in = 'wave', out = 'y', preset = 'hifigan'"},
+    {"mel_spectrogram", "in = 'wave', out = 'y', preset = 'flowavenet'"},
+    {"mix_and_label", "in = ['a', 'b'], out = 'y', out_labels = 'l'", Draws::kOnHost},
+    {"multi_frame_combiner", "mode = 'synthesize', in = 'a', out = 'y', frames = 2"},
+    {"multi_frame_combiner", "mode = 'combine', in = 'video', out = 'y', flow = 'still'"},
+    {"noise", "in = 'a', out = 'y', shape = [3]", Draws::kOnDevice},
+    {"normalize", "in = 'a', out = 'y', shift = 1, scale = [1, 2, 3]"},
+    {"pad", "in = 'a', out = 'y', multiple = 5"},
+    {"random_audio_crop", "in = 'wave', out = 'y', crop_size = 100", Draws::kOnHost},
+    {"random_crop", "in = 'a', out = 'y', dim_out = 3", Draws::kOnHost},
+    {"random_shift", "in = 'a', out = 'y', max_shift = 2", Draws::kOnHost},
+    {"recompose_dimension", "in = 'a', out = 'y', reverse_shape = 's', reverse_permute = 'p'"},
+    {"scheduled_scalar", "out = 'y', scheduler = 2"},
+    {"squeeze", "in = 'wave', out = 'y', dim = 1"},
+    {"sr_diffs", "mode = 'produce_diff', lq = 'a', hq = 'b', out = 'y', diff = 'd'"},
+    {"step_interleave", "subinjectors = [{type = 'add_noise', in = 'a', out = 'y'}]",
+     Draws::kOnDevice},
+    {"stylegan2_noise", "in = 'a', out = ['y', 'z'], latent_dim = 4", Draws::kOnDevice},
+    {"torch_mel_spectrogram", "in = 'wave', out = 'y'"},
+};
+
+// Only what the injector says that it reads. `nudge` moves each tensor along its probe.
+State declared_inputs(const Injector& injector, const at::TensorOptions& options,
+                      double nudge = 0) {
+  const std::map<std::string, std::vector<int64_t>> shapes = {
+      {"a", {8, 3, 6, 7}}, {"b", {8, 3, 6, 7}}, {"video", {2, 3, 2, 4, 5}}, {"wave", {2, 1, 900}}};
+  State state;
+  for (const std::string& key : injector.inputs(0)) {
+    if (key == "s" || key == "p") {
+      state.set(key, key == "s" ? Values{int64_t{4}, int64_t{2}} : Values{int64_t{1}, int64_t{0}});
+      continue;
+    }
+    const at::Tensor probe = golden_tensor("probe:" + key, shapes.at(key)).to(at::kDouble);
+    state.set(key, (golden_tensor(key, shapes.at(key), 0, 0.1) + probe * nudge).to(options));
+  }
+  return state;
+}
+
+Values example_network(const NetworkCall& call, Values arguments,
+                       const std::map<std::string, Value>& /*named*/) {
+  const at::Tensor& x = arguments.front().tensor();
+  return {call.network == "square" ? x.square() : at::zeros_like(x.select(1, 0))};
+}
+
+// All of its outputs, as one float64 vector on the CPU.
+at::Tensor results_of(const Injector& injector, State state, Context context = {}) {
+  context.call = example_network;
+  injector.run(state, context);
+  std::vector<at::Tensor> parts = {at::zeros({0}, at::kDouble)};
+  for (const std::string& key : injector.outputs()) {
+    for (const at::Tensor& tensor : state.at(key).tensors()) {
+      EXPECT_EQ(tensor.device().type(), context.device.type()) << key;
+      parts.push_back(tensor.flatten().to(at::kCPU, at::kDouble));
+    }
+  }
+  return at::cat(parts);
+}
+
+TEST(InjectorExamples, CoverEveryType) {
+  std::set<std::string> covered;
+  std::set<std::string> registered;
+  for (const InjectorExample& example : kInjectorExamples) covered.insert(example.type);
+  for (const auto& type : Injector::registry().types()) {
+    registered.insert(type.name);
+    for (const Option& option : type.options()) EXPECT_NE(option.doc, "") << type.name;
+  }
+  EXPECT_EQ(covered, registered);
+}
+
+class InjectorContract : public ::testing::TestWithParam<InjectorExample> {
+ protected:
+  std::shared_ptr<Injector> injector_ = GetParam().make();
+};
+
+TEST_P(InjectorContract, ReadsAndWritesWhatItDeclaresAndChangesNoInput) {
+  const State before = declared_inputs(*injector_, at::kFloat);
+  State state = declared_inputs(*injector_, at::kFloat);
+  injector_->run(state, {.call = example_network});
+  std::vector<std::string> expected = before.keys();
+  for (const std::string& key : injector_->outputs()) expected.push_back(key);
+  EXPECT_THAT(state.keys(), ::testing::UnorderedElementsAreArray(expected));
+  for (const std::string& key : before.keys()) {
+    if (before.at(key).is_tensor()) {
+      EXPECT_TRUE(state.tensor(key).equal(before.tensor(key)));
+    }
+  }
+}
+
+// Nothing else can differ between ranks, so this is what makes a run independent of their number.
+TEST_P(InjectorContract, DrawsFollowFromTheKeyAlone) {
+  const State state = declared_inputs(*injector_, at::kFloat);
+  seed_default_generator(Key(1), at::kCPU);
+  const at::Tensor first = results_of(*injector_, state, {.key = Key(7)});
+  const at::Tensor other = results_of(*injector_, state, {.key = Key(8)});
+  EXPECT_EQ(first.equal(other), GetParam().draws == Draws::kNothing);
+  seed_default_generator(Key(2), at::kCPU);
+  EXPECT_TRUE(first.equal(results_of(*injector_, state, {.step = 5, .key = Key(7)})));
+  EXPECT_TRUE(first.equal(results_of(*GetParam().make(), state, {.key = Key(7)})));
+}
+
+TEST_P(InjectorContract, GradientMatchesFiniteDifferences) {
+  if (GetParam().options.find("'combine'") != std::string::npos) return;  // Its warp has none.
+  const auto objective = [&](const State& state) {
+    const at::Tensor results = results_of(*injector_, state);
+    return (results * golden_tensor("weights", results.sizes())).sum();
+  };
+  constexpr double kNudge = 1e-7;
+  const at::Tensor rise = objective(declared_inputs(*injector_, at::kDouble, kNudge)) -
+                          objective(declared_inputs(*injector_, at::kDouble, -kNudge));
+  const State state = declared_inputs(*injector_, at::kDouble);
+  for (const std::string& key : state.keys()) {
+    if (state.at(key).is_tensor()) state.tensor(key).requires_grad_();
+  }
+  if (const at::Tensor value = objective(state); value.requires_grad()) value.backward();
+  double slope = 0;
+  for (const std::string& key : state.keys()) {
+    if (!state.at(key).is_tensor() || !state.tensor(key).grad().defined()) continue;
+    const at::Tensor gradient = state.tensor(key).grad();
+    slope += (gradient * golden_tensor("probe:" + key, gradient.sizes())).sum().item<double>();
+  }
+  EXPECT_NEAR(slope, rise.item<double>() / (2 * kNudge), 1e-5 * (1 + std::abs(slope)));
+}
+
+TEST_P(InjectorContract, TakesHalfPrecision) {
+  const at::Tensor full = results_of(*injector_, declared_inputs(*injector_, at::kFloat));
+  for (const at::ScalarType type : {at::kHalf, at::kBFloat16}) {
+    const at::Tensor half = results_of(*injector_, declared_inputs(*injector_, type));
+    EXPECT_TRUE(half.allclose(full, 0.03, 0.1)) << type;
+  }
+}
+
+TEST_P(InjectorContract, RefusesAnyWrongShapeClearly) {
+  const std::vector<std::vector<int64_t>> shapes = {
+      {}, {1}, {2, 3}, {1, 1, 1}, {2, 1, 1, 1}, {2, 3, 1, 2, 2}, {2, 2, 2, 2, 2, 2}};
+  for (const auto& shape : shapes) {
+    for (const at::ScalarType type : {at::kFloat, at::kLong}) {
+      State state = declared_inputs(*injector_, at::kFloat);
+      if (state.keys().empty()) return;
+      state.set(injector_->inputs(0).front(), at::ones(shape, type));
+      std::string unclear;
+      try {
+        results_of(*injector_, state);
+      } catch (const std::exception& error) {
+        if (exit_code_of(error) != ExitCode::kBadInput) unclear = message_of(error);
+      }
+      EXPECT_EQ(unclear, "") << type << format_shape(shape);
+    }
+  }
+}
+
+std::string example_name(const ::testing::TestParamInfo<InjectorExample>& info) {
+  return fmt::format("{}_{}", info.param.type, info.index);
+}
+
+INSTANTIATE_TEST_SUITE_P(Each, InjectorContract, ::testing::ValuesIn(kInjectorExamples),
+                         example_name);
+
+TEST(InjectorExamples, StayOnTheGpuAndAgreeWithTheCpu) {
+  if (!at::hasCUDA()) GTEST_SKIP() << "needs a GPU";
+  for (const InjectorExample& example : kInjectorExamples) {
+    SCOPED_TRACE(example.type);
+    const auto made = example.make();
+    const State state = declared_inputs(*made, at::TensorOptions(at::kCUDA).dtype(at::kFloat));
+    const at::Tensor gpu = results_of(*made, state, {.device = at::kCUDA});
+    EXPECT_TRUE(gpu.equal(results_of(*made, state, {.device = at::kCUDA})));
+    if (example.draws == Draws::kOnDevice) continue;
+    EXPECT_TRUE(gpu.allclose(results_of(*made, declared_inputs(*made, at::kFloat)), 1e-3, 1e-3));
+  }
+}
+
+}  // namespace
+}  // namespace lockstep::testing
