@@ -54,3 +54,9 @@ endforeach()
 target_link_libraries(models_test PRIVATE lockstep_optim)
 # This test compiles AVX-512's loops for any processor, whose calling convention then differs.
 set_source_files_properties(nn/kernels_test.cpp PROPERTIES COMPILE_OPTIONS -Wno-psabi)
+
+# Five ranks split seven and twelve micro-batches into the most subtrees.
+add_test(NAME comm_on_5_ranks COMMAND ${PROJECT_SOURCE_DIR}/launch/run -n 5
+  --program $<TARGET_FILE:comm_ranks_test> --gtest_brief=1)
+set_tests_properties(comm_on_5_ranks PROPERTIES ENVIRONMENT "${test_environment}" TIMEOUT 600)
+lockstep_test_program(comm_faults lockstep_comm comm/faults/main.cpp)

@@ -1,1 +1,17 @@
-lockstep_library(comm TORCH *.cpp DEPENDS core LINKS MPI::MPI_C)
+lockstep_library(comm
+  PLAIN deal.cpp device_choice.cpp launcher.cpp sum_*.cpp watchdog.cpp mpi/*.cpp
+  TORCH *.cpp
+  DEPENDS core
+  LINKS MPI::MPI_C)
+target_compile_definitions(lockstep_comm_plain PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
+
+# What gpu.h declares: all that differs between the flavours.
+if(LOCKSTEP_CUDA)
+  add_library(lockstep_gpu STATIC cuda/gpu.cpp)
+  target_link_libraries(lockstep_gpu PRIVATE lockstep_nccl)
+else()
+  add_library(lockstep_gpu STATIC no_cuda/gpu.cpp)
+endif()
+target_link_libraries(lockstep_gpu PRIVATE lockstep_comm_plain)
+set_target_properties(lockstep_gpu PROPERTIES OPTIMIZE_DEPENDENCIES ON)
+target_link_libraries(lockstep_comm PRIVATE lockstep_gpu)

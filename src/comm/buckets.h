@@ -1,0 +1,47 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <vector>
+
+#include "core/tensor/value.h"
+
+namespace lockstep {
+
+/// Leaves of one type that lie side by side, and are reduced in one operation.
+struct Bucket {
+  std::vector<int> leaves;
+  std::vector<at::Tensor> levels;  ///< The flat memory, one tensor for each level of the stack.
+};
+
+/// The memory of a reducer: for every leaf, a stack of partial sums in the leaf's shape.
+class BucketMemory {
+ public:
+  /// Allocates everything, and touches nothing.
+  BucketMemory(const NamedTensors& leaves, int levels, int64_t bucket_bytes);
+
+  /// Forgets the arrangement and the contents, so that the same memory can be arranged anew.
+  void clear();
+  /// Places these leaves after those placed so far. Returns their buckets, in the order in which
+  /// they fill if gradients come in the order given.
+  std::vector<Bucket> place(const std::vector<int>& leaves);
+
+  const at::Tensor& view(int leaf, int level) const { return views_[leaf * levels_ + level]; }
+
+ private:
+  struct Pool {
+    at::Tensor memory;  // [levels, elements]
+    int64_t used = 0;
+  };
+  Pool& pool_of(int leaf);
+
+  std::vector<at::Tensor> leaves_;
+  int levels_;
+  int64_t bucket_bytes_;
+  Pool floats_;
+  Pool doubles_;
+  std::vector<at::Tensor> views_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,173 @@
+#include "comm/launch.h"
+
+#include <algorithm>
+#include <cstdio>
+
+#include "comm/communicator.h"
+#include "comm/device_choice.h"
+#include "comm/gpu.h"
+#include "comm/launcher.h"
+#include "comm/mpi/world.h"
+#include "core/log.h"
+
+namespace lockstep {
+namespace {
+
+class HostRequest : public Request {
+ public:
+  HostRequest(World& world, std::shared_ptr<HostSum> sum) : world_(world), sum_(std::move(sum)) {}
+  void wait() override { world_.wait(*sum_); }
+
+ private:
+  World& world_;
+  std::shared_ptr<HostSum> sum_;
+};
+
+// MPI for control and for CPU tensors, and NCCL for those on a GPU.
+class JobCommunicator : public Communicator {
+ public:
+  JobCommunicator(World& world, Watchdog& watchdog) : world_(world), watchdog_(watchdog) {}
+
+  int rank() const override { return world_.rank(); }
+  int size() const override { return world_.size(); }
+  int local_rank() const override { return world_.local_rank(); }
+  int local_size() const override { return world_.local_size(); }
+  const std::string& host() const override { return host_; }
+  at::Device device() const override { return device_; }
+
+  void use_device(const std::string& choice) override {
+    GpuSight mine{.host = host_, .local_rank = local_rank()};
+    if (choice != "cpu") {
+      const GpuSurvey survey = survey_gpus();
+      for (const Gpu& gpu : survey.gpus) mine.ids.push_back(gpu.id);
+      mine.why_none = survey.why_none;
+    }
+    std::vector<GpuSight> all;
+    for (const auto& bytes : all_gather(mine.encode())) all.push_back(GpuSight::decode(bytes));
+    const std::vector<int> indices = choose_gpus(choice, all);
+    if (indices.empty()) {
+      // Whoever built for GPUs did not mean to train on the CPU unawares.
+      if (choice == "auto" && !gpu_software().empty())
+        log::info("Using the CPU: {}", mine.why_none);
+      return;
+    }
+    device_ = at::Device(at::kCUDA, static_cast<at::DeviceIndex>(indices[rank()]));
+    gpus_ = join_gpus(*this, indices[rank()], watchdog_.timeout());
+  }
+
+  std::vector<std::string> all_gather(std::string_view bytes) override {
+    return world_.exchange(Collective::kAllGather, bytes);
+  }
+
+  std::string broadcast(std::string bytes) override {
+    if (rank() > 0) bytes.clear();
+    return std::move(world_.exchange(Collective::kBroadcast, bytes)[0]);
+  }
+
+  void barrier() override { world_.exchange(Collective::kBarrier, {}); }
+
+  std::unique_ptr<Request> all_reduce(std::vector<at::Tensor> parts,
+                                      const Reduction& reduction) override {
+    check_parts(parts, reduction.plan);
+    watchdog_.check();
+    if (!parts[0].is_cpu()) return gpus_->all_reduce(std::move(parts), reduction);
+    auto sum = std::make_shared<HostSum>();
+    for (const at::Tensor& part : parts) {
+      sum->parts.push_back(static_cast<std::byte*>(part.data_ptr()));
+    }
+    sum->bytes = parts[0].nbytes();
+    sum->is_double = parts[0].scalar_type() == at::kDouble;
+    sum->plan = reduction.plan;
+    sum->divisor = reduction.divisor;
+    sum->owner = std::make_shared<std::vector<at::Tensor>>(std::move(parts));
+    world_.start(sum);
+    return std::make_unique<HostRequest>(world_, std::move(sum));
+  }
+
+  void set_timeout(double seconds) override {
+    watchdog_.set_timeout(seconds);
+    if (gpus_) gpus_->set_timeout(seconds);
+  }
+  void set_activity(std::string activity) override { watchdog_.set_activity(std::move(activity)); }
+  double seconds_waiting() const override { return world_.seconds_waiting(); }
+
+  void close() {
+    if (gpus_) gpus_->close();
+  }
+
+ private:
+  void check_parts(const std::vector<at::Tensor>& parts, const SumPlan& plan) const {
+    const auto fits = [&](const at::Tensor& part) {
+      const at::ScalarType type = part.scalar_type();
+      return (type == at::kFloat || type == at::kDouble) && type == parts[0].scalar_type() &&
+             part.is_contiguous() && part.numel() == parts[0].numel() &&
+             part.device() == parts[0].device() && (part.is_cpu() || part.device() == device_);
+    };
+    if (std::ssize(plan.first_part) != size() + 1 || std::ssize(parts) != plan.parts_of(rank()) ||
+        !std::ranges::all_of(parts, fits)) {
+      fail("an all-reduce needs as many parts as its plan says, alike, contiguous and float");
+    }
+  }
+
+  World& world_;
+  Watchdog& watchdog_;
+  std::string host_ = host_name();
+  at::Device device_ = at::kCPU;
+  std::unique_ptr<GpuGroup> gpus_;
+};
+
+// Each would train on everything, and all would write the same files.
+void refuse_lonely_processes(const World& world) {
+  const Launcher launcher = find_launcher();
+  if (launcher.processes <= world.size()) return;
+  fail_input(
+      "{} started {} processes, but MPI sees {}, so they would not work together; start them "
+      "with launch/run or with `srun --mpi=pmix`",
+      launcher.name, launcher.processes, world.size());
+}
+
+// Any failure outranks a request to go on, which outranks success.
+ExitCode agree_on_code(World& world, ExitCode mine) {
+  ExitCode code = ExitCode::kFinished;
+  for (const auto& bytes : world.exchange(Collective::kFinish, std::string(1, char(mine)))) {
+    const auto other = static_cast<ExitCode>(bytes[0]);
+    if (other == ExitCode::kFinished) continue;
+    if (code == ExitCode::kFinished || code == ExitCode::kContinue) code = other;
+  }
+  return code;
+}
+
+}  // namespace
+
+ExitCode run_on_ranks(const std::function<ExitCode(Communicator&)>& body) {
+  Watchdog watchdog;
+  World world(watchdog);
+  JobCommunicator communicator(world, watchdog);
+  log::set_quiet(world.rank() > 0);
+  std::optional<ExitCode> code;
+  try {
+    refuse_lonely_processes(world);
+    const ExitCode mine = body(communicator);
+    // The launcher kills the other ranks as soon as one exits with any code but 0.
+    std::fflush(stdout);
+    code = agree_on_code(world, mine);
+  } catch (const std::exception& error) {
+    std::fflush(stdout);
+    if (const Launcher launcher = find_launcher();
+        launcher.processes > world.size() && launcher.index > 0) {
+      // Lonely processes cannot confer: the first says why, before any exit has it killed.
+      std::this_thread::sleep_for(std::chrono::seconds(2));
+      code = ExitCode::kBadInput;
+    } else {
+      watchdog.fail(error);
+    }
+  }
+  const bool failed = !code;
+  if (failed) code = watchdog.await_others();
+  watchdog.close(*code);
+  if (!failed) communicator.close();
+  world.close();
+  return *code;
+}
+
+}  // namespace lockstep

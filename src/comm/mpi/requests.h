@@ -1,0 +1,30 @@
+#pragma once
+
+#include <mpi.h>
+
+#include <array>
+#include <vector>
+
+#include "core/error.h"
+
+namespace lockstep {
+
+inline void check_mpi(int result) {
+  if (result == MPI_SUCCESS) return;
+  std::array<char, MPI_MAX_ERROR_STRING> text{};
+  int length = 0;
+  MPI_Error_string(result, text.data(), &length);
+  fail("MPI failed: {}", text.data());
+}
+
+/// Moves the requests along, and says whether all are complete. Never blocks.
+inline bool all_complete(std::vector<MPI_Request>& requests) {
+  if (requests.empty()) return true;
+  int complete = 0;
+  check_mpi(MPI_Testall(static_cast<int>(requests.size()), requests.data(), &complete,
+                        MPI_STATUSES_IGNORE));
+  if (complete != 0) requests.clear();
+  return complete != 0;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,20 @@
+#include "comm/gpu.h"
+
+#include "core/error.h"
+
+namespace lockstep {
+
+GpuSurvey survey_gpus() {
+  return {.why_none = "this is the CPU build, and `launch/setup cuda` makes the one for GPUs"};
+}
+
+std::vector<GpuSoftware> gpu_software() {
+  return {};
+}
+
+std::unique_ptr<GpuGroup> join_gpus(Communicator& /*communicator*/, int /*index*/,
+                                    double /*timeout_seconds*/) {
+  fail_input("{}", survey_gpus().why_none);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,260 @@
+#include "comm/watchdog.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <chrono>
+#include <csignal>
+
+#include "core/log.h"
+#include "core/text.h"
+
+namespace lockstep {
+namespace {
+
+// All in seconds.
+constexpr double kQuietTick = 0.025;
+constexpr double kAlarmedTick = 0.004;
+constexpr double kLongestTick = 0.25;  // A longer gap means that the whole job was suspended.
+constexpr double kBlockedAfter = 0.1;  // A younger wait may yet end, and lead to the same error.
+constexpr double kRollCall = 2;
+constexpr double kRollCallIfDiverged = 30;  // All ranks diverge, but rank 0 may be saving.
+constexpr double kSuccession = 1;           // How long a rank leaves the verdict to a lower one.
+constexpr double kSuccessionOnDeath = 0.1;  // mpirun kills the survivors within half a second.
+constexpr double kUnwinding = 2;
+constexpr double kClosing = 30;
+
+constexpr size_t kLongestMessage = 32000;
+
+std::string comma_before(const std::string& text) {
+  return text.empty() ? text : ", " + text;
+}
+
+}  // namespace
+
+std::string host_name() {
+  std::array<char, 256> name{};
+  return ::gethostname(name.data(), name.size() - 1) == 0 ? name.data() : "unknown";
+}
+
+Watchdog::Watchdog()
+    : members_{{host_name()}}, answers_(1), unwound_(1), thread_([this] { watch(); }) {}
+
+Watchdog::~Watchdog() {
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+  }
+  changed_.notify_all();
+  thread_.join();
+}
+
+void Watchdog::join(int rank, std::vector<Member> members, Send send) {
+  const std::scoped_lock lock(mutex_);
+  rank_ = rank;
+  members_ = std::move(members);
+  send_ = std::move(send);
+  answers_.assign(members_.size(), {});
+  unwound_.assign(members_.size(), false);
+}
+
+void Watchdog::set_activity(std::string activity) {
+  const std::scoped_lock lock(mutex_);
+  activity_ = std::move(activity);
+}
+
+void Watchdog::check() {
+  if (!doomed_) return;
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return verdict_.has_value(); });
+  throw JobEnded();
+}
+
+void Watchdog::fail(const std::exception& error) {
+  const std::scoped_lock lock(mutex_);
+  if (verdict_ || answers_[rank_].status == Status::kFailed) return;
+  announce({Status::kFailed, exit_code_of(error), activity_, message_of(error)});
+}
+
+ExitCode Watchdog::await_others() {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return verdict_.has_value(); });
+  announce({.status = Status::kUnwound});
+  changed_.wait(lock, [&] { return std::ranges::count(unwound_, false) == 0; });
+  return *verdict_;
+}
+
+void Watchdog::close(ExitCode code) {
+  const std::scoped_lock lock(mutex_);
+  send_ = nullptr;
+  closed_ = true;
+  verdict_ = code;
+  exit_at_ = now_ + kClosing;
+}
+
+// On the wire: the status, the code, the activity, a zero byte and the message.
+void Watchdog::announce(const Answer& answer) {
+  record(rank_, answer);
+  if (!send_) return;
+  std::string bytes = {static_cast<char>(answer.status), static_cast<char>(answer.code)};
+  bytes += answer.activity.substr(0, 200) + '\0' + answer.message.substr(0, kLongestMessage);
+  send_(bytes);
+}
+
+void Watchdog::receive(int from, const std::string& bytes) {
+  const std::scoped_lock lock(mutex_);
+  const size_t gap = bytes.find('\0', 2);
+  record(from, {static_cast<Status>(bytes[0]), static_cast<ExitCode>(bytes[1]),
+                bytes.substr(2, gap - 2), bytes.substr(gap + 1)});
+}
+
+void Watchdog::record(int rank, const Answer& answer) {
+  if (!alarm_began_) alarm_began_ = now_;
+  if (answer.status == Status::kUnwound) {
+    unwound_[rank] = true;
+  } else if (answer.status != Status::kVerdict) {
+    answers_[rank] = answer;
+  } else if (!verdict_) {
+    verdict_ = answer.code;
+    exit_at_ = now_ + kUnwinding;
+    doomed_ = true;
+  }
+  changed_.notify_all();
+}
+
+void Watchdog::watch() {
+  using Clock = std::chrono::steady_clock;
+  using Seconds = std::chrono::duration<double>;
+  std::unique_lock lock(mutex_);
+  for (auto last = Clock::now(); !stopping_;) {
+    changed_.wait_for(lock, Seconds(alarm_began_ ? kAlarmedTick : kQuietTick));
+    const auto time = Clock::now();
+    now_ += std::min(Seconds(time - last).count(), kLongestTick);
+    last = time;
+    if (!verdict_) {
+      look_for_trouble();
+      if (my_turn_to_judge()) judge();
+    } else if (now_ >= exit_at_ && (closed_ || std::ranges::count(unwound_, false) > 0)) {
+      ::_exit(static_cast<int>(*verdict_));
+    }
+  }
+}
+
+void Watchdog::look_for_trouble() {
+  dead_.clear();
+  for (int rank = 0; rank < std::ssize(members_); ++rank) {
+    const int process = members_[rank].process;
+    if (process != 0 && ::kill(process, 0) != 0 && errno == ESRCH) dead_.push_back(rank);
+  }
+  if (!dead_.empty() && !death_seen_) death_seen_ = now_;
+
+  const uint64_t marks = wait_marks_;
+  if (marks % 2 == 0 || marks != seen_wait_marks_) wait_began_ = now_;
+  seen_wait_marks_ = marks;
+  const double waited = now_ - wait_began_;
+
+  const Status mine = answers_[rank_].status;
+  if (mine == Status::kSilent && waited > timeout_) {
+    doomed_ = true;
+    announce({.status = Status::kTimedOut, .activity = activity_});
+  } else if (alarm_began_ && mine < Status::kTimedOut) {
+    const Status status = waited > kBlockedAfter ? Status::kWaiting : Status::kBusy;
+    // After a timeout the first answer stands: a rank that arrives only now is still the cause.
+    const bool stands = mine != Status::kSilent && ranks_with(Status::kFailed).empty();
+    if (status != mine && !stands) announce({.status = status, .activity = activity_});
+  }
+}
+
+std::vector<int> Watchdog::ranks_with(Status status) const {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < std::ssize(answers_); ++rank) {
+    if (answers_[rank].status == status) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+bool Watchdog::my_turn_to_judge() const {
+  if (death_seen_) {
+    // Even the first waits a tick, in case the launcher is killing every rank.
+    const auto lower = std::count_if(members_.begin(), members_.begin() + rank_,
+                                     [](const Member& member) { return member.process != 0; }) -
+                       std::ranges::count_if(dead_, [&](int rank) { return rank < rank_; });
+    return now_ - *death_seen_ >= kQuietTick + kSuccessionOnDeath * static_cast<double>(lower);
+  }
+  if (!alarm_began_) return false;
+  if (rank_ == 0 && ranks_with(Status::kSilent).empty() && ranks_with(Status::kBusy).empty()) {
+    return true;
+  }
+  const auto lower = std::count_if(answers_.begin(), answers_.begin() + rank_,
+                                   [](const Answer& it) { return it.status != Status::kSilent; });
+  const bool diverged = std::ranges::count(answers_, ExitCode::kDiverged, &Answer::code) > 0;
+  return now_ - *alarm_began_ >=
+         (diverged ? kRollCallIfDiverged : kRollCall) + kSuccession * static_cast<double>(lower);
+}
+
+void Watchdog::judge() {
+  ExitCode code = ExitCode::kFailed;
+  std::string text;
+  if (const std::vector<int> failed = ranks_with(Status::kFailed); !failed.empty()) {
+    code = answers_[failed[0]].code;
+    text = describe_failure(failed[0]);
+  } else if (!dead_.empty()) {
+    text = fmt::format("{}{}: the process died; it crashed, or was killed, perhaps for its memory",
+                       name_ranks(dead_), comma_before(activity_));
+  } else {
+    text = describe_stall();
+  }
+  log::write(log::Level::kError, text);
+  announce({.status = Status::kVerdict, .code = code});
+}
+
+std::string Watchdog::describe_failure(int rank) const {
+  const Answer& first = answers_[rank];
+  const bool everyone = std::ranges::all_of(answers_, [&](const Answer& answer) {
+    return answer.status == Status::kFailed &&
+           answer.message.compare(0, kLongestMessage, first.message, 0, kLongestMessage) == 0;
+  });
+  if (everyone && first.code != ExitCode::kFailed) return first.message;
+  return fmt::format("{}{}: {}",
+                     everyone && answers_.size() > 1 ? "every rank" : name_ranks({rank}),
+                     comma_before(first.activity), first.message);
+}
+
+std::string Watchdog::describe_stall() const {
+  const std::string limit = format_duration(timeout_);
+  if (!send_) {
+    return fmt::format("on {}, MPI did not start within {}; check that all hosts reach each other",
+                       members_[0].host, limit);
+  }
+  const std::vector<int> waiters = ranks_with(Status::kTimedOut);
+  const std::string activity = waiters.empty() ? activity_ : answers_[waiters[0]].activity;
+  if (const std::vector<int> silent = ranks_with(Status::kSilent); !silent.empty()) {
+    return fmt::format(
+        "{}{}: no answer within the timeout of {}; the process is stopped or dead, or its link is "
+        "down",
+        name_ranks(silent), comma_before(activity), limit);
+  }
+  if (const std::vector<int> busy = ranks_with(Status::kBusy); !busy.empty()) {
+    return fmt::format(
+        "{}{}: still busy after the others had waited for {}; unless it hangs, raise run.timeout",
+        name_ranks(busy), comma_before(answers_[busy[0]].activity), limit);
+  }
+  return fmt::format(
+      "every rank{}: all have waited for each other for {}; if the network is that slow, raise "
+      "run.timeout",
+      comma_before(activity), limit);
+}
+
+std::string Watchdog::name_ranks(const std::vector<int>& ranks) const {
+  constexpr size_t kMostNamed = 4;
+  std::string text;
+  for (size_t i = 0; i < std::min(ranks.size(), kMostNamed); ++i) {
+    text += fmt::format("{}rank {} on {}", i > 0 ? " and " : "", ranks[i], members_[ranks[i]].host);
+  }
+  if (ranks.size() > kMostNamed) text += fmt::format(" and {} more", ranks.size() - kMostNamed);
+  return text;
+}
+
+}  // namespace lockstep

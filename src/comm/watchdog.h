@@ -1,0 +1,128 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "core/error.h"
+
+namespace lockstep {
+
+// Note [the roll call]. A healthy job sends nothing. A rank that throws, or waits past the timeout,
+// tells all the others, and each watchdog answers for its rank: failed too, waiting, or busy. Once
+// nobody is busy, or after a moment, the lowest rank that answered prints one verdict and sends it
+// round. So a rank that hangs is the one still busy, and one that is stopped or cut off is the one
+// that did not answer. The death of a process on the same host needs no roll call.
+
+/// One rank of the job, as the watchdog knows it.
+struct Member {
+  std::string host;
+  int process = 0;  ///< Its process id, or 0 where this process cannot see it.
+};
+
+/// Thrown by a wait once the job has failed, and its verdict has been printed.
+class JobEnded : public std::exception {
+ public:
+  const char* what() const noexcept override { return "the job has failed"; }
+};
+
+/// Ends every rank when one fails; see Note [the roll call]. Its thread never calls MPI, so it
+/// keeps its deadlines even if MPI hangs. Every method may be called from any thread.
+class Watchdog {
+ public:
+  /// Queues bytes for the watchdogs of all other ranks, and does not block.
+  using Send = std::function<void(const std::string&)>;
+
+  Watchdog();
+  Watchdog(const Watchdog&) = delete;
+  Watchdog& operator=(const Watchdog&) = delete;
+  ~Watchdog();
+
+  /// Until this call the process is watched alone, so that starting MPI has a deadline too.
+  void join(int rank, std::vector<Member> members, Send send);
+  void receive(int from, const std::string& bytes);
+
+  void set_timeout(double seconds) { timeout_ = seconds; }
+  double timeout() const { return timeout_; }
+  void set_activity(std::string activity);
+
+  /// Marks a wait, to which the timeout applies. One at a time.
+  class Waiting {
+   public:
+    explicit Waiting(Watchdog& watchdog) : watchdog_(watchdog) { ++watchdog_.wait_marks_; }
+    Waiting(const Waiting&) = delete;
+    Waiting& operator=(const Waiting&) = delete;
+    ~Waiting() { ++watchdog_.wait_marks_; }
+
+   private:
+    Watchdog& watchdog_;
+  };
+  /// Throws `JobEnded` if it has. After this rank's own timeout, awaits the verdict first.
+  void check();
+
+  /// Reports this rank's failure.
+  void fail(const std::exception& error);
+  /// For a rank that has unwound after a failure. Returns the verdict's code once all ranks have;
+  /// if they do not, the process exits with that code instead.
+  ExitCode await_others();
+  /// Nothing more is sent. If the watchdog is not destroyed soon, the process exits with `code`.
+  void close(ExitCode code);
+
+ private:
+  enum class Status : char { kSilent, kBusy, kWaiting, kTimedOut, kFailed, kVerdict, kUnwound };
+  struct Answer {
+    Status status = Status::kSilent;
+    ExitCode code = ExitCode::kFailed;
+    std::string activity;
+    std::string message;
+  };
+
+  void watch();
+  void look_for_trouble();
+  void announce(const Answer& answer);
+  void record(int rank, const Answer& answer);
+  bool my_turn_to_judge() const;
+  void judge();
+  std::string describe_failure(int rank) const;
+  std::string describe_stall() const;
+  std::string name_ranks(const std::vector<int>& ranks) const;
+  std::vector<int> ranks_with(Status status) const;
+
+  std::atomic<double> timeout_ = 600;
+  std::atomic<uint64_t> wait_marks_ = 0;  // Odd during a wait.
+  std::atomic<bool> doomed_ = false;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  int rank_ = 0;
+  std::vector<Member> members_;
+  Send send_;
+  std::string activity_;
+  std::vector<Answer> answers_;
+  std::vector<int> dead_;
+  std::vector<bool> unwound_;
+  std::optional<ExitCode> verdict_;
+  bool stopping_ = false;
+
+  // Times are on a clock that stands still while the process is suspended.
+  double now_ = 0;
+  uint64_t seen_wait_marks_ = 0;
+  double wait_began_ = 0;
+  std::optional<double> alarm_began_;
+  std::optional<double> death_seen_;
+  double exit_at_ = 0;
+  bool closed_ = false;
+
+  std::thread thread_;
+};
+
+/// This machine's name.
+std::string host_name();
+
+}  // namespace lockstep

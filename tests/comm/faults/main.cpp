@@ -1,0 +1,69 @@
+// A job that goes wrong on request, for tests/e2e/test_ranks.py.
+//
+//   comm_faults FAULT [RANK|all] [TIMEOUT]
+//
+// Every step all-reduces a tensor; the fault strikes in step 3, with the all-reduce under way.
+
+#include <ATen/ops/ones.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <csignal>
+#include <thread>
+
+#include "comm/communicator.h"
+#include "comm/launch.h"
+
+namespace lockstep {
+namespace {
+
+volatile std::sig_atomic_t signalled = 0;
+
+void hang() {
+  std::this_thread::sleep_for(std::chrono::hours(1));
+}
+
+void strike(const std::string& fault) {
+  if (fault == "input") fail_input("the input is wrong");
+  if (fault == "error" || fault == "error-while-computing") fail("something broke");
+  if (fault == "diverge") throw Error("the run diverged", ExitCode::kDiverged);
+  if (fault == "kill") std::raise(SIGKILL);
+  if (fault == "crash") std::raise(SIGSEGV);
+  if (fault == "stop") std::raise(SIGSTOP);
+  if (fault == "hang") hang();
+}
+
+ExitCode run(Communicator& world, const std::string& fault, const std::string& victim) {
+  const bool mine = victim == "all" || victim == std::to_string(world.rank());
+  fmt::print("rank {} of {} is process {}\n", world.rank(), world.size(), ::getpid());
+  std::fflush(stdout);
+  for (int step = 0; step < 5 || fault == "await-signal"; ++step) {
+    world.set_activity(fmt::format("step {}", step));
+    for (const std::string& flag : world.all_gather(signalled != 0 ? "stop" : "")) {
+      if (!flag.empty()) return ExitCode::kContinue;
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(step == 3 ? 100 : 5));
+    if (step == 3 && mine && fault == "return") return ExitCode::kFinished;
+    const Reduction sum{.plan = plan_sum(world.size(), world.size())};
+    const auto request = world.all_reduce({at::ones(1 << 20)}, sum);
+    if (step == 3 && mine) strike(fault);
+    if (step == 3 && fault == "error-while-computing") hang();
+    if (step != 3 || fault != "return") request->wait();
+  }
+  return fault == "continue" && mine ? ExitCode::kContinue : ExitCode::kFinished;
+}
+
+}  // namespace
+}  // namespace lockstep
+
+int main(int argc, char** argv) {
+  const std::vector<std::string> words(argv, argv + argc);
+  for (const int signal : {SIGUSR1, SIGTERM, SIGINT}) {
+    std::signal(signal, [](int) { lockstep::signalled = 1; });
+  }
+  return static_cast<int>(lockstep::run_on_ranks([&](lockstep::Communicator& world) {
+    world.barrier();
+    world.set_timeout(argc > 3 ? std::stod(words[3]) : 600);
+    return lockstep::run(world, words.at(1), argc > 2 ? words[2] : "all");
+  }));
+}
