@@ -5,27 +5,53 @@
 namespace lockstep {
 
 void EmaOptions::declare(Options& options) {
-  options.add("rate", rate, "The share of the average that each update keeps.")
+  options
+      .add("rate", rate,
+           "The share of the average that each update keeps. It is 0.999 unless this or "
+           "`half_life` is given.")
       .at_least(0)
       .below(1);
-  options.add(
-      "warmup", warmup,
-      "After n updates keeps at most (1 + n) / (10 + n), so that the starting weights fade.");
+  options
+      .add("half_life", half_life,
+           "The number of samples after which a weight counts half, whatever the batch.")
+      .above(0);
+  options.add("warmup", warmup,
+              "Lets the starting weights fade: after n updates `rate` is at most (1 + n) / (10 + "
+              "n), and `half_life` is limited by `ramp`.");
+  options
+      .add("ramp", ramp, "With `warmup`, `half_life` is at most this share of the samples so far.")
+      .above(0);
 }
 
-Ema::Ema(const EmaOptions& options, const NamedTensors& averages, const NamedTensors& parameters)
-    : options_(options) {
+void EmaOptions::validate() const {
+  if (rate && half_life) {
+    fail_option("rate", "cannot stand beside 'half_life' ({}); give only one of them", *half_life);
+  }
+}
+
+Ema::Ema(const EmaOptions& options, const NamedTensors& averages, const NamedTensors& parameters,
+         int64_t batch)
+    : options_(options), batch_(batch) {
   for (const auto& [name, tensor] : averages) averages_.push_back(tensor.detach());
   for (const auto& [name, tensor] : parameters) parameters_.push_back(tensor.detach());
   const at::Device device = averages_.empty() ? at::kCPU : averages_[0].device();
   updates_ = at::zeros({}, at::device(device).dtype(at::kLong));
 }
 
-void Ema::update(const at::Tensor& skip) {
+at::Tensor Ema::kept_share() const {
   const at::Tensor n = updates_.to(at::kDouble);
-  const at::Tensor keep = options_.warmup ? ((1 + n) / (10 + n)).clamp_max(options_.rate)
-                                          : at::full_like(n, options_.rate);
-  at::Tensor take = (1 - keep).masked_fill(skip, 0);
+  if (options_.half_life) {
+    const double longest = *options_.half_life / static_cast<double>(batch_);
+    const at::Tensor updates_to_halve =
+        options_.warmup ? (n * options_.ramp).clamp_max(longest) : at::full_like(n, longest);
+    return updates_to_halve.reciprocal().neg().exp2();  // 0 at a half-life of 0
+  }
+  const double rate = options_.rate.value_or(0.999);
+  return options_.warmup ? ((1 + n) / (10 + n)).clamp_max(rate) : at::full_like(n, rate);
+}
+
+void Ema::update(const at::Tensor& skip) {
+  at::Tensor take = (1 - kept_share()).masked_fill(skip, 0);
   for (size_t i = 0; i < averages_.size(); ++i) {
     take = take.to(averages_[i].scalar_type());
     averages_[i].lerp_(parameters_[i], take);

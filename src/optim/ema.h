@@ -1,22 +1,28 @@
 #pragma once
 
+#include <optional>
+
 #include "core/options.h"
 #include "core/tensor/value.h"
 
 namespace lockstep {
 
 struct EmaOptions {
-  double rate = 0.999;
+  std::optional<double> rate;
+  std::optional<double> half_life;
   bool warmup = true;
+  double ramp = 0.05;
 
   void declare(Options& options);
+  void validate() const;
 };
 
 /// An exponential moving average of parameters, kept in tensors that the caller owns.
 class Ema {
  public:
-  /// `averages` and `parameters` match one to one.
-  Ema(const EmaOptions& options, const NamedTensors& averages, const NamedTensors& parameters);
+  /// `averages` and `parameters` match one to one. Each update stands for `batch` samples.
+  Ema(const EmaOptions& options, const NamedTensors& averages, const NamedTensors& parameters,
+      int64_t batch = 1);
 
   /// Follows one update of the parameters, unless `skip` (a boolean on their device) is set.
   void update(const at::Tensor& skip);
@@ -24,7 +30,11 @@ class Ema {
   const at::Tensor& updates() const { return updates_; }
 
  private:
+  /// The share of the average that the next update keeps: a float64 scalar.
+  at::Tensor kept_share() const;
+
   EmaOptions options_;
+  int64_t batch_;
   std::vector<at::Tensor> averages_;
   std::vector<at::Tensor> parameters_;
   at::Tensor updates_;

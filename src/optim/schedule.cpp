@@ -2,71 +2,225 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 
 namespace lockstep {
 namespace {
 
-/// Any schedule may start with a warm-up, which reaches the full rate on its last step.
-class WarmedSchedule : public Schedule {
- public:
-  void declare(Options& options) override {
-    options.add("warmup", warmup_, "Steps over which the rate rises linearly from zero.")
-        .at_least(0);
-  }
-  double rate(double base, int64_t step) const final {
-    const double warm =
-        step < warmup_ ? static_cast<double>(step + 1) / static_cast<double>(warmup_) : 1;
-    return base * warm * factor(step);
-  }
+/// From 1 at `progress` 0 to 0 at 1.
+double half_cosine(double progress) {
+  return (1 + std::cos(std::numbers::pi * progress)) / 2;
+}
 
- private:
-  virtual double factor(int64_t /*step*/) const { return 1; }
-  int64_t warmup_ = 0;
+void declare_min_factor(Options& options, double& factor) {
+  options.add("min_factor", factor, "The share of the optimiser's rate that the decay ends at.")
+      .at_least(0)
+      .at_most(1);
+}
+
+class ConstantSchedule final : public Schedule {
+  double factor(double /*position*/) const override { return 1; }
 };
 
-class StepSchedule final : public WarmedSchedule {
+class StepSchedule final : public Schedule {
  public:
   void declare(Options& options) override {
-    options.add("every", every_, "Steps between two drops.").required().at_least(1);
+    options.add("every", every_, "The time between two drops.").required().above(0);
     options.add("factor", factor_, "Each drop multiplies the rate by this.").above(0);
-    WarmedSchedule::declare(options);
+    Schedule::declare(options);
   }
 
  private:
-  double factor(int64_t step) const override {
-    const int64_t drops = step / every_;
-    return std::pow(factor_, drops);
+  double factor(double position) const override {
+    return std::pow(factor_, std::floor(position / every_));
   }
-  int64_t every_ = 1;
+  double every_ = 1;
   double factor_ = 0.1;
 };
 
-class MultiStepSchedule final : public WarmedSchedule {
+class MultiStepSchedule final : public Schedule {
  public:
   void declare(Options& options) override {
-    options.add("milestones", milestones_, "The first steps at each lower rate.")
+    options.add("milestones", milestones_, "When each lower rate begins, from the run's start.")
         .required()
         .at_least(0);
     options.add("factor", factor_, "Each drop multiplies the rate by this.").above(0);
-    WarmedSchedule::declare(options);
+    Schedule::declare(options);
   }
 
  private:
-  double factor(int64_t step) const override {
-    return std::pow(factor_, std::ranges::count_if(milestones_, [&](auto m) { return m <= step; }));
+  double factor(double position) const override {
+    const auto passed = [&](double milestone) { return milestone <= position; };
+    return std::pow(factor_, std::ranges::count_if(milestones_, passed));
   }
-  std::vector<int64_t> milestones_;
+  std::vector<double> milestones_;
   double factor_ = 0.1;
+};
+
+class HoldThenLinearSchedule final : public Schedule {
+ public:
+  void declare(Options& options) override {
+    options.add("hold", hold_, "How long the full rate lasts after the warm-up.").at_least(0);
+    options.add("decay", decay_, "How long the fall takes. By default the rest of the run.")
+        .above(0);
+    options.add("offset", offset_, "How much of the hold and the fall counts as already done.")
+        .at_least(0);
+    declare_min_factor(options, min_factor_);
+    Schedule::declare(options);
+  }
+
+ private:
+  double fall_begins() const { return warmup() + hold_ - offset_; }
+
+  void check_fit() const override {
+    if (decay_ || fall_begins() < run_length()) return;
+    fail_option(hold_ > 0 ? "hold" : "warmup",
+                "the rate would start to fall after {}, but the run has only {}; shorten this, or "
+                "state 'decay'",
+                in_units(fall_begins()), in_units(run_length()));
+  }
+  double factor(double position) const override {
+    const double decay = decay_.value_or(run_length() - fall_begins());
+    return std::lerp(1.0, min_factor_, std::clamp((position - fall_begins()) / decay, 0.0, 1.0));
+  }
+
+  double hold_ = 0;
+  std::optional<double> decay_;
+  double offset_ = 0;
+  double min_factor_ = 0;
+};
+
+class CosineSchedule final : public Schedule {
+ public:
+  void declare(Options& options) override {
+    options
+        .add("length", length_,
+             "When the minimum is reached, warm-up included. By default at the run's end, so that "
+             "a change of `run.steps` reshapes the curve.")
+        .above(0);
+    declare_min_factor(options, min_factor_);
+    Schedule::declare(options);
+  }
+
+ private:
+  double length() const { return length_.value_or(run_length()); }
+
+  void check_fit() const override {
+    if (warmup() < length()) return;
+    fail_option("warmup", "is {}, which leaves the cosine nothing of {} {}; shorten it",
+                in_units(warmup()), length_ ? "its 'length' of" : "the run's", in_units(length()));
+  }
+  double factor(double position) const override {
+    const double progress = std::clamp((position - warmup()) / (length() - warmup()), 0.0, 1.0);
+    return std::lerp(min_factor_, 1.0, half_cosine(progress));
+  }
+
+  std::optional<double> length_;
+  double min_factor_ = 0;
+};
+
+class CosineRestartsSchedule final : public Schedule {
+ public:
+  void declare(Options& options) override {
+    options.add("periods", periods_, "The length of each cycle; the first follows the warm-up.")
+        .required()
+        .above(0);
+    options.add("growth", growth_, "Each further cycle is this many times as long as the last.")
+        .at_least(1);
+    options
+        .add("peaks", peaks_,
+             "The share of the optimiser's rate that each cycle starts at; the last one repeats.")
+        .above(0);
+    declare_min_factor(options, min_factor_);
+    Schedule::declare(options);
+  }
+  void validate() override {
+    if (periods_.empty()) fail_option("periods", "must list at least one length, but is empty");
+    if (peaks_.empty()) fail_option("peaks", "must list at least one share, but is empty");
+    if (const double lowest = std::ranges::min(peaks_); lowest < min_factor_) {
+      fail_option("peaks", "must be at least 'min_factor' ({}), but has {}", min_factor_, lowest);
+    }
+  }
+
+ private:
+  double factor(double position) const override {
+    double within = std::max(position - warmup(), 0.0);
+    double period = periods_.front();
+    size_t cycle = 0;
+    while (within >= period) {
+      const bool repeats = growth_ == 1 && cycle + 1 >= std::max(periods_.size(), peaks_.size());
+      within = repeats ? std::fmod(within, period) : within - period;
+      ++cycle;
+      period = cycle < periods_.size() ? periods_[cycle] : period * growth_;
+    }
+    const double peak = peaks_[std::min(cycle, peaks_.size() - 1)];
+    return std::lerp(min_factor_, peak, half_cosine(within / period));
+  }
+
+  std::vector<double> periods_;
+  double growth_ = 1;
+  std::vector<double> peaks_ = {1};
+  double min_factor_ = 0;
 };
 
 }  // namespace
 
+void Schedule::declare(Options& options) {
+  options.add("unit", unit_, "What every length of this schedule counts.")
+      .one_of({"steps", "samples", "epochs"});
+  options.add("warmup", warmup_, "How long the rate takes to rise linearly at the start.")
+      .at_least(0);
+  options.add("start_factor", start_factor_, "The share of the rate that the warm-up starts from.")
+      .at_least(0)
+      .at_most(1);
+  options
+      .add("may_end_in_warmup", may_end_in_warmup_,
+           "Allows a run that is shorter than the warm-up, such as a trial.")
+      .on_resume(OnResume::kFree);
+}
+
+void Schedule::fit(const RunShape& run) {
+  if (unit_ == "epochs" && run.epoch_items.value_or(0) < 1) {
+    fail_option("unit", R"(is "epochs", but the run has no data; count "steps" or "samples")");
+  }
+  run_ = run;
+  if (warmup_ > run_length() && !may_end_in_warmup_) {
+    fail_option("warmup",
+                "is {}, longer than the run's {}, so the rate would never reach its full value; "
+                "shorten it or raise run.steps (to try only the first steps, use --stop-at)",
+                in_units(warmup_), in_units(run_length()));
+  }
+  check_fit();
+}
+
+double Schedule::rate(double base, int64_t step) const {
+  const double position = position_of(step);
+  const double warm = position < warmup_ ? std::lerp(start_factor_, 1.0, position / warmup_) : 1;
+  return base * warm * factor(position);
+}
+
+std::string Schedule::in_units(double length) const {
+  return fmt::format("{:.12g} {}", length, unit_.substr(0, unit_.size() - (length == 1 ? 1 : 0)));
+}
+
+double Schedule::position_of(int64_t step) const {
+  if (unit_ == "steps") return static_cast<double>(step);
+  const double samples = static_cast<double>(step) * static_cast<double>(run_.batch);
+  return unit_ == "samples" ? samples : samples / static_cast<double>(run_.epoch_items.value_or(1));
+}
+
 Registry<Schedule>& Schedule::registry() {
   static Registry<Schedule> types = [] {
     Registry<Schedule> all("schedule");
-    all.add<WarmedSchedule>("constant", "Keeps the optimiser's rate.");
+    all.add<ConstantSchedule>("constant", "Keeps the optimiser's rate.");
     all.add<StepSchedule>("step", "Drops the rate at regular intervals.");
-    all.add<MultiStepSchedule>("multi_step", "Drops the rate at the listed steps.");
+    all.add<MultiStepSchedule>("multi_step", "Drops the rate at the listed times.");
+    all.add<HoldThenLinearSchedule>(
+        "linear", "Holds the rate, lowers it along a line, and then stays at the minimum.");
+    all.add<CosineSchedule>("cosine",
+                            "Lowers the rate along half a cosine, and then stays at the minimum.");
+    all.add<CosineRestartsSchedule>("cosine_restarts",
+                                    "Repeats half cosines (Loshchilov and Hutter, 2017).");
     return all;
   }();
   return types;

@@ -1,18 +1,53 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
+#include <string>
 
 #include "core/registry.h"
 
 namespace lockstep {
 
+/// What turns a step into samples and epochs, and what a schedule's length defaults to.
+struct RunShape {
+  int64_t steps = 1;
+  int64_t batch = 1;
+  std::optional<int64_t> epoch_items;  ///< Absent in a run without data.
+};
+
 /// Scales an optimiser's rate. A pure function of the step, so there is nothing to checkpoint.
+/// Every type counts in one `unit`, and may start with a warm-up.
 class Schedule : public Component {
  public:
+  /// An override calls this last.
+  void declare(Options& options) override;
+
+  /// Call it before `rate`. Throws an `OptionError` if the schedule cannot serve such a run.
+  void fit(const RunShape& run);
   /// The rate at `step`, counted from 0, of an optimiser whose own rate is `base`.
-  virtual double rate(double base, int64_t step) const = 0;
+  double rate(double base, int64_t step) const;
 
   static Registry<Schedule>& registry();
+
+ protected:
+  /// The share of the rate at `position`, in units from the run's start, apart from the warm-up.
+  virtual double factor(double position) const = 0;
+  /// Checks what depends on `run_length`.
+  virtual void check_fit() const {}
+
+  double warmup() const { return warmup_; }
+  double run_length() const { return position_of(run_.steps); }
+  /// "100 steps", for messages.
+  std::string in_units(double length) const;
+
+ private:
+  double position_of(int64_t step) const;
+
+  std::string unit_ = "steps";
+  double warmup_ = 0;
+  double start_factor_ = 0;
+  bool may_end_in_warmup_ = false;
+  RunShape run_;
 };
 
 }  // namespace lockstep
