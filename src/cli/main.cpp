@@ -3,10 +3,13 @@
 namespace lockstep {
 
 // Each is defined in the file of its name.
+Command inspect_command();
 
 }  // namespace lockstep
 
 int main(int argc, char** argv) {
-  const std::vector<lockstep::Command> commands = {};
+  const std::vector<lockstep::Command> commands = {
+      lockstep::inspect_command(),
+  };
   return lockstep::run_command_line(commands, argc, argv);
 }

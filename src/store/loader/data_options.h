@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -30,6 +31,23 @@ struct ResizeOption {
   void read(Node& node, const Place& place);
 };
 
+/// A number that may be written as a fraction: 0.25 or "1/255".
+struct Fraction {
+  double value = 1;
+
+  static std::string type_name() { return "number or fraction"; }
+  void read(Node& node, const Place& place);
+  std::optional<Node> show() const { return Node(value); }
+};
+
+/// A ratio of sizes in lowest terms.
+struct SizeRatio {
+  int64_t numerator = 1;
+  int64_t denominator = 1;
+
+  int64_t of(int64_t size) const { return size * numerator / denominator; }
+};
+
 /// One [data.KEY] table.
 struct DataOptions {
   struct Normalize {
@@ -48,7 +66,8 @@ struct DataOptions {
   fs::path exclude;
   bool shuffle = true;
   std::string paired_with;
-  double ratio = 1;
+  Fraction ratio;
+  bool share_crop = true;
 
   // Which part of each.
   std::vector<int64_t> crop;
@@ -64,7 +83,7 @@ struct DataOptions {
 
   // Its values.
   std::optional<double> peak;
-  double scale = 1;
+  Fraction scale;
   std::optional<Normalize> normalize;
   std::string dtype = "auto";
 
@@ -77,6 +96,10 @@ struct DataOptions {
   void declare(Options& options);
   void validate() const;
 
+  /// Whether samples are anything but whole items.
+  bool cuts() const { return !crop.empty() || resize || flip; }
+  bool changes_values() const { return peak || scale.value != 1 || normalize; }
+  SizeRatio size_ratio() const;
   /// The stated kind, or the one that the other options leave no doubt of.
   std::optional<StoreKind> implied_kind() const;
   /// Throws an `OptionError` if an option does not apply to that kind.
@@ -84,5 +107,11 @@ struct DataOptions {
 };
 
 using DataTables = std::map<std::string, DataOptions>;
+
+/// The rules that span tables: key names, and what `paired_with` and `ratio` demand.
+void check_data_tables(const DataTables& tables);
+
+/// Runs `action`, and puts the table's name before any `InputError` from it.
+void in_data_table(const std::string& key, const std::function<void()>& action);
 
 }  // namespace lockstep

@@ -45,6 +45,9 @@ class DataSet {
   /// Of an audio table.
   std::optional<int64_t> sample_rate(const std::string& key) const;
 
+  /// Loads the stores that say cache = "memory". `Loader` calls it.
+  void fill_caches() const;
+
   /// The samples from `first_position`, which is step * batch + index * micro_batch. With `pin`,
   /// in page-locked memory, which needs CUDA.
   MicroBatch training(int64_t seed, int64_t first_position, int64_t samples,

@@ -1,0 +1,93 @@
+#include <iostream>
+#include <memory>
+
+#include "cli/command.h"
+#include "core/log.h"
+#include "core/text.h"
+#include "store/inspection.h"
+#include "store/loader/speed.h"
+
+namespace lockstep {
+namespace {
+
+struct InspectArguments {
+  fs::path path;
+  bool json = false;
+  bool verify = false;
+  std::string item;
+  fs::path out;
+  bool speed = false;
+  std::vector<std::string> settings;
+  SpeedTrial trial;
+};
+
+void report_speed(const InspectArguments& arguments) {
+  const SpeedTrial& trial = arguments.trial;
+  if (trial.batch < 1 || trial.batch > 65'536 || trial.threads < 0 || trial.threads > 1024 ||
+      !(trial.seconds > 0)) {
+    fail_input(
+        "--batch must be 1 to 65536, --threads 0 to 1024 and --seconds above 0, but they are {}, "
+        "{} and {}",
+        trial.batch, trial.threads, trial.seconds);
+  }
+  const LoaderSpeed speed =
+      measure_speed({{"sample", table_from_settings(arguments.path, arguments.settings)}}, trial);
+  const double rate = static_cast<double>(speed.samples) / speed.seconds;
+  if (arguments.json) {
+    std::cout << fmt::format(
+        R"({{"samples_per_second": {}, "samples": {}, "seconds": {}, "cpu_seconds": {}}})"
+        "\n",
+        rate, speed.samples, speed.seconds, speed.cpu_seconds);
+    return;
+  }
+  std::cout << fmt::format("{}\n{} samples/s with --threads {}; {:.1f} microseconds of CPU each\n",
+                           speed.data, format_count(static_cast<int64_t>(rate)), trial.threads,
+                           1e6 * speed.cpu_seconds / static_cast<double>(speed.samples));
+}
+
+void inspect_store(const InspectArguments& arguments) {
+  if (arguments.item.empty() != arguments.out.empty()) {
+    fail_input("--item NAME and --out FILE go together");
+  }
+  if (!arguments.settings.empty() && !arguments.speed) fail_input("--set goes with --speed");
+  if (arguments.verify) {
+    verify_store(arguments.path);
+    log::info("every checksum of {} holds", arguments.path.string());
+  }
+  if (!arguments.item.empty()) {
+    extract_item(Store(arguments.path), arguments.item, arguments.out);
+    log::info("wrote {}", arguments.out.string());
+  }
+  if (arguments.speed) {
+    report_speed(arguments);
+  } else if (arguments.item.empty() || arguments.json) {
+    const Store store(arguments.path);
+    std::cout << (arguments.json ? store_report_json(store) : store_report(store));
+  }
+}
+
+}  // namespace
+
+Command inspect_command() {
+  const auto arguments = std::make_shared<InspectArguments>();
+  SpeedTrial& trial = arguments->trial;
+  return {
+      "inspect",
+      "Summarise or verify a store",
+      {{"path", &arguments->path, "A store", true},
+       {"--json", &arguments->json, "Print JSON"},
+       {"--verify", &arguments->verify, "Check every checksum"},
+       {"--item", &arguments->item, "The name of a store's item, to write to --out"},
+       {"--out", &arguments->out, "A WAV, PNG or NPY file"},
+       {"--speed", &arguments->speed, "Measure how fast the loader gives a store's samples"},
+       {"--set", &arguments->settings, "For --speed: an option of a data table, such as crop=256"},
+       {"--batch", &trial.batch, "For --speed: the samples in a batch"},
+       {"--threads", &trial.threads, "For --speed: the loader's threads"},
+       {"--seconds", &trial.seconds, "For --speed: how long to measure"}},
+      [arguments] {
+        inspect_store(*arguments);
+        return ExitCode::kFinished;
+      }};
+}
+
+}  // namespace lockstep

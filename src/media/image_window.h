@@ -1,0 +1,39 @@
+#pragma once
+
+#include <string_view>
+
+#include "media/resampler.h"
+
+/// From a picture to the floats of one training sample, doing only the work that the sample needs.
+/// Any thread.
+namespace lockstep {
+
+/// The picture's top left part `used` is resized to `size`, and `window` of that is wanted. The
+/// result is what resizing the whole and then cropping would give.
+struct WindowRequest {
+  PixelSize picture;  ///< Upright.
+  PixelSize used;
+  PixelSize size;
+  PixelWindow window;
+  bool flip = false;
+  ResizeFilter filter = ResizeFilter::kBilinear;
+  /// Lets the JPEG decoder shrink by 2, 4 or 8 wherever the filter is still left a factor of 2.
+  bool shrink_in_decoder = false;
+  ChannelLevels levels;
+};
+
+/// Red, green and blue planes of at least the window's size. Strides are in floats.
+struct Planes {
+  float* data;
+  int64_t row_stride;
+  int64_t plane_stride;
+};
+
+/// From a file that `decode_image` reads, and with its errors. Of a JPEG file only the blocks
+/// under the window are reconstructed, and nothing below it is read.
+void decode_window(std::string_view file, const WindowRequest& request, const Planes& out);
+
+/// From rows of interleaved RGB.
+void rgb_window(const uint8_t* rgb, const WindowRequest& request, const Planes& out);
+
+}  // namespace lockstep

@@ -1,0 +1,119 @@
+#include "store/order.h"
+
+#include <fmt/format.h>
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+#include <rapidcheck.h>
+
+#include <set>
+
+namespace lockstep {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::Pair;
+
+std::vector<int64_t> items_from(int64_t seed, std::string_view table, int64_t first, int64_t count,
+                                int64_t items) {
+  std::vector<int64_t> found;
+  for (int64_t i = 0; i < count; ++i) found.push_back(item_at(seed, table, first + i, items));
+  return found;
+}
+
+std::vector<std::string> held_names(const std::vector<std::string>& names, double share,
+                                    int64_t seed) {
+  std::vector<std::string> held;
+  const std::vector<std::string_view> views(names.begin(), names.end());
+  for (const int64_t i : held_out(views, share, seed)) held.emplace_back(stem_of(names[i]));
+  std::ranges::sort(held);
+  return held;
+}
+
+std::vector<std::string> numbered_names(int64_t count, std::string_view extension) {
+  std::vector<std::string> names;
+  for (int64_t i = 0; i < count; ++i) names.push_back(fmt::format("a/{:02}{}", i, extension));
+  return names;
+}
+
+std::vector<int64_t> numbers_of(const Cut& cut) {
+  return {cut.size.height,   cut.size.width,   cut.window.top,  cut.window.left,
+          cut.window.height, cut.window.width, cut.flip ? 1 : 0};
+}
+
+// Runs that are under way depend on these numbers: see kRandomVersion before changing one.
+TEST(Order, TestVectors) {
+  EXPECT_THAT(items_from(1, "speech", 0, 10, 5), ElementsAre(2, 1, 0, 4, 3, 4, 0, 3, 1, 2));
+  EXPECT_THAT(items_from(7, "image", 5'000'000'000, 3, 1'281'167),
+              ElementsAre(1092377, 207214, 211683));
+  EXPECT_THAT(held_names(numbered_names(40, ".wav"), 0.1, 0),
+              ElementsAre("a/03", "a/14", "a/34", "a/36"));
+  EXPECT_THAT(numbers_of(random_cut({.crop = PixelSize{1, 15872}, .align = 256}, {1, 212'893},
+                                    sample_key(1, "speech", 3))),
+              ElementsAre(1, 212893, 0, 169216, 1, 15872, 0));
+  EXPECT_THAT(
+      numbers_of(random_cut({.short_side = {286, 512}, .crop = PixelSize{256, 256}, .flip = true},
+                            {480, 640}, sample_key(1, "content", 12))),
+      ElementsAre(373, 497, 13, 86, 256, 256, 1));
+}
+
+TEST(Order, EachEpochIsAFreshShuffleOfEveryItem) {
+  EXPECT_TRUE(rc::check([](int64_t seed) {
+    const auto items = *rc::gen::inRange<int64_t>(20, 300);
+    const auto epoch = *rc::gen::inRange<int64_t>(0, 1'000'000);
+    const auto order = items_from(seed, "a", epoch * items, items, items);
+    RC_ASSERT(std::ssize(std::set(order.begin(), order.end())) == items);
+    RC_ASSERT(std::ranges::min(order) == 0 && std::ranges::max(order) == items - 1);
+    RC_ASSERT(order != items_from(seed, "a", (epoch + 1) * items, items, items));
+    RC_ASSERT(order != items_from(seed, "b", epoch * items, items, items));
+    RC_ASSERT(order != items_from(seed ^ 1, "a", epoch * items, items, items));
+  }));
+}
+
+TEST(Order, SplitFollowsFromStemsAndSeed) {
+  std::vector<std::string> names = numbered_names(60, ".wav");
+  const auto held = held_names(names, 0.2, 3);
+  EXPECT_EQ(held.size(), 12);
+  EXPECT_EQ(held_names(numbered_names(60, ".npy"), 0.2, 3), held);
+  EXPECT_NE(held_names(names, 0.2, 4), held);
+  EXPECT_THAT(held_names(names, 0.5, 3), ::testing::IsSupersetOf(held));
+  EXPECT_EQ(held_names(names, 1e-6, 3).size(), 1);
+  std::ranges::reverse(names);
+  EXPECT_EQ(held_names(names, 0.2, 3), held);
+}
+
+TEST(Order, StemsLoseOnlyAnExtension) {
+  EXPECT_EQ(stem_of("a.b/c.d.wav"), "a.b/c.d");
+  EXPECT_EQ(stem_of("a.b/c"), "a.b/c");
+  EXPECT_EQ(stem_of("a/.c"), "a/.c");
+  EXPECT_EQ(stem_of("000012"), "000012");
+}
+
+TEST(Order, CropsReachEveryAlignedStartAndNoOther) {
+  const CutRule rule{.crop = PixelSize{1, 8}, .align = 4};
+  std::map<int64_t, int> starts;
+  for (int64_t position = 0; position < 4000; ++position) {
+    const Cut cut = random_cut(rule, {1, 23}, sample_key(0, "a", position));
+    ++starts[cut.window.left];
+    ASSERT_FALSE(cut.flip);
+  }
+  const auto a_quarter = ::testing::AllOf(::testing::Gt(880), ::testing::Lt(1120));
+  EXPECT_THAT(starts, ElementsAre(Pair(0, a_quarter), Pair(4, a_quarter), Pair(8, a_quarter),
+                                  Pair(12, a_quarter)));
+}
+
+TEST(Order, WindowsStayInsideTheResizedItem) {
+  EXPECT_TRUE(rc::check([](int64_t seed) {
+    const auto length = rc::gen::inRange<int64_t>(1, 400);
+    const int64_t least = *length;
+    const CutRule rule{.short_side = {least, least + *length}, .crop = PixelSize{*length, *length}};
+    const Cut cut = random_cut(rule, {*length, *length}, Key(seed));
+    const int64_t side = std::min(cut.size.height, cut.size.width);
+    RC_ASSERT(side >= rule.short_side[0] && side <= rule.short_side[1]);
+    RC_ASSERT(cut.window.height == std::min(rule.crop->height, cut.size.height));
+    RC_ASSERT(cut.window.top >= 0 && cut.window.top + cut.window.height <= cut.size.height);
+    RC_ASSERT(cut.window.left >= 0 && cut.window.left + cut.window.width <= cut.size.width);
+  }));
+}
+
+}  // namespace
+}  // namespace lockstep
