@@ -100,6 +100,17 @@ std::string nearest_item_hint(std::string_view written, const NameIndex& index) 
   return near.empty() ? "" : fmt::format("; did you mean '{}'?", near);
 }
 
+// A title has no media extension, and differs from a name in more than its digits.
+bool looks_like_a_name(std::string_view text, std::string_view known_name) {
+  const auto without_digits = [](std::string_view name) {
+    std::string rest(name);
+    std::erase_if(rest, [](char c) { return c >= '0' && c <= '9'; });
+    return rest;
+  };
+  return kind_by_extension(text) != MediaKind::kOther ||
+         without_digits(text) == without_digits(known_name);
+}
+
 // The last row above the items that has a title over their names.
 CsvRow header_of(const NamedRows& table) {
   for (size_t i = table.first_named(); i-- > 0;) {
@@ -199,6 +210,8 @@ std::optional<int64_t> NameIndex::find(std::string_view written) const {
 
 std::vector<int64_t> read_name_list(const fs::path& file, const NameIndex& index) {
   const NamedRows table = read_named_rows(file, index);
+  if (table.rows.empty()) return {};
+  const std::string_view first_name = table.rows[table.first_named()].cell(table.column);
   std::vector<int64_t> items;
   for (size_t i = 0; i < table.rows.size(); ++i) {
     const CsvRow& row = table.rows[i];
@@ -207,7 +220,7 @@ std::vector<int64_t> read_name_list(const fs::path& file, const NameIndex& index
       items.push_back(*table.items[i]);
     } else if (row.cells[0].starts_with('#')) {
       continue;
-    } else if (items.empty() && kind_by_extension(written) == MediaKind::kOther) {
+    } else if (items.empty() && !looks_like_a_name(written, first_name)) {
       log::warning("{}:{}: '{}' names no item, and is taken for a title", file.string(), row.line,
                    written);
     } else {

@@ -1,0 +1,171 @@
+#include "store/pack/convert.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "core/error.h"
+#include "media/audio.h"
+#include "media/image.h"
+#include "media/resize.h"
+
+namespace lockstep {
+namespace {
+
+// The samples as 16-bit integers, or "" if that would change any.
+std::string exactly_as_int16(const std::vector<float>& samples) {
+  std::string bytes(samples.size() * sizeof(int16_t), '\0');
+  for (size_t i = 0; i < samples.size(); ++i) {
+    const float scaled = samples[i] * 32768;
+    const auto level = static_cast<int16_t>(static_cast<int32_t>(scaled));
+    if (static_cast<float>(level) != scaled) return "";
+    std::memcpy(&bytes[i * sizeof(level)], &level, sizeof(level));
+  }
+  return bytes;
+}
+
+Converted convert_audio(const InputFile& file, const PackOptions& options) {
+  Audio audio = decode_audio(read_media(file, options.limits), options.limits);
+  std::vector<std::string> tallies = {fmt::format("source rate {} Hz", audio.sample_rate)};
+  if (audio.source_channels > 1) tallies.emplace_back("downmixed");
+  if (options.sample_rate > 0)
+    audio = resample(std::move(audio), options.sample_rate, options.limits);
+  PackedItem item{.encoding = Encoding::kInt16,
+                  .shape = {1, std::ssize(audio.samples)},
+                  .bytes = exactly_as_int16(audio.samples)};
+  if (item.bytes.empty()) {
+    item.encoding = Encoding::kFloat32;
+    item.bytes.assign(reinterpret_cast<const char*>(audio.samples.data()),
+                      audio.samples.size() * sizeof(float));
+  }
+  measure(item, StoreKind::kAudio);
+  if (item.peak == 0) tallies.emplace_back("silent");
+  if (item.peak > 1) tallies.emplace_back("beyond full scale");
+  return {std::move(item), audio.sample_rate, std::move(tallies)};
+}
+
+Encoding encoding_of_picture(Format format) {
+  if (format == Format::kJpeg) return Encoding::kJpeg;
+  if (format == Format::kPng) return Encoding::kPng;
+  return format == Format::kWebp ? Encoding::kWebp : Encoding::kBmp;
+}
+
+Converted convert_image(const InputFile& file, const PackOptions& options) {
+  PackedItem item{.bytes = read_media(file, options.limits)};
+  Image image = decode_image(item.bytes, options.limits);
+  item.encoding = encoding_of_picture(sniff_format(item.bytes));
+  std::vector<std::string> tallies;
+  if (options.short_side > 0 && std::min(image.width, image.height) > options.short_side) {
+    const PixelSize from{image.height, image.width};
+    const PixelSize to = with_short_side(from, options.short_side);
+    image = {to.width, to.height,
+             resize_rgb(image.pixels.data(), from, to, ResizeFilter::kBicubic)};
+    const bool is_photograph = item.encoding == Encoding::kJpeg;
+    item.encoding = is_photograph ? Encoding::kJpeg : Encoding::kPng;
+    item.bytes =
+        is_photograph ? encode_jpeg(image, static_cast<int>(options.quality)) : encode_png(image);
+    tallies.emplace_back("resized");
+  }
+  item.shape = {3, image.height, image.width};
+  measure_pixels(item, image.pixels);
+  return {.result = std::move(item), .tallies = std::move(tallies)};
+}
+
+Converted convert_array(Array array) {
+  if (array.bytes.empty()) return {Reject{.reason = "empty: its array has no elements"}};
+  PackedItem item{.encoding = *encoding_named(element_name(array.type)),
+                  .shape = std::move(array.shape),
+                  .bytes = std::move(array.bytes)};
+  measure(item, StoreKind::kArray);
+  if (std::isfinite(item.moments[0].sum)) return {std::move(item)};
+  const std::vector<double> values = Array{array.type, {}, item.bytes}.values();
+  const auto wrong = std::ranges::find_if(values, [](double v) { return !std::isfinite(v); });
+  if (wrong == values.end()) return {std::move(item)};
+  return {Reject{.reason =
+                     fmt::format("not finite: element {} is {}", wrong - values.begin(), *wrong)}};
+}
+
+void require_unchanged(const fs::path& path, const SourceFile& listed) {
+  const ListedFile now = describe_file(path);
+  if (now.size == listed.size && now.modified == listed.modified) return;
+  fail_input("{} changed while it was being packed; pack again once nothing writes to the source",
+             path.string());
+}
+
+// A reason is kept in the shard, whose bytes must not depend on where the source lies.
+std::string without_path(std::string reason, const fs::path& path) {
+  const size_t at = path.has_parent_path() ? reason.find(path.native()) : std::string::npos;
+  return at == std::string::npos ? reason : reason.replace(at, path.native().size(), "the file");
+}
+
+}  // namespace
+
+std::vector<Converted> Converter::convert(EntryRange range) {
+  std::vector<Converted> out;
+  out.reserve(range.count);
+  while (std::ssize(out) < range.count) {
+    const int64_t entry = range.first + std::ssize(out);
+    const SourceFile& file = source_.file_of(entry);
+    if (file.rows > 0) {
+      const int64_t row = entry - file.first_entry;
+      convert_rows(file, {row, std::min(file.rows - row, range.end() - entry)}, out);
+    } else {
+      finish(file, 0, out.emplace_back(convert_file(file)));
+    }
+    if (file.problem.empty()) require_unchanged(source_.folder / file.name, file);
+  }
+  return out;
+}
+
+Converted Converter::convert_file(const SourceFile& file) const {
+  const fs::path path = source_.folder / file.name;
+  // Even a file that cannot be opened is a stray if it is called notes.txt.
+  const bool is_stray = !source_.is_one_file && !is_meant_as_item(path, options_.kind);
+  if (std::error_code error; is_stray && (file.problem.empty() || !fs::is_directory(path, error))) {
+    return {.tallies = {"stray files"}};
+  }
+  if (!file.problem.empty()) return {Reject{.reason = without_path(file.problem, path)}};
+  try {
+    if (options_.kind == StoreKind::kAudio) return convert_audio(InputFile(path), options_);
+    if (options_.kind == StoreKind::kImage) return convert_image(InputFile(path), options_);
+    return convert_array(open_source_array(path, options_.key)->read(options_.limits));
+  } catch (const InputError& error) {
+    return {Reject{.reason = without_path(error.what(), path)}};
+  }
+}
+
+// A checksum covers all of a compressed array, so damage cannot be pinned on some rows.
+void Converter::convert_rows(const SourceFile& file, EntryRange rows, std::vector<Converted>& out) {
+  const fs::path path = source_.folder / file.name;
+  Array block;
+  try {
+    if (open_file_ != &file) open_array_ = open_source_array(path, options_.key);
+    open_file_ = &file;
+    DecodeLimits limits = options_.limits;  // Each row is known to be within them.
+    limits.max_bytes = std::max(limits.max_bytes, rows.count * file.row_bytes);
+    block = open_array_->read_rows(rows.first, rows.count, limits);
+  } catch (const InputError& error) {
+    fail_input("{}: {}", path.string(), without_path(error.what(), path));
+  }
+  const std::vector<int64_t> shape(block.shape.begin() + 1, block.shape.end());
+  for (int64_t i = 0; i < rows.count; ++i) {
+    Array row{block.type, shape, block.bytes.substr(i * file.row_bytes, file.row_bytes)};
+    finish(file, rows.first + i, out.emplace_back(convert_array(std::move(row))));
+  }
+}
+
+// Gives the entry its name and label.
+void Converter::finish(const SourceFile& file, int64_t row, Converted& entry) const {
+  if (auto* item = std::get_if<PackedItem>(&entry.result)) {
+    item->name = source_.name_of(file, row);
+    if (source_.labels.empty()) return;
+    item->label = source_.labels[file.first_entry + row];
+    if (item->label != kNoLabel) return;
+    entry = {Reject{.reason = options_.labels == kLabelsFromFolders
+                                  ? "no label: it is not inside a class's folder"
+                                  : "no label: the table gives it none"}};
+  }
+  if (auto* reject = std::get_if<Reject>(&entry.result)) reject->name = source_.name_of(file, row);
+}
+
+}  // namespace lockstep

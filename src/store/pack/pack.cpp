@@ -1,0 +1,155 @@
+#include "store/pack/pack.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/log.h"
+#include "core/text.h"
+#include "store/pack/conveyor.h"
+#include "store/pack/report.h"
+#include "store/shard.h"
+#include "store/shard_writer.h"
+
+namespace lockstep {
+namespace {
+
+// Large enough to hide the hand-over between threads, and small enough to keep them all busy.
+constexpr ShardSize kBatchSize = {.bytes = 1'000'000, .entries = 64};
+
+class Packer {
+ public:
+  Packer(const PackOptions& options, const PackTeam& team)
+      : options_(options),
+        team_(team),
+        source_(find_source(options, team)),
+        plan_(plan_store(options, source_)) {}
+
+  void run() {
+    if (team_.leads()) prepare_store_folder(options_, team_, source_, plan_);
+    team_.barrier();
+    make_shards(missing_shards());
+    team_.barrier();
+    if (team_.leads()) finish();
+  }
+
+ private:
+  fs::path path_of(int64_t shard) const { return options_.store / shard_name(shard); }
+
+  ShardSummary summary_of(int64_t shard) const {
+    ShardSummary summary = read_shard_summary(path_of(shard));
+    if (summary.origin.fingerprint != plan_.fingerprints[shard]) {
+      fail_input("{} was made from other files or settings", path_of(shard).string());
+    }
+    return summary;
+  }
+
+  bool is_made(int64_t shard) const {
+    if (!fs::exists(path_of(shard))) return false;
+    try {
+      summary_of(shard);
+      return true;
+    } catch (const InputError&) {
+      log::warning("{} is damaged or of another store, and is made again", path_of(shard).string());
+      return false;
+    }
+  }
+
+  std::vector<int64_t> missing_shards() const {
+    std::vector<int64_t> missing;
+    int64_t kept = 0;
+    for (int64_t shard = team_.rank; shard < std::ssize(plan_.shards); shard += team_.size) {
+      if (is_made(shard)) {
+        ++kept;
+      } else {
+        missing.push_back(shard);
+      }
+    }
+    if (kept > 0) {
+      log::info("shards already made: {} of {}{}", format_count(kept),
+                format_count(kept + std::ssize(missing)), team_.size > 1 ? " in this share" : "");
+    }
+    return missing;
+  }
+
+  void make_shards(const std::vector<int64_t>& shards) {
+    std::vector<EntryRange> batches;
+    int64_t entries = 0;
+    for (const int64_t shard : shards) {
+      std::ranges::copy(cut_entries(source_, plan_.shards[shard], kBatchSize),
+                        std::back_inserter(batches));
+      entries += plan_.shards[shard].count;
+    }
+    Conveyor conveyor(options_, source_, std::move(batches));
+    PackProgress progress(entries, options_, team_);
+    for (const int64_t shard : shards) make_shard(shard, conveyor, progress);
+  }
+
+  void make_shard(int64_t shard, Conveyor& conveyor, PackProgress& progress) {
+    ShardWriter writer(path_of(shard));
+    ShardOrigin origin{plan_.settings, plan_.fingerprints[shard]};
+    origin.settings.sample_rate = 0;
+    for (int64_t entry = plan_.shards[shard].first; entry < plan_.shards[shard].end();) {
+      const std::vector<Converted> batch = conveyor.next();
+      for (const Converted& converted : batch) {
+        for (const std::string& tally : converted.tallies) ++origin.tallies[tally];
+        if (const auto* item = std::get_if<PackedItem>(&converted.result)) {
+          note_rate(converted.sample_rate, {entry, 1});
+          origin.settings.sample_rate = converted.sample_rate;
+          writer.add(*item);
+        } else if (const auto* reject = std::get_if<Reject>(&converted.result)) {
+          origin.rejected.push_back(*reject);
+        }
+        ++entry;
+      }
+      progress.advance(std::ssize(batch));
+    }
+    writer.commit(std::move(origin));
+  }
+
+  void note_rate(int64_t sample_rate, EntryRange where) {
+    if (!first_rate_) first_rate_ = {sample_rate, where};
+    if (first_rate_->first == sample_rate) return;
+    refuse_mixed_rates(options_, source_, {first_rate_->second, where});
+  }
+
+  // In a job array, whichever task finds every shard there does this. Two may: both write the same.
+  void finish() {
+    const auto count = std::ssize(plan_.shards);
+    int64_t awaited = 0;
+    for (int64_t shard = 0; team_.independent && shard < count; ++shard) {
+      awaited += fs::exists(path_of(shard)) ? 0 : 1;
+    }
+    if (awaited > 0) {
+      return log::info("this task is done; other tasks have {} of the {} shards still to make",
+                       format_count(awaited), format_count(count));
+    }
+    std::vector<ShardSummary> summaries;
+    for (int64_t shard = 0; shard < count; ++shard) {
+      const ShardSummary& summary = summaries.emplace_back(summary_of(shard));
+      if (summary.items > 0) note_rate(summary.origin.settings.sample_rate, plan_.shards[shard]);
+    }
+    Manifest manifest = make_manifest(summaries);
+    if (source_.skipped > 0) manifest.tallies["stray files"] += source_.skipped;
+    if (manifest.items == 0) {
+      if (!team_.independent) remove_store(options_.store);
+      refuse_no_items(options_, source_, manifest);
+    }
+    check_reject_count(options_, manifest);
+    write_manifest(options_.store, manifest);
+    report_store(options_, manifest);
+  }
+
+  const PackOptions& options_;
+  const PackTeam& team_;
+  Source source_;
+  PackPlan plan_;
+  std::optional<std::pair<int64_t, EntryRange>> first_rate_;
+};
+
+}  // namespace
+
+void pack_store(const PackOptions& options, const PackTeam& team) {
+  Packer(options, team).run();
+}
+
+}  // namespace lockstep

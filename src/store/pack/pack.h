@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "media/format.h"
+#include "store/item.h"
+
+namespace lockstep {
+
+/// A shard ends once it has either.
+struct ShardSize {
+  int64_t bytes = 256'000'000;  ///< Of source.
+  int64_t entries = 100'000;    ///< Source files, or rows.
+};
+
+/// Labels come from the names of the source's first-level folders.
+inline constexpr std::string_view kLabelsFromFolders = "folders";
+
+struct PackOptions {
+  StoreKind kind = StoreKind::kAudio;
+  fs::path source;  ///< A folder or one file.
+  fs::path store;
+  fs::path files;      ///< A list of the only files to pack, or empty.
+  std::string labels;  ///< Empty, `kLabelsFromFolders`, or a file.
+  std::string label_key;
+  ShardSize shard_size;
+  DecodeLimits limits;
+
+  int64_t sample_rate = 0;  ///< 0 keeps the files' rate, which must be one.
+  int64_t short_side = 0;   ///< 0 keeps every picture's bytes.
+  int64_t quality = 95;
+  bool rows = false;  ///< An item is a row of an array, not a file.
+  std::string key;
+
+  // These do not change the store.
+  std::optional<int64_t> max_rejects;
+  int64_t threads = 1;
+  bool overwrite = false;
+};
+
+/// The processes that share one pack. Member `rank` makes the shards whose number leaves that
+/// remainder. One process is a team of one.
+struct PackTeam {
+  int64_t rank = 0;
+  int64_t size = 1;
+  /// The members are tasks of a job array: they cannot talk, and may start hours apart.
+  bool independent = false;
+  /// Collective, unless `independent`: rank 0's bytes.
+  std::function<std::string(std::string)> broadcast = [](std::string bytes) { return bytes; };
+  std::function<void()> barrier = [] {};
+
+  /// Whether this member lists the source, prepares the folder and writes the manifest.
+  bool leads() const { return independent || rank == 0; }
+};
+
+/// Makes this member's missing shards, and the manifest once all are there. Collective.
+void pack_store(const PackOptions& options, const PackTeam& team = {});
+
+}  // namespace lockstep

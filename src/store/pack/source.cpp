@@ -1,0 +1,165 @@
+#include "store/pack/source.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "core/error.h"
+#include "media/table.h"
+
+namespace lockstep {
+namespace {
+
+// For ranks of one program, so in the machine's own byte order.
+std::string listing_to_bytes(const Listing& listing) {
+  std::string bytes;
+  const auto number = [&](int64_t value) {
+    bytes.append(reinterpret_cast<const char*>(&value), sizeof(value));
+  };
+  number(listing.skipped);
+  for (const ListedFile& file : listing.files) {
+    number(file.size);
+    number(file.modified);
+    bytes += file.name + '\0' + file.problem + '\0';
+  }
+  return bytes;
+}
+
+Listing listing_from_bytes(std::string_view bytes) {
+  const auto number = [&] {
+    int64_t value = 0;
+    std::memcpy(&value, bytes.data(), sizeof(value));
+    bytes.remove_prefix(sizeof(value));
+    return value;
+  };
+  const auto text = [&] {
+    std::string value(bytes.substr(0, bytes.find('\0')));
+    bytes.remove_prefix(value.size() + 1);
+    return value;
+  };
+  Listing listing{.skipped = number()};
+  while (!bytes.empty()) {
+    ListedFile& file = listing.files.emplace_back();
+    file.size = number();
+    file.modified = number();
+    file.name = text();
+    file.problem = text();
+  }
+  return listing;
+}
+
+// A table that is kept among the files is not one of them, or how it was saved would show in the
+// store.
+void drop_own_table(const fs::path& table, const fs::path& folder, Listing& listing) {
+  std::erase_if(listing.files, [&, name = table.filename().string()](const ListedFile& file) {
+    std::error_code error;
+    return !name.empty() && file.name.ends_with(name) &&
+           fs::equivalent(folder / file.name, table, error);
+  });
+}
+
+void keep_listed_files(const PackOptions& options, Listing& listing) {
+  std::vector<std::string_view> names;
+  for (const ListedFile& file : listing.files) names.push_back(file.name);
+  const NameIndex index(std::move(names), media_kind_of(options.kind));
+  std::vector<ListedFile> kept;
+  for (const int64_t i : read_name_list(options.files, index)) kept.push_back(listing.files[i]);
+  if (kept.empty()) fail_input("{} lists no files", options.files.string());
+  listing.files = std::move(kept);
+}
+
+Listing list_source(const PackOptions& options, bool is_one_file) {
+  Listing listing;
+  if (is_one_file) {
+    const InputFile readable(options.source);
+    listing.files = {describe_file(options.source)};
+  } else {
+    listing = list_folder(options.source, options.store);
+    drop_own_table(options.labels, options.source, listing);
+    drop_own_table(options.files, options.source, listing);
+  }
+  if (listing.files.empty()) {
+    fail_input("the folder {} is empty{}; name one that holds the files to pack",
+               options.source.string(), listing.skipped > 0 ? " but for hidden entries" : "");
+  }
+  if (!options.files.empty()) keep_listed_files(options, listing);
+  return listing;
+}
+
+void count_rows(const fs::path& path, const std::string& key, SourceFile& file) {
+  const auto array = open_source_array(path, key);
+  const int64_t bytes = array_bytes(array->type(), array->shape());
+  if (array->shape().empty()) fail_input("it is one number, and has no rows");
+  if (bytes == 0) fail_input("empty: its array has no elements");
+  file.rows = array->shape()[0];
+  file.row_bytes = bytes / file.rows;
+}
+
+void cut_into_rows(const PackOptions& options, Source& source) {
+  for (SourceFile& file : source.files) {
+    const fs::path path = source.folder / file.name;
+    if (!source.is_one_file && (!file.problem.empty() || !is_meant_as_item(path, options.kind))) {
+      continue;
+    }
+    try {
+      SourceFile cut = file;
+      count_rows(path, options.key, cut);
+      check_byte_limit("a row takes", static_cast<double>(cut.row_bytes), options.limits);
+      file = std::move(cut);
+    } catch (const InputError& error) {
+      if (source.is_one_file) fail_input("{}: {}", options.source.string(), error.what());
+      file.problem = error.what();
+    }
+  }
+}
+
+}  // namespace
+
+const SourceFile& Source::file_of(int64_t entry) const {
+  return *(std::ranges::upper_bound(files, entry, {}, &SourceFile::first_entry) - 1);
+}
+
+std::string Source::name_of(const SourceFile& file, int64_t row) const {
+  if (file.rows == 0) return file.name;
+  return is_one_file ? std::to_string(row) : fmt::format("{}/{}", file.name, row);
+}
+
+MediaKind media_kind_of(StoreKind kind) {
+  if (kind == StoreKind::kAudio) return MediaKind::kAudio;
+  return kind == StoreKind::kImage ? MediaKind::kImage : MediaKind::kArray;
+}
+
+bool is_meant_as_item(const fs::path& file, StoreKind kind) {
+  if (kind_by_extension(file.native()) == media_kind_of(kind)) return true;
+  try {
+    return kind_of(sniff_format(InputFile(file))) == media_kind_of(kind);
+  } catch (const InputError&) {
+    return !file.has_extension();  // Nothing says that it is not, so it must not vanish.
+  }
+}
+
+Source find_source(const PackOptions& options, const PackTeam& team) {
+  std::error_code error;
+  const fs::file_status status = fs::status(options.source, error);
+  if (error) fail_input("cannot read the source {}: {}", options.source.string(), error.message());
+  if (fs::equivalent(options.source, options.store, error)) {
+    fail_input("{} is both the source and the store; name a new folder for the store",
+               options.store.string());
+  }
+  Source source{.folder = options.source, .is_one_file = !fs::is_directory(status)};
+  if (source.is_one_file) source.folder = options.source.parent_path();
+
+  Listing listing = listing_from_bytes(team.broadcast(
+      team.leads() ? listing_to_bytes(list_source(options, source.is_one_file)) : ""));
+  source.skipped = listing.skipped;
+  source.files.reserve(listing.files.size());
+  for (ListedFile& file : listing.files) source.files.push_back({std::move(file)});
+  if (options.rows) cut_into_rows(options, source);
+  for (SourceFile& file : source.files) {
+    file.first_entry = source.entries;
+    source.entries += file.entries();
+  }
+  if (!options.labels.empty()) attach_labels(options, source);
+  return source;
+}
+
+}  // namespace lockstep
