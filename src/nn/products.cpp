@@ -35,46 +35,60 @@ char* optional_vector(const at::Tensor& tensor, int64_t size, const at::Tensor& 
   return static_cast<char*>(tensor.data_ptr());
 }
 
-kernels::Segment as_segment(const Shifted& input, int64_t length, const at::Tensor& like) {
-  check_matrix(input.matrix, like.size(0), input.matrix.size(1), like);
+/// The inputs must have the rows of `like`, and `columns` columns together.
+std::vector<kernels::Segment> as_segments(const std::vector<Shifted>& inputs, int64_t length,
+                                          int64_t columns, const at::Tensor& like) {
   TORCH_CHECK(length > 0 && like.size(0) % length == 0, "sequences of ", length,
               " rows do not fill ", like.size(0));
-  return {as_matrix(input.matrix), input.shift};
+  std::vector<kernels::Segment> segments;
+  int64_t total = 0;
+  for (const auto& [matrix, shift] : inputs) {
+    check_matrix(matrix, like.size(0), matrix.size(1), like);
+    segments.push_back({as_matrix(matrix), shift});
+    total += matrix.size(1);
+  }
+  TORCH_CHECK(total == columns, "a product expected ", columns, " input columns, but got ", total);
+  return segments;
 }
 
 }  // namespace
 
-void sum_products(const at::Tensor& output, const std::vector<ProductTerm>& terms, int64_t length,
-                  const ProductEpilogue& epilogue) {
-  const kernels::Kernels& loops = kernels_for(output);
-  const kernels::Matrix result = as_matrix(output);
-  std::vector<kernels::Segment> segments;
-  std::vector<int64_t> first_rows;
-  int64_t depth = 0;
-  for (const auto& [input, weight] : terms) {
-    segments.push_back(as_segment(input, length, output));
-    check_matrix(weight, input.matrix.size(1), result.columns, output);
-    first_rows.push_back(depth);
-    depth += weight.size(0);
-  }
-  const auto count = static_cast<int64_t>(terms.size());
+kernels::Epilogue ProductEpilogue::for_kernel(const at::Tensor& output) const {
+  return {.bias = optional_vector(bias, output.size(1), output),
+          .addend = optional_matrix(addend, output),
+          .scale = scale,
+          .relu = relu,
+          .mask = optional_matrix(mask, output)};
+}
 
-  const int64_t padded = divide_up(result.columns, kernels::kMaxLanes) * kernels::kMaxLanes;
-  const at::Tensor memory = at::empty({depth, padded}, output.options());
-  const kernels::Packed packed{memory.data_ptr(), depth, result.columns};
-  at::parallel_for(0, count, 1, [&](int64_t begin, int64_t end) {
+PackedWeights::PackedWeights(const std::vector<at::Tensor>& weights) {
+  const at::Tensor& first = weights.at(0);
+  packed_.columns = first.size(1);
+  std::vector<int64_t> first_rows;
+  for (const at::Tensor& weight : weights) {
+    check_matrix(weight, weight.size(0), packed_.columns, first);
+    first_rows.push_back(packed_.depth);
+    packed_.depth += weight.size(0);
+  }
+  const int64_t padded = divide_up(packed_.columns, kernels::kMaxLanes) * kernels::kMaxLanes;
+  memory_ = at::empty({packed_.depth, padded}, first.options());
+  packed_.data = memory_.data_ptr();
+  at::parallel_for(0, std::ssize(weights), 1, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
-      const at::Tensor& weight = terms[i].weight;
-      const bool transposed = weight.stride(1) != 1;
-      loops.pack(as_matrix(transposed ? weight.t() : weight), transposed, first_rows[i], packed);
+      const bool transposed = weights[i].stride(1) != 1;
+      kernels_for(first).pack(as_matrix(transposed ? weights[i].t() : weights[i]), transposed,
+                              first_rows[i], packed_);
     }
   });
+}
 
-  const kernels::Epilogue last{.bias = optional_vector(epilogue.bias, result.columns, output),
-                               .addend = optional_matrix(epilogue.addend, output),
-                               .scale = epilogue.scale,
-                               .relu = epilogue.relu,
-                               .mask = optional_matrix(epilogue.mask, output)};
+void PackedWeights::multiply(const at::Tensor& output, const std::vector<Shifted>& inputs,
+                             int64_t length, const ProductEpilogue& epilogue) const {
+  check_matrix(output, output.size(0), packed_.columns, memory_);
+  const kernels::Kernels& loops = kernels_for(output);
+  const kernels::Matrix result = as_matrix(output);
+  const auto segments = as_segments(inputs, length, packed_.depth, output);
+  const kernels::Epilogue last = epilogue.for_kernel(output);
   const int64_t tiles = divide_up(result.rows, kernels::kTileRows);
   at::parallel_for(0, tiles, 2, [&](int64_t first_tile, int64_t last_tile) {
     const int64_t share = last_tile - first_tile;
@@ -83,23 +97,30 @@ void sum_products(const at::Tensor& output, const std::vector<ProductTerm>& term
     const int64_t stop = std::min(last_tile * kernels::kTileRows, result.rows);
     for (int64_t begin = first_tile * kernels::kTileRows; begin < stop; begin += step) {
       const int64_t end = std::min(begin + step, stop);
-      loops.multiply({segments.data(), count, length}, packed, last, result, begin, end);
+      loops.multiply({segments.data(), std::ssize(segments), length}, packed_, last, result, begin,
+                     end);
       if (epilogue.then) epilogue.then(begin, end);
     }
   });
 }
 
+void sum_products(const at::Tensor& output, const std::vector<ProductTerm>& terms, int64_t length,
+                  const ProductEpilogue& epilogue) {
+  std::vector<Shifted> inputs;
+  std::vector<at::Tensor> weights;
+  for (const auto& [input, weight] : terms) {
+    inputs.push_back(input);
+    weights.push_back(weight);
+  }
+  PackedWeights(weights).multiply(output, inputs, length, epilogue);
+}
+
 void weight_gradients(const at::Tensor& weight, const at::Tensor& bias, const at::Tensor& gradient,
-                      const std::vector<Shifted>& inputs, int64_t length) {
+                      const std::vector<Shifted>& inputs, int64_t length, bool add) {
   const kernels::Kernels& loops = kernels_for(gradient);
   const int64_t outputs = gradient.size(1);
-  std::vector<kernels::Segment> segments;
-  int64_t columns = 0;
-  for (const Shifted& input : inputs) {
-    segments.push_back(as_segment(input, length, gradient));
-    columns += input.matrix.size(1);
-  }
-  check_matrix(weight, outputs, columns, gradient);
+  check_matrix(weight, outputs, weight.size(1), gradient);
+  const auto segments = as_segments(inputs, length, weight.size(1), gradient);
   char* sums = optional_vector(bias, outputs, gradient);
   const int64_t tiles = divide_up(outputs, kernels::kTileRows);
   at::parallel_for(0, tiles, 2, [&](int64_t first_tile, int64_t last_tile) {
@@ -111,34 +132,10 @@ void weight_gradients(const at::Tensor& weight, const at::Tensor& bias, const at
     part.columns = end - begin;
     const at::Tensor scratch =
         at::empty({kernels::correlation_scratch(part.columns)}, gradient.options());
-    loops.correlate(part, {segments.data(), static_cast<int64_t>(segments.size()), length},
-                    as_matrix(weight, begin, end), sums == nullptr ? nullptr : sums + offset,
+    loops.correlate(part, {segments.data(), std::ssize(segments), length},
+                    as_matrix(weight, begin, end), sums == nullptr ? nullptr : sums + offset, add,
                     scratch.data_ptr());
   });
-}
-
-std::vector<Shifted> three_taps(const at::Tensor& input, int64_t dilation) {
-  return {{input, -dilation}, {input, 0}, {input, dilation}};
-}
-
-std::vector<ProductTerm> convolution_terms(const at::Tensor& input, const at::Tensor& weight,
-                                           int64_t dilation) {
-  const int64_t inputs = input.size(1);
-  std::vector<ProductTerm> terms;
-  for (int64_t tap = 0; tap < 3; ++tap) {
-    terms.push_back({{input, (tap - 1) * dilation}, weight.narrow(1, tap * inputs, inputs).t()});
-  }
-  return terms;
-}
-
-std::vector<ProductTerm> transposed_convolution_terms(const at::Tensor& gradient,
-                                                      const at::Tensor& weight, int64_t dilation) {
-  const int64_t inputs = weight.size(1) / 3;
-  std::vector<ProductTerm> terms;
-  for (int64_t tap = 0; tap < 3; ++tap) {
-    terms.push_back({{gradient, (1 - tap) * dilation}, weight.narrow(1, tap * inputs, inputs)});
-  }
-  return terms;
 }
 
 }  // namespace lockstep

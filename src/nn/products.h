@@ -1,6 +1,6 @@
 #pragma once
 
-// Linear layers and 1-D convolutions on the CPU, for hand-written forward and backward passes: none
+// Matrix products on the CPU, for hand-written forward and backward passes: none
 // of this is seen by autograd. Activations are time-major: a matrix with a row a time step, and
 // sequences of `length` rows one after another. A convolution is then a sum of shifted products.
 // Matrices may be views, if their rows are contiguous. The work is shared among ATen's threads,
@@ -10,6 +10,8 @@
 
 #include <functional>
 #include <vector>
+
+#include "nn/kernels/kernels.h"
 
 namespace lockstep {
 
@@ -33,6 +35,23 @@ struct ProductEpilogue {
   at::Tensor mask;  ///< [rows, columns]: the output is zero wherever this is not positive.
   /// Called, from several threads, on each range of finished rows while they are in the cache.
   std::function<void(int64_t begin, int64_t end)> then;
+
+  /// All but `then`, checked against the output.
+  kernels::Epilogue for_kernel(const at::Tensor& output) const;
+};
+
+/// A copy of weights [depth, columns], one below the other, in the order that products read.
+class PackedWeights {
+ public:
+  explicit PackedWeights(const std::vector<at::Tensor>& weights);
+
+  /// As `sum_products`, with the inputs side by side.
+  void multiply(const at::Tensor& output, const std::vector<Shifted>& inputs, int64_t length,
+                const ProductEpilogue& epilogue = {}) const;
+
+ private:
+  at::Tensor memory_;
+  kernels::Packed packed_;
 };
 
 /// Writes the sum of the terms' products to `output` [rows, columns], which no term may overlap.
@@ -40,17 +59,9 @@ void sum_products(const at::Tensor& output, const std::vector<ProductTerm>& term
                   const ProductEpilogue& epilogue = {});
 
 /// The gradients of a layer's weight [outputs, the inputs' columns side by side] and, unless it is
-/// undefined, bias [outputs], given that of its output [rows, outputs]. Both are overwritten.
+/// undefined, bias [outputs], given that of its output [rows, outputs]. They are overwritten, or
+/// with `add` added to.
 void weight_gradients(const at::Tensor& weight, const at::Tensor& bias, const at::Tensor& gradient,
-                      const std::vector<Shifted>& inputs, int64_t length);
-
-/// The three taps of a centred convolution, for `weight_gradients`.
-std::vector<Shifted> three_taps(const at::Tensor& input, int64_t dilation);
-/// That convolution, with a weight [outputs, 3 * inputs] whose columns go tap by tap.
-std::vector<ProductTerm> convolution_terms(const at::Tensor& input, const at::Tensor& weight,
-                                           int64_t dilation);
-/// The gradient of its input, given that of its output.
-std::vector<ProductTerm> transposed_convolution_terms(const at::Tensor& gradient,
-                                                      const at::Tensor& weight, int64_t dilation);
+                      const std::vector<Shifted>& inputs, int64_t length, bool add = false);
 
 }  // namespace lockstep

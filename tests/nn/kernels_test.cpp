@@ -7,7 +7,7 @@
 
 #include "nn/kernel_choice.h"
 #include "nn/kernels/kernel_set.h"
-#include "nn/products.h"
+#include "nn/three_taps.h"
 #include "support/golden.h"
 
 namespace lockstep {
@@ -129,26 +129,89 @@ TEST(Products, WeightGradientsEqualMatmul) {
   }));
 }
 
-TEST(Products, BitsDependOnNeitherThreadsNorAlignment) {
-  const auto run = [](int threads, int64_t offset) {
+struct ConvolutionCase {
+  int64_t inputs;
+  int64_t outputs;
+  int64_t length;
+  int64_t dilation;
+  bool fast;
+};
+
+TEST(ThreeTaps, EqualsAtensConvolutionDirectlyAndByWinograd) {
+  for (const auto [inputs, outputs, length, dilation, fast] :
+       std::vector<ConvolutionCase>{{1, 7, 9, 1, false},
+                                    {5, 3, 9, 16, false},
+                                    {97, 101, 263, 1, true},
+                                    {99, 130, 523, 4, true},
+                                    {96, 96, 300, 256, false}}) {
+    SCOPED_TRACE(length);
+    const auto leaf = [](const char* name, at::IntArrayRef shape) {
+      return golden_tensor(name, shape).to(at::kDouble).requires_grad_();
+    };
+    const auto rows = [](const at::Tensor& x) {
+      return x.detach().transpose(1, 2).contiguous().view({-1, x.size(1)});
+    };
+    const auto taps = [](const at::Tensor& w) { return w.detach().transpose(1, 2).flatten(1); };
+    const at::Tensor x = leaf("x", {2, inputs, length});
+    const at::Tensor w = leaf("w", {outputs, inputs, 3});
+    const at::Tensor b = leaf("b", {outputs});
+    const at::Tensor y = at::conv1d(x, w, b, 1, dilation, dilation);
+    const at::Tensor gradient = leaf("gradient", y.sizes()).detach();
+    y.backward(gradient);
+
+    const auto sets = tested_kernel_sets();
+    for (const auto& [set, type] : {std::pair{sets.front(), at::kFloat},
+                                    {sets.back(), at::kDouble},
+                                    {usable_kernel_sets().back(), at::kFloat}}) {
+      const KernelOverride choice(set);
+      const double tolerance = type == at::kFloat ? 3e-6 : 1e-14;
+      const ThreeTaps layer{taps(w).to(type).contiguous(), dilation, length};
+      const at::Tensor input = rows(x).to(type);
+      EXPECT_EQ(layer.uses_winograd(2 * length), fast);
+      const at::Tensor output = framed("y", 2 * length, outputs, type);
+      const at::Tensor bias = b.detach().to(type);
+      layer.forward(output, input, {}, {.bias = bias, .relu = true});
+      EXPECT_LT(relative_error(output, rows(y).relu()), tolerance);
+      const at::Tensor more = framed("more", inputs, outputs, type);
+      const at::Tensor addend = framed("addend", 2 * length, outputs, type);
+      layer.forward(output, input, {{{input}, more}}, {.bias = bias, .addend = addend, .scale = 2});
+      EXPECT_LT(relative_error(output, 2 * (rows(y) + input.mm(more) + addend)), tolerance);
+      EXPECT_TRUE(frame_is_intact(output));
+
+      const ThreeTaps::Gradients found{framed("dx", 2 * length, inputs, type),
+                                       at::ones_like(layer.weight), at::ones_like(bias)};
+      layer.backward(rows(gradient).to(type), input, found, {.mask = input});
+      EXPECT_LT(relative_error(found.input, rows(x.grad()) * (input > 0)), tolerance);
+      EXPECT_LT(relative_error(found.weight, taps(w.grad())), tolerance);
+      EXPECT_LT(relative_error(found.bias, b.grad()), tolerance);
+      EXPECT_TRUE(frame_is_intact(found.input));
+    }
+  }
+}
+
+TEST(ThreeTaps, BitsDependOnNeitherThreadsNorAlignment) {
+  const auto run = [](int64_t outputs, int threads, int64_t offset) {
     const auto placed = [&](const char* name, int64_t rows, int64_t columns) {
       return at::empty({offset + rows * columns})
           .slice(0, offset)
           .view({rows, columns})
           .copy_(golden_tensor(name, {rows, columns}));
     };
-    const at::Tensor x = placed("x", 1000, 100);
-    const at::Tensor weight = placed("w", 50, 300);
-    const at::Tensor y = placed("y", 1000, 50);
+    const ThreeTaps layer{placed("w", outputs, 300), 2, 600};
+    const at::Tensor x = placed("x", 1200, 100);
+    const at::Tensor y = placed("y", 1200, outputs);
+    const ThreeTaps::Gradients found{placed("dx", 1200, 100), placed("dw", outputs, 300)};
     const int before = at::get_num_threads();
     at::set_num_threads(threads);
-    sum_products(y, convolution_terms(x, weight, 2), 500);
-    weight_gradients(weight, {}, y, three_taps(x, 2), 500);
+    layer.forward(y, x, {});
+    layer.backward(y, x, found);
     at::set_num_threads(before);
-    return at::cat({y.flatten(), weight.flatten()});
+    return at::cat({y.flatten(), found.input.flatten(), found.weight.flatten()});
   };
-  EXPECT_TRUE(run(1, 0).equal(run(3, 0)));
-  EXPECT_TRUE(run(1, 0).equal(run(1, 3)));
+  for (const int64_t outputs : {50, 110}) {
+    EXPECT_TRUE(run(outputs, 1, 0).equal(run(outputs, 3, 0)));
+    EXPECT_TRUE(run(outputs, 1, 0).equal(run(outputs, 1, 3)));
+  }
 }
 
 TEST(Products, RefuseShapesThatDoNotFit) {

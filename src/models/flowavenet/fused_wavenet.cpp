@@ -8,7 +8,7 @@
 
 #include "core/tensor/gradient_buffer.h"
 #include "nn/kernel_choice.h"
-#include "nn/products.h"
+#include "nn/three_taps.h"
 
 namespace lockstep::flowavenet {
 namespace {
@@ -49,8 +49,8 @@ class WaveNetPass {
   /// Unless `keep`, each layer's activations are freed once they have been used.
   at::Tensor forward(const at::Tensor& input, bool keep) {
     input_ = input;
-    states_[0] = product(convolution_terms(input, weights_.front.weight, 1),
-                         {.bias = weights_.front.bias, .relu = true});
+    states_[0] = rows_of(shape_.width);
+    front().forward(states_[0], input, {}, {.bias = weights_.front.bias, .relu = true});
     std::vector<ProductTerm> skips;
     for (int64_t n = 0; n < shape_.layers; ++n) {
       skips.push_back({{layer_forward(n)}, weights_.layers[n].skip.t()});
@@ -67,32 +67,37 @@ class WaveNetPass {
     if (to_merged.defined()) gradients_.emplace(to_merged, shape_);
     const at::Tensor to_hidden =
         product({{{to_output}, weights_.output.weight}}, {.mask = hidden_});
-    if (gradients_) learn(gradients_->output, to_output, {{hidden_}});
+    if (gradients_) learn(gradients_->output, to_output, hidden_);
     const at::Tensor to_skips = product({{{to_hidden}, weights_.hidden.weight}}, {.mask = skips_});
-    if (gradients_) learn(gradients_->hidden, to_hidden, {{skips_}});
+    if (gradients_) learn(gradients_->hidden, to_hidden, skips_);
 
     to_gates_ = rows_of(shape_.layers * 2 * shape_.width);
     at::Tensor to_state;
     for (int64_t n = shape_.layers - 1; n >= 0; --n) {
       to_state = layer_backward(n, to_skips, to_state);
     }
-    if (gradients_) {
-      learn(gradients_->front, to_state, three_taps(input_, 1));
-      learn({gradients_->condition}, to_gates_, {{condition_}});
-    }
-    return product(transposed_convolution_terms(to_state, weights_.front.weight, 1));
+    if (gradients_) learn(gradients_->condition, to_gates_, condition_);
+    at::Tensor to_input = rows_of(shape_.inputs);
+    const auto to_front = gradients_ ? gradients_->front : WaveNetWeights::Linear{};
+    front().backward(to_state, input_, {to_input, to_front.weight, to_front.bias});
+    return to_input;
   }
 
   /// After `backward`: the condition's gradient, added in place to `so_far` if that is defined.
   at::Tensor condition_gradient(const at::Tensor& so_far) const {
     const at::Tensor sum = so_far.defined() ? so_far.contiguous().view(condition_.sizes())
                                             : rows_of(shape_.conditions);
-    sum_products(sum, {{{to_gates_}, weights_.condition}}, length_,
+    sum_products(sum, {{{to_gates_}, weights_.condition.weight}}, length_,
                  {.addend = so_far.defined() ? sum : at::Tensor()});
     return sum;
   }
 
  private:
+  ThreeTaps front() const { return {weights_.front.weight, 1, length_}; }
+  ThreeTaps dilated(int64_t n) const {
+    return {weights_.layers[n].gates, int64_t{1} << n, length_};
+  }
+
   at::Tensor rows_of(int64_t columns) const {
     return at::empty({condition_.size(0), columns}, condition_.options());
   }
@@ -105,8 +110,8 @@ class WaveNetPass {
   }
 
   void learn(const WaveNetWeights::Linear& layer, const at::Tensor& gradient,
-             const std::vector<Shifted>& inputs) const {
-    weight_gradients(layer.weight, layer.bias, gradient, inputs, length_);
+             const at::Tensor& input) const {
+    weight_gradients(layer.weight, layer.bias, gradient, {{input}}, length_);
   }
 
   /// Returns the gated activation.
@@ -115,12 +120,14 @@ class WaveNetPass {
     const int64_t both = 2 * shape_.width;
     at::Tensor gated = rows_of(shape_.width);
     gates_[n] = rows_of(both);
-    auto terms = convolution_terms(states_[n], layer.gates.weight, int64_t{1} << n);
-    terms.push_back({{condition_}, weights_.condition.narrow(0, n * both, both).t()});
+    const ProductTerm conditioning{{condition_},
+                                   weights_.condition.weight.narrow(0, n * both, both).t()};
     const auto activate = [&](int64_t begin, int64_t end) {
       kernels_for(gated).gate(as_matrix(gates_[n], begin, end), as_matrix(gated, begin, end));
     };
-    sum_products(gates_[n], terms, length_, {.bias = layer.gates.bias, .then = activate});
+    dilated(n).forward(
+        gates_[n], states_[n], {conditioning},
+        {.bias = weights_.condition.bias.narrow(0, n * both, both), .then = activate});
     if (n + 1 < shape_.layers) {
       states_[n + 1] =
           product({{{gated}, layer.residual.weight.t()}},
@@ -133,7 +140,6 @@ class WaveNetPass {
   /// before its ReLU. The last layer has no `to_next`.
   at::Tensor layer_backward(int64_t n, const at::Tensor& to_skips, const at::Tensor& to_next) {
     const WaveNetWeights::Layer& layer = weights_.layers[n];
-    const int64_t dilation = int64_t{1} << n;
     const at::Tensor to_gates = to_gates_.narrow(1, n * 2 * shape_.width, 2 * shape_.width);
     const at::Tensor gated = rows_of(shape_.width);  // First its gradient, then itself again.
     std::vector<ProductTerm> terms{{{to_skips}, layer.skip}};
@@ -146,14 +152,16 @@ class WaveNetPass {
     sum_products(gated, terms, length_, {.then = through_gate});
     if (gradients_) {
       const WaveNetWeights::Layer& gradient = gradients_->layers[n];
-      learn({gradient.skip, n == 0 ? gradients_->skip_bias : at::Tensor()}, to_skips, {{gated}});
-      if (to_next.defined()) learn(gradient.residual, to_next, {{gated}});
-      learn(gradient.gates, to_gates, three_taps(states_[n], dilation));
+      learn({gradient.skip, n == 0 ? gradients_->skip_bias : at::Tensor()}, to_skips, gated);
+      if (to_next.defined()) learn(gradient.residual, to_next, gated);
     }
-    return product(transposed_convolution_terms(to_gates, layer.gates.weight, dilation),
-                   {.addend = to_next,
-                    .scale = n == 0 ? 1 : kResidualScale,
-                    .mask = n == 0 ? states_[0] : at::Tensor()});
+    at::Tensor to_state = rows_of(shape_.width);
+    dilated(n).backward(to_gates, states_[n],
+                        {to_state, gradients_ ? gradients_->layers[n].gates : at::Tensor()},
+                        {.addend = to_next,
+                         .scale = n == 0 ? 1 : kResidualScale,
+                         .mask = n == 0 ? states_[0] : at::Tensor()});
+    return to_state;
   }
 
   WaveNetShape shape_;

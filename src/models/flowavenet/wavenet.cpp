@@ -61,6 +61,7 @@ std::vector<MergedWeight::Part> wavenet_parts(const Scope& scope, const WaveNetS
   };
 
   std::vector<NormedParameters> conditions;
+  std::vector<at::Tensor> gate_biases;
   std::vector<at::Tensor> skip_biases;
   const NormedParameters front(scope / "front_conv.0.conv", {width, shape.inputs, 3});
   add_matrix(front, tap_by_tap(shape.inputs));
@@ -76,17 +77,17 @@ std::vector<MergedWeight::Part> wavenet_parts(const Scope& scope, const WaveNetS
     const NormedParameters gate_c(layer / "gate_conv_c", {width, shape.conditions, 1});
     add_matrix(filter, taps);
     add_matrix(gate, taps);
-    add_bias({filter.bias, filter_c.bias});
-    add_bias({gate.bias, gate_c.bias});
     add_matrix(skip);
     if (n + 1 < shape.layers) {
       add_matrix(residual);
       add_bias({residual.bias});
     }
     conditions.insert(conditions.end(), {filter_c, gate_c});
+    gate_biases.insert(gate_biases.end(), {filter.bias, gate.bias});
     skip_biases.push_back(skip.bias);
   }
   for (const NormedParameters& layer : conditions) add_matrix(layer, condition_order);
+  for (size_t i = 0; i < conditions.size(); ++i) add_bias({gate_biases[i], conditions[i].bias});
   add_bias(skip_biases);
   const NormedParameters hidden(scope / "final_conv.1.conv", {width, width, 1});
   add_matrix(hidden);
@@ -110,13 +111,14 @@ at::Tensor composed_wavenet(const at::Tensor& input, const at::Tensor& condition
                             const at::Tensor& merged, const WaveNetShape& shape) {
   const WaveNetWeights weights(merged, shape);
   const std::vector<at::Tensor> conditioned =
-      at::linear(condition.view({input.size(0), input.size(2), -1}), weights.condition)
+      at::linear(condition.view({input.size(0), input.size(2), -1}), weights.condition.weight,
+                 weights.condition.bias)
           .chunk(shape.layers, 2);
   at::Tensor state = convolve(input.transpose(1, 2), weights.front, 1).relu();
   at::Tensor skips;
   for (int64_t n = 0; n < shape.layers; ++n) {
     const auto& [gates, skip, residual] = weights.layers[n];
-    const auto halves = (convolve(state, gates, int64_t{1} << n) + conditioned[n]).chunk(2, 2);
+    const auto halves = (convolve(state, {gates}, int64_t{1} << n) + conditioned[n]).chunk(2, 2);
     const at::Tensor gated = halves[0].tanh() * halves[1].sigmoid();
     skips = n == 0 ? at::linear(gated, skip, weights.skip_bias) : skips + at::linear(gated, skip);
     if (residual.weight.defined()) {
@@ -148,11 +150,11 @@ WaveNetWeights::WaveNetWeights(const at::Tensor& merged, const WaveNetShape& sha
   };
   add_linear(front, width, 3 * shape.inputs);
   for (Layer& layer : layers) {
-    add_linear(layer.gates, 2 * width, 3 * width);
+    add(layer.gates, 2 * width, 2 * width * 3 * width);
     add(layer.skip, width, width * width);
     if (&layer != &layers.back()) add_linear(layer.residual, width, width);
   }
-  add(condition, shape.layers * 2 * width, shape.layers * 2 * width * shape.conditions);
+  add_linear(condition, shape.layers * 2 * width, shape.conditions);
   add(skip_bias, 0, width);
   add_linear(hidden, width, width);
   add_linear(output, shape.outputs, width);

@@ -29,12 +29,12 @@ struct WaveNetWeights {
     at::Tensor bias;
   };
   struct Layer {
-    Linear gates;     ///< Filter rows, then gate rows. The bias includes the condition's.
-    at::Tensor skip;  ///< [width, width]
-    Linear residual;  ///< Undefined in the last layer, where nothing reads it.
+    at::Tensor gates;  ///< [2 * width, 3 * width]: the filter's rows, then the gate's.
+    at::Tensor skip;   ///< [width, width]
+    Linear residual;   ///< Undefined in the last layer, where nothing reads it.
   };
   Linear front;
-  at::Tensor condition;  ///< [layers * 2 * width, conditions]
+  Linear condition;  ///< Every layer's 2 * width rows. The bias includes that of `gates`.
   std::vector<Layer> layers;
   at::Tensor skip_bias;  ///< Of all layers together.
   Linear hidden;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "nn/kernels/mix_loops.h"
 #include "nn/kernels/product_loops.h"
 #include "nn/kernels/row_loops.h"
 
@@ -11,6 +12,7 @@ constexpr Kernels make_kernels() {
       .pack = ProductLoops<Target, T>::pack,
       .multiply = ProductLoops<Target, T>::multiply,
       .correlate = ProductLoops<Target, T>::correlate,
+      .mix = MixLoops<Target, T>::mix,
       .gate = GateLoops<Target, T>::forward,
       .gate_backward = GateLoops<Target, T>::backward,
       .weight_norm = WeightNormLoops<Target, T>::forward,

@@ -46,6 +46,29 @@ struct Packed {
   int64_t columns = 0;
 };
 
+/// Cuts each sequence of `length` rows into groups of `size` rows that lie `dilation` apart, so
+/// that every row is in one group. Slot i of a group is `origin` + i such steps from its first row.
+struct Groups {
+  Matrix matrix;
+  int64_t length = 1;
+  int64_t size = 1;
+  int64_t dilation = 1;
+  int64_t origin = 0;
+  int64_t first = 0;  ///< The group to start from.
+
+  [[gnu::always_inline]] int64_t per_sequence() const {
+    return (length + size * dilation - 1) / (size * dilation) * dilation;
+  }
+};
+
+/// Slot i of the result is the sum over j of factors[i][j] times slot j.
+struct Mixing {
+  static constexpr int kMaxSlots = 6;
+  int outputs = 0;
+  int inputs = 0;
+  double factors[kMaxSlots][kMaxSlots] = {};
+};
+
 /// One weight-normalised matrix: weight[r][c] = gain[r] * direction[r][order[c]] / |direction[r]|.
 struct WeightNorm {
   Matrix direction;
@@ -86,9 +109,13 @@ struct Kernels {
   /// Rows [begin, end) of output = epilogue(input * weights).
   void (*multiply)(const Segments& input, const Packed& weights, const Epilogue& epilogue,
                    const Matrix& output, int64_t begin, int64_t end);
-  /// output = transpose(gradient) * input; `sums`, unless null, gets the gradient's column sums.
+  /// output = transpose(gradient) * input, or with `add` +=. `sums`, unless null, likewise gets the
+  /// gradient's column sums.
   void (*correlate)(const Matrix& gradient, const Segments& input, const Matrix& output, void* sums,
-                    void* scratch);
+                    bool add, void* scratch);
+  /// Mixes groups [begin, end). Slots outside their sequence read as zero, and are not written.
+  void (*mix)(const Mixing& mixing, const Groups& from, const Groups& to, const Epilogue& epilogue,
+              int64_t begin, int64_t end);
 
   /// Turns the two halves of each row of `gates` into their tanh and sigmoid, and multiplies them.
   void (*gate)(const Matrix& gates, const Matrix& output);

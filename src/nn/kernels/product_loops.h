@@ -13,7 +13,7 @@ namespace lockstep::kernels {
 template <class Target, class T>
 class ProductLoops : Simd<Target, T> {
   using S = Simd<Target, T>;
-  using S::kLanes, S::max, S::min, S::round_up, S::row;
+  using S::kLanes, S::kLine, S::max, S::min, S::round_up, S::row;
 
  public:
   static void pack(const Matrix& weights, bool transpose, int64_t first_row, const Packed& packed) {
@@ -38,12 +38,14 @@ class ProductLoops : Simd<Target, T> {
       const int64_t right = min(left + width, weights.columns);
       for (Block block; block.end < weights.depth;) {
         block.advance(input, depth);
+        const int64_t share = round_up(block.widest * kPanel / (right - left), kLine);
         const Epilogue step =
             partial(epilogue, output, block.begin == 0, block.end == weights.depth);
         for (int64_t top = begin; top < end; top += kTileRows) {
           const int64_t rows = min(kTileRows, end - top);
           block.point_at(top, rows, input.length);
           for (int64_t column = left; column < right; column += kPanel) {
+            block.prefetch_next((column - left) * share / kPanel, share);
             run_tile(block, panel(weights, column, block.begin), step, output, top, rows, column,
                      min(kPanel, right - column));
           }
@@ -53,10 +55,11 @@ class ProductLoops : Simd<Target, T> {
   }
 
   static void correlate(const Matrix& gradient, const Segments& input, const Matrix& output,
-                        void* sums, void* scratch) {
+                        void* sums, bool add, void* scratch) {
     const int64_t depth = even_share(gradient.rows, kBlockDepth, 1);
     const int64_t width = even_share(output.columns, kBlockColumns, kPanel);
     T* strips = static_cast<T*>(scratch) + kBlockDepth * kBlockColumns;
+    if (sums != nullptr && !add) std::memset(sums, 0, gradient.columns * sizeof(T));
     for (int64_t begin = 0; begin < gradient.rows; begin += depth) {
       const int64_t count = min(depth, gradient.rows - begin);
       pack_strips(gradient, begin, count, strips);
@@ -65,7 +68,7 @@ class ProductLoops : Simd<Target, T> {
         const Packed block{scratch, count, min(width, output.columns - left)};
         pack_rows(input, begin, count, left, 0, block);
         const Matrix part{row(output, 0) + left, output.rows, block.columns, output.stride};
-        const Epilogue step = partial({}, part, begin == 0, false);
+        const Epilogue step = partial({}, part, begin == 0 && !add, false);
         for (int64_t top = 0; top < output.rows; top += kTileRows) {
           for (int64_t column = 0; column < block.columns; column += kPanel) {
             run_tile(Strip{strips + top * count, count}, panel(block, column, 0), step, part, top,
@@ -94,17 +97,19 @@ class ProductLoops : Simd<Target, T> {
     int count = 0;
     int64_t begin = 0;
     int64_t end = 0;
+    int64_t widest = 0;
 
     /// Moves on to at most `depth` further columns.
     void advance(const Segments& input, int64_t depth) {
       begin = end;
-      count = 0;
+      count = widest = 0;
       for (int64_t s = 0, start = 0; s < input.count && count < kMaxPieces; ++s) {
         const auto& [matrix, shift] = input.first[s];
         const int64_t stop = min(start + matrix.columns, begin + depth);
         if (stop > end) {
           const Matrix part{row(matrix, 0) + (end - start), matrix.rows, stop - end, matrix.stride};
           pieces[count++].segment = {part, shift};
+          widest = max(widest, part.columns);
           end = stop;
         }
         start += matrix.columns;
@@ -120,6 +125,17 @@ class ProductLoops : Simd<Target, T> {
         if (i + 1 < rows) {
           ++index;
           time = time + 1 == length ? 0 : time + 1;
+        }
+      }
+    }
+
+    /// Starts to fetch some columns of the next tile's rows, so that the tiles of a row share the
+    /// wait.
+    [[gnu::always_inline]] void prefetch_next(int64_t first, int64_t columns) const {
+      for (int p = 0; p < count; ++p) {
+        const Matrix& matrix = pieces[p].segment.matrix;
+        for (int64_t k = first; k < min(first + columns, matrix.columns); k += kLine) {
+          for (const T* row : pieces[p].rows) S::prefetch(row, kTileRows * matrix.stride + k);
         }
       }
     }
@@ -158,6 +174,7 @@ class ProductLoops : Simd<Target, T> {
       }
     }
     Tile<Target, T, kVectors> tile(output, top, rows, column, columns);
+    tile.prefetch(epilogue);
     left.add_to(tile, right);
     tile.finish(epilogue);
   }
@@ -207,6 +224,7 @@ class ProductLoops : Simd<Target, T> {
           from[i] = shifted(input.first[s], begin + top + i, time, input.length);
           time = time + 1 == input.length ? 0 : time + 1;
         }
+        const int64_t ahead = 2 * kCopyRows * input.first[s].matrix.stride;
         const int64_t stop = min(start + input.first[s].matrix.columns, packed.columns);
         for (int64_t column = max(start, 0); column < stop;) {
           const int64_t edge = column / kPanel * kPanel;
@@ -214,7 +232,9 @@ class ProductLoops : Simd<Target, T> {
           const int64_t width = panel_width(packed, edge);
           T* to = panel(packed, edge, first_row + top) + (column - edge);
           for (int64_t i = 0; i < rows; ++i, to += width) {
-            copy_run(from[i] == kZeros ? kZeros : from[i] + (column - start), run, to);
+            const T* source = from[i] == kZeros ? kZeros : from[i] + (column - start);
+            for (int64_t j = 0; j < run; j += kLine) S::prefetch(source, ahead + j);
+            copy_run(source, run, to);
           }
           column += run;
         }
@@ -265,20 +285,22 @@ class ProductLoops : Simd<Target, T> {
         const T* from = first + column;
         T* to = strips + column * count + top * kTileRows;
         const int64_t last = columns - column - 1;
-        for (int64_t k = 0; k < rows; ++k, from += stride, to += kTileRows) {
-          if (last >= kTileRows - 1) {
-            std::memcpy(to, from, kTileRows * sizeof(T));
-          } else {
-            for (int64_t i = 0; i < kTileRows; ++i) to[i] = from[min(i, last)];
+        if (last >= kTileRows - 1 && rows == kCopyRows) {
+          for (int64_t k = 0; k < kCopyRows; ++k) {
+            S::prefetch(from, (k + 2 * kCopyRows) * stride);
+            std::memcpy(to + k * kTileRows, from + k * stride, kTileRows * sizeof(T));
           }
+          continue;
+        }
+        for (int64_t k = 0; k < rows; ++k, from += stride, to += kTileRows) {
+          for (int64_t i = 0; i < kTileRows; ++i) to[i] = from[min(i, last)];
         }
       }
     }
   }
 
-  /// Adds `count` rows of `matrix` from `begin` to `sums`, which start at zero with row 0.
+  /// Adds `count` rows of `matrix` from `begin` to `sums`.
   static void add_rows(const Matrix& matrix, int64_t begin, int64_t count, T* sums) {
-    if (begin == 0) std::memset(sums, 0, matrix.columns * sizeof(T));
     for (int64_t top = 0; top < count; top += 4 * kCopyRows) {
       const int64_t bottom = min(top + 4 * kCopyRows, count);
       for (int64_t j = 0; j < matrix.columns; j += kLanes) {

@@ -19,12 +19,20 @@ struct Simd {
   using Vector [[gnu::vector_size(kBytes)]] = T;
   using Bits [[gnu::vector_size(kBytes)]] = Integer;
   static constexpr int64_t kLanes = kBytes / sizeof(T);
+  static constexpr int64_t kLine = 64 / sizeof(T);  ///< Elements in a cache line.
 
   static int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
   static int64_t max(int64_t a, int64_t b) { return a < b ? b : a; }
   static int64_t round_up(int64_t n, int64_t unit) { return (n + unit - 1) / unit * unit; }
   static T* row(const Matrix& matrix, int64_t index) {
     return static_cast<T*>(matrix.data) + index * matrix.stride;
+  }
+
+  /// Asks for the line `offset` elements after `base`, which need not exist.
+  [[gnu::always_inline]] static void prefetch(const T* base, int64_t offset) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer may not leave its array.
+    __builtin_prefetch(
+        reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(base) + offset * sizeof(T)), 0, 2);
   }
 
   static Vector all(T value) { return value - Vector{}; }

@@ -4,6 +4,22 @@
 
 namespace lockstep::kernels {
 
+/// Applies `epilogue` to `sum`, and stores at most `count` lanes at (`row`, `column`) of `output`.
+template <class S, class T>
+[[gnu::always_inline]] inline void finish_vector(typename S::Vector sum, const Epilogue& epilogue,
+                                                 const Matrix& output, int64_t row, int64_t column,
+                                                 int64_t count) {
+  const typename S::Vector zero{};
+  if (const auto* bias = static_cast<const T*>(epilogue.bias)) sum += S::load(bias + column, count);
+  if (epilogue.addend.data != nullptr) sum += S::load(S::row(epilogue.addend, row) + column, count);
+  sum *= T(epilogue.scale);
+  if (epilogue.relu) sum = sum < 0 ? zero : sum;
+  if (epilogue.mask.data != nullptr) {
+    sum = S::load(S::row(epilogue.mask, row) + column, count) <= 0 ? zero : sum;
+  }
+  S::store(S::row(output, row) + column, sum, count);
+}
+
 /// `kTileRows` rows by `kVectors` vectors of a product, held in registers. A tile with fewer rows
 /// repeats its last one, so that no loop needs to count them.
 template <class Target, class T, int kVectors>
@@ -20,6 +36,23 @@ class Tile : Simd<Target, T> {
                               int64_t columns)
       : output_(output), row_(row), last_(rows - 1), column_(column), columns_(columns) {
     each([&](int i, int j) { sums_[i][j] = Vector{}; });
+  }
+
+  /// Starts to fetch what `finish` will touch.
+  [[gnu::always_inline]] void prefetch(const Epilogue& epilogue) const {
+    const auto fetch = [&](const Matrix& matrix) __attribute__((always_inline)) {
+      const T* first = S::row(matrix, row_) + column_;
+#pragma GCC unroll 8
+      for (int i = 0; i < kTileRows; ++i) {
+#pragma GCC unroll 4
+        for (int j = 0; j < kColumns; j += S::kLine) S::prefetch(first, i * matrix.stride + j);
+      }
+    };
+    fetch(output_);
+    if (epilogue.addend.data != nullptr && epilogue.addend.data != output_.data) {
+      fetch(epilogue.addend);
+    }
+    if (epilogue.mask.data != nullptr) fetch(epilogue.mask);
   }
 
   /// Adds left(i, k) * right[k][j] for k below `depth`. `right` has rows of `kColumns`.
@@ -79,19 +112,8 @@ class Tile : Simd<Target, T> {
                                             int64_t columns) {
     for (int64_t i = 0; i <= last; ++i) {
       for (int64_t j = 0; j < columns; j += kLanes) {
-        const auto at = [&](const Matrix& matrix) { return S::row(matrix, row + i) + column + j; };
-        const int64_t count = columns - j;
-        Vector sum = S::load(&sums[i][j]);
-        if (const auto* bias = static_cast<const T*>(epilogue.bias)) {
-          sum += S::load(bias + column + j, count);
-        }
-        if (epilogue.addend.data != nullptr) sum += S::load(at(epilogue.addend), count);
-        sum *= T(epilogue.scale);
-        if (epilogue.relu) sum = sum < 0 ? Vector{} : sum;
-        if (epilogue.mask.data != nullptr) {
-          sum = S::load(at(epilogue.mask), count) <= 0 ? Vector{} : sum;
-        }
-        S::store(at(output), sum, count);
+        finish_vector<S, T>(S::load(&sums[i][j]), epilogue, output, row + i, column + j,
+                            columns - j);
       }
     }
   }
