@@ -19,6 +19,8 @@ Mp3Decoder open_mp3(MemoryFile& file) {
   if (!decoder) decoder.reset(mpg123_new(nullptr, nullptr));
   if (!decoder) throw std::bad_alloc();
   mpg123_param(decoder.get(), MPG123_ADD_FLAGS, MPG123_QUIET | MPG123_GAPLESS, 0);
+  // Searching to the end tells padding, after which no frame follows, from a hole.
+  mpg123_param(decoder.get(), MPG123_RESYNC_LIMIT, -1, 0);
   mpg123_format_none(decoder.get());
   mpg123_format2(decoder.get(), 0, MPG123_MONO | MPG123_STEREO, MPG123_ENC_FLOAT_32);
   mpg123_replace_reader_handle(

@@ -114,8 +114,9 @@ class Hdf5ArrayReader : public ArrayReader {
     Hdf5Id stored(H5Dget_type(*dataset_));
     if (type_ == ElementType::kBool) return stored;
     if (type_ == ElementType::kFloat16) {
-      hdf5_checked(H5Tset_order(stored, H5T_ORDER_LE));
-      return stored;
+      Hdf5Id little_endian(H5Tcopy(stored));
+      hdf5_checked(H5Tset_order(little_endian, H5T_ORDER_LE));
+      return little_endian;
     }
     // In the order of `ElementType`; the two types above have no entry that is used.
     const std::array<hid_t, 12> types = {
