@@ -1,5 +1,7 @@
 // Every case of tests/golden/injectors.json, which holds DL-Art-School's own results.
 
+#include <fmt/ranges.h>
+
 #include "pipeline/injector_rig.h"
 
 namespace lockstep::testing {

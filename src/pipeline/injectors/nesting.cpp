@@ -73,7 +73,7 @@ class StepInterleave final : public Injector {
         continue;
       }
       const at::Tensor all = totals(outputs().front());
-      const at::Tensor own = stacked ? all[row++] : all;
+      const at::Tensor own = stacked && all.defined() ? all[row++] : all;
       child->set_statistics([&](const std::string& name) {
         return name == child->outputs().front() ? own : totals(name);
       });

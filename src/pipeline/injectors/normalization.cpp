@@ -124,7 +124,7 @@ class FrequencyBinNormalize final : public UnaryInjector {
         source());
   }
 
-  const at::Tensor& checked(const at::Tensor& x) const {
+  at::Tensor checked(const at::Tensor& x) const {
     if (x.dim() != 3 || !x.is_floating_point()) fail_shape(in_, x, "floats [B, bins, frames]");
     return x;
   }
