@@ -1,1 +1,4 @@
-lockstep_library(train TORCH *.cpp */*.cpp DEPENDS comm store models optim pipeline)
+lockstep_library(train
+  PLAIN run/*.cpp recipe/source.cpp recipe/overrides.cpp recipe/changes.cpp
+  TORCH *.cpp engine/*.cpp recipe/*.cpp
+  DEPENDS comm store models optim pipeline)

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <vector>
+
+#include "comm/communicator.h"
+
+namespace lockstep {
+
+/// Makes buffers, such as batch-norm statistics, independent of the number of ranks over one phase:
+/// every micro-batch starts from them as they stood, and the phase keeps micro-batch 0's.
+class PhaseBuffers {
+ public:
+  explicit PhaseBuffers(std::vector<at::Tensor> buffers);
+
+  /// After each local micro-batch's backward pass: puts the buffers back.
+  void finish_micro_batch();
+  /// Collective. Takes rank 0's first micro-batch's values, unless `skip` is set.
+  void commit(Communicator& ranks, const at::Tensor& skip);
+
+ private:
+  std::vector<at::Tensor> live_;
+  std::vector<at::Tensor> start_;
+  std::vector<at::Tensor> first_;
+};
+
+}  // namespace lockstep

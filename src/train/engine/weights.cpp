@@ -1,0 +1,79 @@
+#include "train/engine/weights.h"
+
+#include <fmt/ranges.h>
+
+#include <set>
+
+#include "core/tensor/safetensors.h"
+#include "core/text.h"
+#include "train/run/checkpoints.h"
+
+namespace lockstep {
+namespace {
+
+std::string first_few(const char* heading, std::vector<std::string> keys) {
+  constexpr size_t kShown = 6;
+  const size_t count = keys.size();
+  if (count == 0) return "";
+  keys.resize(std::min(count, kShown));
+  return fmt::format("\n  {} {}: {}{}", count, heading, fmt::join(keys, ", "), count > kShown ? ", ..." : "");
+}
+
+}  // namespace
+
+NamedTensors state_of(const Network& network) {
+  NamedTensors all = network.parameters();
+  for (NamedTensor& buffer : network.buffers()) all.push_back(std::move(buffer));
+  return all;
+}
+
+std::vector<std::string> load_weights(const Network& network, const fs::path& file,
+                                      const std::string& prefix, const std::vector<std::string>& skip) {
+  const SafetensorsFile source(file);
+  NamedTensors wanted = state_of(network);
+  std::erase_if(wanted, [&](const NamedTensor& entry) { return matches_any(skip, entry.name); });
+
+  std::set<std::string> names;
+  std::vector<std::string> missing;
+  std::vector<std::string> misshapen;
+  std::vector<std::string> unexpected;
+  for (const auto& [name, tensor] : wanted) {
+    names.insert(name);
+    const auto stored = source.header().tensors.find(prefix + name);
+    if (stored == source.header().tensors.end()) {
+      missing.push_back(name);
+    } else if (tensor.sizes() != at::IntArrayRef(stored->second.shape)) {
+      misshapen.push_back(fmt::format("{} is {} but must be {}", name, format_shape(stored->second.shape),
+                                      format_shape(tensor.sizes())));
+    }
+  }
+  for (const auto& [key, entry] : source.header().tensors) {
+    if (!key.starts_with(prefix)) continue;
+    const std::string name = key.substr(prefix.size());
+    if (!names.contains(name) && !matches_any(skip, name)) unexpected.push_back(name);
+  }
+  if (!missing.empty() || !misshapen.empty() || !unexpected.empty()) {
+    fail_input("{} does not fit the network; see its options, or 'prefix' and 'skip' in its weights{}{}{}",
+               file.string(), first_few("missing", missing), first_few("unexpected", unexpected),
+               first_few("misshapen", misshapen));
+  }
+  for (const auto& [name, tensor] : wanted) source.read_into(prefix + name, tensor);
+  refresh_derived_weights(network);
+  return {names.begin(), names.end()};
+}
+
+std::vector<std::string> load_weights(const Network& network, const std::string& name, const WeightsSpec& spec) {
+  if (spec.random) return {};
+  if (names_a_run(spec.from)) {
+    const Checkpoint checkpoint = find_checkpoint(spec.from);
+    const fs::path file = checkpoint.weights_file(checkpoint.choose_network(spec.network, name), spec.ema);
+    return load_weights(network, file, spec.prefix, spec.skip);
+  }
+  if (!fs::exists(spec.from)) fail_input("there is no weights file or run {}", spec.from.string());
+  if (!spec.network.empty() || spec.ema) {
+    fail_input("'network' and 'ema' choose among a run's weights, but {} is a file", spec.from.string());
+  }
+  return load_weights(network, spec.from, spec.prefix, spec.skip);
+}
+
+}  // namespace lockstep

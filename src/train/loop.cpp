@@ -1,0 +1,178 @@
+#include "train/loop.h"
+
+#include <cmath>
+
+#include "core/log.h"
+#include "core/text.h"
+#include "store/loader/loader.h"
+#include "train/engine/validation.h"
+#include "train/samples.h"
+
+namespace lockstep {
+namespace {
+
+bool divides(int64_t period, int64_t step) { return period > 0 && step % period == 0; }
+
+std::optional<double> seconds_of(const std::optional<Duration>& duration) {
+  return duration ? std::optional(duration->seconds) : std::nullopt;
+}
+
+// Until a save has been timed, the disk is taken for a slow one.
+double guess_save_seconds(const Engine& engine) {
+  constexpr double kBytesASecond = 50e6;
+  double bytes = 0;
+  for (const auto& [file, tensors] : engine.state_files()) {
+    for (const auto& [name, tensor] : tensors) bytes += static_cast<double>(tensor.nbytes());
+  }
+  return bytes / kBytesASecond;
+}
+
+}  // namespace
+
+TrainingLoop::TrainingLoop(Training training)
+    : with_(std::move(training)),
+      progress_(with_.engine.progress()),
+      watcher_(with_.run, seconds_of(with_.recipe.run.time_limit), with_.folder != nullptr) {
+  if (with_.folder == nullptr) return;
+  saver_.emplace(*with_.folder, to_toml(with_.recipe.tree));
+  with_.engine.before_update = [this] { saver_->protect(); };
+  if (progress_.save_seconds == 0) progress_.save_seconds = guess_save_seconds(with_.engine);
+}
+
+ExitCode TrainingLoop::run(std::optional<int64_t> stop_at, bool saved) {
+  const RunOptions& run = with_.recipe.run;
+  const CheckpointOptions& keeping = with_.recipe.checkpoint;
+  if (saved) saved_step_ = progress_.step;
+  if (!saved && progress_.step > 0) save();  // The new run must not depend on the old one's folder.
+  Loader loader(with_.data, {run.seed, run.batch, run.micro_batch, with_.engine.share().begin, with_.engine.share().end,
+                             progress_.step, with_.machine.loader_threads, !with_.ranks.device().is_cpu()});
+
+  // However near the deadline is, a try makes one step.
+  std::string reason = agree_to_stop(-INFINITY);
+  Stopwatch watch;
+  double waited = with_.ranks.seconds_waiting();
+  while (progress_.step < run.steps && reason.empty()) {
+    if (stop_at && progress_.step >= *stop_at) return finish("--stop-at");
+    with_.ranks.set_activity(fmt::format("step {}", progress_.step + 1));
+    const Stopwatch loading;
+    const std::vector<MicroBatch> batches = loader.next();
+    const double load_seconds = loading.seconds();
+    const StepResult result = with_.engine.step(batches);
+    const StepTimes times{watch.seconds(), load_seconds, with_.ranks.seconds_waiting() - waited};
+    progress_.validation.clear();
+    with_.reporter.step_done(progress_, result, times);
+    end_if_diverged();
+
+    const int64_t step = progress_.step;
+    const bool best = validation_due(step) && run_validation();
+    watch = {};
+    waited = with_.ranks.seconds_waiting();
+    if (divides(run.check_replicas_every, step)) with_.engine.check_replicas();
+    // While updates are being skipped, new checkpoints would only push out the last good ones.
+    const bool regular = divides(keeping.every, step) && progress_.skips_in_a_row.empty();
+    if (regular || best || divides(keeping.keep_every, step)) save();
+    collect_save(false);
+    reason = agree_to_stop(times.seconds);
+  }
+  return finish(progress_.step < run.steps ? reason : "");
+}
+
+bool TrainingLoop::validation_due(int64_t step) const {
+  const int64_t every = with_.recipe.validation.every;
+  return every > 0 && (step % every == 0 || step == with_.recipe.run.steps);
+}
+
+bool TrainingLoop::run_validation() {
+  const Stopwatch watch;
+  const int64_t step = progress_.step;
+  with_.ranks.set_activity(fmt::format("the validation after step {}", step));
+  progress_.validation = validate(with_.recipe, with_.data, with_.engine.runner(), with_.ranks, step);
+  with_.reporter.validated(step, progress_.validation);
+  if (with_.folder != nullptr) {
+    const auto samples_of = [&](int64_t count) { return fixed_samples(with_.data, count); };
+    for (const auto& [name, bytes] : render_samples(with_.recipe, with_.engine.runner(), step, samples_of)) {
+      const fs::path file = with_.run / "samples" / name;
+      make_folder(file.parent_path());
+      write_file(file, bytes, false);
+    }
+  }
+  progress_.validation_seconds = watch.seconds();
+
+  const auto& wanted = with_.recipe.checkpoint.best;
+  auto& best = progress_.best;
+  if (best && (!wanted || wanted->metric != best->metric || wanted->mode != best->mode)) best.reset();
+  if (!wanted) return false;
+  const auto found = progress_.validation.find(wanted->metric);
+  if (found == progress_.validation.end()) {
+    log::warning("this validation has no {}, so it cannot be the best", wanted->metric);
+    return false;
+  }
+  const double value = found->second;
+  if (!std::isfinite(value) || (best && (wanted->mode == "min" ? value >= best->value : value <= best->value))) return false;
+  best = {wanted->metric, wanted->mode, step, value};
+  return true;
+}
+
+void TrainingLoop::end_if_diverged() {
+  for (const auto& [phase, skips] : progress_.skips_in_a_row) {
+    if (skips < with_.recipe.run.max_skips) continue;
+    collect_save(true);
+    with_.reporter.event(progress_.step, "diverged", {{"phase", phase}});
+    with_.ranks.barrier();
+    throw Error(fmt::format("the run diverged: phase {} skipped {} updates in a row (run.max_skips), up to step {}. {}. "
+                            "To see why: lockstep replay {} --step {}",
+                            phase, skips, progress_.step,
+                            saved_step_ ? fmt::format("The checkpoint of step {} is intact", *saved_step_) : "It has no checkpoint yet",
+                            with_.run.string(), progress_.step),
+                ExitCode::kDiverged);
+  }
+}
+
+std::string TrainingLoop::agree_to_stop(double step_seconds) {
+  if (with_.folder != nullptr) with_.folder->check_held();
+  // Twice a save, since one may still be under way, and twice a step, since steps vary.
+  const double validation = validation_due(progress_.step + 1) ? progress_.validation_seconds : 0;
+  constexpr double kExitSeconds = 0.5;
+  const double reserve = (2 * (progress_.save_seconds + step_seconds)) + (1.2 * validation) + kExitSeconds;
+  for (const std::string& reason : with_.ranks.all_gather(watcher_.reason(reserve))) {
+    if (!reason.empty()) return reason;
+  }
+  return "";
+}
+
+void TrainingLoop::save() {
+  if (std::exchange(saved_step_, progress_.step) == progress_.step || !saver_) return;
+  collect_save(true);
+  const CheckpointOptions& keeping = with_.recipe.checkpoint;
+  saver_->start(with_.engine.state_files(), progress_,
+                {keeping.keep, keeping.keep_every, progress_.best ? std::optional(progress_.best->step) : std::nullopt});
+}
+
+void TrainingLoop::collect_save(bool wait) {
+  const auto saved = saver_ ? saver_->collect(wait) : std::nullopt;
+  if (!saved) return;
+  progress_.save_seconds = saved->write_seconds;
+  log::info("Saved step {} ({} in {})", saved->step, format_bytes(static_cast<double>(saved->bytes)), format_duration(saved->write_seconds));
+  with_.reporter.event(progress_.step, "checkpoint",
+                       {{"of_step", saved->step}, {"bytes", static_cast<int64_t>(saved->bytes)},
+                        {"write_seconds", saved->write_seconds}, {"stall_seconds", saved->stall_seconds}});
+}
+
+ExitCode TrainingLoop::finish(const std::string& reason) {
+  const int64_t step = progress_.step;
+  with_.ranks.set_activity(fmt::format("the save after step {}", step));
+  if (with_.recipe.run.check_replicas_every > 0 && saved_step_ != step) with_.engine.check_replicas();
+  save();
+  collect_save(true);
+  if (reason.empty()) {
+    with_.reporter.event(step, "finish");
+    log::info("Finished at step {}: {}", step, checkpoint_folder(with_.run, step).string());
+  } else {
+    with_.reporter.event(step, "stop", {{"reason", reason}});
+    log::info("Stopped after step {} ({}). Run the command again to go on.", step, reason);
+  }
+  with_.ranks.barrier();  // No rank exits before the checkpoint is durable.
+  return reason.empty() ? ExitCode::kFinished : ExitCode::kContinue;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <string>
+
+#include "comm/communicator.h"
+#include "train/recipe/recipe.h"
+
+namespace lockstep {
+
+/// How one rank computes.
+struct Machine {
+  int64_t threads = 1;
+  int64_t loader_threads = 1;
+  /// What exact mode's bits depend on: the kind of device, the build and the threads.
+  std::string platform;
+};
+
+/// Sets this process's threads, allocator and numerics for the run. Not collective.
+void set_up_process(const RunOptions& run, int64_t threads);
+
+/// Collective. Chooses the device, shares the cores among the ranks that may use the same ones,
+/// and calls `set_up_process`.
+Machine set_up_machine(const RunOptions& run, Communicator& ranks);
+
+/// The most that this process has held, in bytes: of the GPU's memory, or else resident.
+int64_t peak_memory(at::Device device);
+
+}  // namespace lockstep

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "models/architecture.h"
+#include "optim/ema.h"
+
+namespace lockstep {
+
+/// Where a network's first weights come from.
+struct WeightsSpec {
+  bool random = false;
+  fs::path from;  ///< A safetensors file, or a run.
+  std::string network;
+  std::optional<bool> ema;
+  std::string prefix;
+  std::vector<std::string> skip;
+
+  void declare(Options& options);
+  static std::string type_name() { return "path, \"random\" or table"; }
+  void read(Node& node, const Place& place);
+};
+
+struct EmaSpec : EmaOptions {
+  bool enabled = false;
+
+  static std::string type_name() { return "boolean or table"; }
+  void read(Node& node, const Place& place);
+  std::optional<Node> show() const { return Node(enabled); }
+};
+
+/// One [networks.NAME] table.
+struct NetworkSpec {
+  std::string where;  ///< "file:line: dotted.path", to start a message.
+  std::shared_ptr<Architecture> architecture;
+  std::optional<WeightsSpec> weights;
+  std::vector<std::string> freeze;
+  EmaSpec ema;
+
+  void declare(Options& options);
+  static std::string type_name() { return "network"; }
+  void read(Node& node, const Place& place);
+};
+
+/// Gives each network of an untyped recipe whose `weights` name a run the options that it has
+/// there, except for those that the recipe states itself.
+void inherit_network_options(Node& tree);
+
+}  // namespace lockstep

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "optim/optimizer.h"
+#include "optim/schedule.h"
+#include "pipeline/loss.h"
+#include "pipeline/scalar.h"
+
+namespace lockstep {
+
+/// When something runs: at which step, counted from 0, and whether in training.
+struct Moment {
+  int64_t step = 0;
+  bool training = true;
+};
+
+/// The one gate vocabulary of phases, injectors and losses.
+struct Gate {
+  int64_t after = 0;
+  std::optional<int64_t> before;
+  int64_t every = 1;
+  std::optional<bool> train;
+  std::optional<bool> eval;
+
+  void declare(Options& options);
+  void validate() const;
+  bool in_training() const { return train.value_or(!eval.value_or(false)); }
+  bool in_eval() const { return eval.value_or(!train.value_or(false)); }
+  bool open_at(Moment moment) const;
+};
+
+/// What a recipe says of an injector or a loss, beyond its type's own options.
+struct Placed {
+  std::string name;
+  std::string where;  ///< "file:line: dotted.path", to start a message.
+  Gate gate;
+};
+
+struct InjectorSpec : Placed {
+  std::shared_ptr<Injector> injector;
+  bool no_grad = false;
+
+  void declare(Options& options);
+  static std::string type_name() { return "injector"; }
+  void read(Node& node, const Place& place);
+};
+
+struct LossSpec : Placed {
+  std::shared_ptr<Loss> loss;
+  Scalar weight{1};
+
+  /// False for a loss that is only ever logged.
+  bool can_train() const;
+
+  void declare(Options& options);
+  static std::string type_name() { return "loss"; }
+  void read(Node& node, const Place& place);
+};
+
+struct PhaseSpec : Placed {
+  std::vector<std::string> trains;
+  std::shared_ptr<OptimizerType> optimizer;  ///< Null if it trains nothing.
+  std::shared_ptr<Schedule> schedule;        ///< May be null.
+  std::optional<double> clip_norm;
+  std::vector<InjectorSpec> injectors;
+  std::vector<LossSpec> losses;
+
+  /// Its injectors, then its losses, each with its operation.
+  std::vector<std::pair<const Placed*, const Operation*>> operations() const;
+
+  void declare(Options& options);
+  void validate() const;
+  static std::string type_name() { return "table"; }
+  void read(Node& node, const Place& place);
+};
+
+/// Throws unless `name` can stand in a file's name and in a dotted key.
+void check_plain_name(const std::string& name);
+
+}  // namespace lockstep

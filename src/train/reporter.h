@@ -1,0 +1,48 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+
+#include "train/engine/engine.h"
+#include "train/run/clock.h"
+#include "train/run/metrics_file.h"
+
+namespace lockstep {
+
+/// Where one rank's time went in a step.
+struct StepTimes {
+  double seconds = 0;
+  double waiting_for_data = 0;
+  double waiting_for_ranks = 0;
+};
+
+/// Tells the user, and metrics.jsonl, how the run is going.
+class Reporter {
+ public:
+  /// `file` is null on every rank but the one that writes.
+  Reporter(const Recipe& recipe, Communicator& ranks, const MetricsFile* file)
+      : recipe_(recipe), ranks_(ranks), file_(file) {}
+
+  /// Collective. When a line is due, takes its means out of `progress.unlogged`.
+  void step_done(Progress& progress, const StepResult& result, const StepTimes& times);
+  void validated(int64_t step, const std::map<std::string, double>& metrics) const;
+  void event(int64_t step, const std::string& name, MetricFields fields = {}) const;
+
+ private:
+  void report_skip(int64_t step, const Skip& skip) const;
+  MetricFields gather_speed() const;
+  void show_progress(const Progress& progress);
+
+  const Recipe& recipe_;
+  Communicator& ranks_;
+  const MetricsFile* file_;
+  std::map<std::string, double> rates_;
+  StepTimes times_;  // Since the last line.
+  int64_t steps_ = 0;
+  Stopwatch since_start_;
+  int64_t steps_since_start_ = 0;
+  std::optional<Stopwatch> since_shown_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "train/recipe/recipe.h"
+#include "train/run/checkpoints.h"
+
+namespace lockstep {
+
+enum class Continuation : uint8_t {
+  kResume,          ///< Only free options may differ.
+  kAcceptChanges,   ///< All but the refused ones may.
+  kFromAnotherRun,  ///< All may, but the architecture of a network that both have.
+};
+
+/// Compares the recipe and its stores' identities with the checkpoint's. Returns the changes that
+/// are taken and worth recording; those that may not be taken are one `InputError`.
+std::vector<std::string> check_changes(const Checkpoint& checkpoint, const Recipe& recipe,
+                                       const std::map<std::string, std::string>& stores, Continuation how);
+
+}  // namespace lockstep

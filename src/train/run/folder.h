@@ -1,0 +1,49 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "train/run/checkpoints.h"
+#include "train/run/lock.h"
+#include "train/run/metrics_file.h"
+
+namespace lockstep {
+
+struct Retention {
+  int64_t newest = 3;
+  int64_t every = 0;  ///< Steps that this divides are kept for good.
+  std::optional<int64_t> best;
+};
+
+/// Which of a run's checkpoints, given as rising steps, are no longer wanted.
+std::vector<int64_t> steps_to_remove(const std::vector<int64_t>& steps, const Retention& retention);
+
+/// Whether `folder` was made by `lockstep train`.
+bool is_run_folder(const fs::path& folder);
+
+/// A run's folder, held by the one rank that writes it. Making one changes nothing but the lock.
+class RunFolder {
+ public:
+  explicit RunFolder(const fs::path& path);
+
+  const fs::path& path() const { return path_; }
+  const MetricsFile& metrics() const { return metrics_; }
+  void check_held() const { lock_.check_held(); }
+
+  /// Readies the folder for going on after `step`: records the recipe, starts train.log, drops
+  /// later metrics and half-written files, and sets later (damaged) checkpoints aside.
+  void begin(int64_t step, const std::string& recipe) const;
+
+  /// A new empty folder, out of sight of readers, for one checkpoint's files.
+  fs::path stage_checkpoint() const;
+  /// Adds the recipe and the manifest to the staged `checkpoint.folder`, renames it into place
+  /// durably, and only then removes older checkpoints.
+  void publish_checkpoint(Checkpoint checkpoint, const std::string& recipe, const Retention& retention) const;
+
+ private:
+  fs::path path_;
+  RunLock lock_;
+  MetricsFile metrics_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <atomic>
+#include <string>
+#include <thread>
+
+#include "core/files.h"
+
+namespace lockstep {
+
+/// Keeps a second job out of a run folder, since flock is unreliable on cluster file systems.
+///
+/// The file `lock` names the job, host and process, and a thread renews its time every two seconds.
+/// A holder on this host that has died, or an earlier try of the same Slurm job, gives way at once.
+/// One on another host is watched until it shows life or has been silent for `stale_seconds`.
+class RunLock {
+ public:
+  /// Throws an `InputError` that names a live holder.
+  explicit RunLock(const fs::path& run, double stale_seconds = 30);
+  RunLock(const RunLock&) = delete;
+  RunLock& operator=(const RunLock&) = delete;
+  ~RunLock();
+
+  /// Throws if another job took the folder while this one was frozen or cut off.
+  void check_held() const;
+
+ private:
+  bool create() const;
+  void beat(const std::stop_token& stop);
+
+  fs::path file_;
+  std::string text_;
+  std::atomic<bool> lost_ = false;
+  std::jthread heart_;
+};
+
+}  // namespace lockstep
