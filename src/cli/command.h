@@ -24,6 +24,11 @@ struct Argument {
   std::vector<std::string> choices = {};
 };
 
+/// What every command that reads a recipe takes.
+inline Argument set_argument(std::vector<std::string>* overrides) {
+  return {"--set", overrides, "Changes the recipe: dotted.key=value. May be repeated."};
+}
+
 /// A command as plain data, so that only one file pays for compiling the argument parser.
 /// `run` owns what the targets point to, usually through a captured std::shared_ptr.
 struct Command {

@@ -11,7 +11,9 @@
 namespace lockstep {
 namespace {
 
-bool divides(int64_t period, int64_t step) { return period > 0 && step % period == 0; }
+bool divides(int64_t period, int64_t step) {
+  return period > 0 && step % period == 0;
+}
 
 std::optional<double> seconds_of(const std::optional<Duration>& duration) {
   return duration ? std::optional(duration->seconds) : std::nullopt;
@@ -44,8 +46,7 @@ ExitCode TrainingLoop::run(std::optional<int64_t> stop_at, bool saved) {
   const CheckpointOptions& keeping = with_.recipe.checkpoint;
   if (saved) saved_step_ = progress_.step;
   if (!saved && progress_.step > 0) save();  // The new run must not depend on the old one's folder.
-  Loader loader(with_.data, {run.seed, run.batch, run.micro_batch, with_.engine.share().begin, with_.engine.share().end,
-                             progress_.step, with_.machine.loader_threads, !with_.ranks.device().is_cpu()});
+  Loader loader(with_.data, with_.engine.loader_plan(with_.machine.loader_threads));
 
   // However near the deadline is, a try makes one step.
   std::string reason = agree_to_stop(-INFINITY);
@@ -86,11 +87,13 @@ bool TrainingLoop::run_validation() {
   const Stopwatch watch;
   const int64_t step = progress_.step;
   with_.ranks.set_activity(fmt::format("the validation after step {}", step));
-  progress_.validation = validate(with_.recipe, with_.data, with_.engine.runner(), with_.ranks, step);
+  progress_.validation =
+      validate(with_.recipe, with_.data, with_.engine.runner(), with_.ranks, step);
   with_.reporter.validated(step, progress_.validation);
   if (with_.folder != nullptr) {
     const auto samples_of = [&](int64_t count) { return fixed_samples(with_.data, count); };
-    for (const auto& [name, bytes] : render_samples(with_.recipe, with_.engine.runner(), step, samples_of)) {
+    for (const auto& [name, bytes] :
+         render_samples(with_.recipe, with_.engine.runner(), step, samples_of)) {
       const fs::path file = with_.run / "samples" / name;
       make_folder(file.parent_path());
       write_file(file, bytes, false);
@@ -100,7 +103,8 @@ bool TrainingLoop::run_validation() {
 
   const auto& wanted = with_.recipe.checkpoint.best;
   auto& best = progress_.best;
-  if (best && (!wanted || wanted->metric != best->metric || wanted->mode != best->mode)) best.reset();
+  if (best && (!wanted || wanted->metric != best->metric || wanted->mode != best->mode))
+    best.reset();
   if (!wanted) return false;
   const auto found = progress_.validation.find(wanted->metric);
   if (found == progress_.validation.end()) {
@@ -108,7 +112,9 @@ bool TrainingLoop::run_validation() {
     return false;
   }
   const double value = found->second;
-  if (!std::isfinite(value) || (best && (wanted->mode == "min" ? value >= best->value : value <= best->value))) return false;
+  if (!std::isfinite(value) ||
+      (best && (wanted->mode == "min" ? value >= best->value : value <= best->value)))
+    return false;
   best = {wanted->metric, wanted->mode, step, value};
   return true;
 }
@@ -119,12 +125,15 @@ void TrainingLoop::end_if_diverged() {
     collect_save(true);
     with_.reporter.event(progress_.step, "diverged", {{"phase", phase}});
     with_.ranks.barrier();
-    throw Error(fmt::format("the run diverged: phase {} skipped {} updates in a row (run.max_skips), up to step {}. {}. "
-                            "To see why: lockstep replay {} --step {}",
-                            phase, skips, progress_.step,
-                            saved_step_ ? fmt::format("The checkpoint of step {} is intact", *saved_step_) : "It has no checkpoint yet",
-                            with_.run.string(), progress_.step),
-                ExitCode::kDiverged);
+    throw Error(
+        fmt::format("the run diverged: phase {} skipped {} updates in a row (run.max_skips), up to "
+                    "step {}. {}. "
+                    "To see why: lockstep replay {} --step {}",
+                    phase, skips, progress_.step,
+                    saved_step_ ? fmt::format("The checkpoint of step {} is intact", *saved_step_)
+                                : "It has no checkpoint yet",
+                    with_.run.string(), progress_.step),
+        ExitCode::kDiverged);
   }
 }
 
@@ -133,7 +142,8 @@ std::string TrainingLoop::agree_to_stop(double step_seconds) {
   // Twice a save, since one may still be under way, and twice a step, since steps vary.
   const double validation = validation_due(progress_.step + 1) ? progress_.validation_seconds : 0;
   constexpr double kExitSeconds = 0.5;
-  const double reserve = (2 * (progress_.save_seconds + step_seconds)) + (1.2 * validation) + kExitSeconds;
+  const double reserve =
+      (2 * (progress_.save_seconds + step_seconds)) + (1.2 * validation) + kExitSeconds;
   for (const std::string& reason : with_.ranks.all_gather(watcher_.reason(reserve))) {
     if (!reason.empty()) return reason;
   }
@@ -145,23 +155,28 @@ void TrainingLoop::save() {
   collect_save(true);
   const CheckpointOptions& keeping = with_.recipe.checkpoint;
   saver_->start(with_.engine.state_files(), progress_,
-                {keeping.keep, keeping.keep_every, progress_.best ? std::optional(progress_.best->step) : std::nullopt});
+                {keeping.keep, keeping.keep_every,
+                 progress_.best ? std::optional(progress_.best->step) : std::nullopt});
 }
 
 void TrainingLoop::collect_save(bool wait) {
   const auto saved = saver_ ? saver_->collect(wait) : std::nullopt;
   if (!saved) return;
   progress_.save_seconds = saved->write_seconds;
-  log::info("Saved step {} ({} in {})", saved->step, format_bytes(static_cast<double>(saved->bytes)), format_duration(saved->write_seconds));
+  log::info("Saved step {} ({} in {})", saved->step,
+            format_bytes(static_cast<double>(saved->bytes)), format_duration(saved->write_seconds));
   with_.reporter.event(progress_.step, "checkpoint",
-                       {{"of_step", saved->step}, {"bytes", static_cast<int64_t>(saved->bytes)},
-                        {"write_seconds", saved->write_seconds}, {"stall_seconds", saved->stall_seconds}});
+                       {{"of_step", saved->step},
+                        {"bytes", static_cast<int64_t>(saved->bytes)},
+                        {"write_seconds", saved->write_seconds},
+                        {"stall_seconds", saved->stall_seconds}});
 }
 
 ExitCode TrainingLoop::finish(const std::string& reason) {
   const int64_t step = progress_.step;
   with_.ranks.set_activity(fmt::format("the save after step {}", step));
-  if (with_.recipe.run.check_replicas_every > 0 && saved_step_ != step) with_.engine.check_replicas();
+  if (with_.recipe.run.check_replicas_every > 0 && saved_step_ != step)
+    with_.engine.check_replicas();
   save();
   collect_save(true);
   if (reason.empty()) {

@@ -23,7 +23,8 @@ int64_t own_cores(Communicator& ranks) {
   CPU_ZERO(&mask);
   ::sched_getaffinity(0, sizeof mask, &mask);
   const std::string place = ranks.host() + to_hex(checksum(&mask, sizeof mask));
-  return std::max<int64_t>(CPU_COUNT(&mask) / std::ranges::count(ranks.all_gather(place), place), 1);
+  return std::max<int64_t>(CPU_COUNT(&mask) / std::ranges::count(ranks.all_gather(place), place),
+                           1);
 }
 
 std::string processor_name() {
@@ -39,7 +40,8 @@ std::string processor_name() {
 std::string gpu_name(at::Device device) {
   const std::string config = at::detail::getCUDAHooks().showConfig();
   const auto total = at::getDeviceAllocator(device.type())->getMemoryInfo(device.index()).second;
-  return fmt::format("GPU of {} GiB, CUDA build {}", total >> 30U, to_hex(checksum(config.data(), config.size())));
+  return fmt::format("GPU of {} GiB, CUDA build {}", total >> 30U,
+                     to_hex(checksum(config.data(), config.size())));
 }
 
 }  // namespace
@@ -60,33 +62,44 @@ void set_up_process(const RunOptions& run, int64_t threads) {
 
 Machine set_up_machine(const RunOptions& run, Communicator& ranks) {
   // cuBLAS reads this when it starts, and is not deterministic without it.
-  if (run.exact) ::setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 0);  // NOLINT(concurrency-mt-unsafe)
+  if (run.exact)
+    ::setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 0);  // NOLINT(concurrency-mt-unsafe)
   ranks.use_device(run.device);
   const bool on_cpu = ranks.device().is_cpu();
-  if (run.exact && !on_cpu) at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/true);
+  if (run.exact && !on_cpu)
+    at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/true);
 
   const int64_t cores = own_cores(ranks);
   Machine machine;
   machine.threads = run.threads.value_or(run.exact || !on_cpu ? 1 : cores);
-  machine.loader_threads = run.loader_threads.value_or(on_cpu ? 1 : std::clamp<int64_t>(cores - 1, 1, 8));
+  machine.loader_threads =
+      run.loader_threads.value_or(on_cpu ? 1 : std::clamp<int64_t>(cores - 1, 1, 8));
   set_up_process(run, machine.threads);
   if (!on_cpu && cores <= machine.loader_threads) {
-    log::warning("a rank has {} core(s) for itself and {} loader thread(s); ask for more CPUs a task", cores, machine.loader_threads);
+    log::warning(
+        "a rank has {} core(s) for itself and {} loader thread(s); ask for more CPUs a task", cores,
+        machine.loader_threads);
   }
   if (!run.exact) return machine;
 
-  machine.platform = fmt::format("{}; build {} on LibTorch {}; {} thread(s)", on_cpu ? processor_name() : gpu_name(ranks.device()),
-                                 to_hex(checksum_of_file("/proc/self/exe")), TORCH_VERSION, machine.threads);
+  machine.platform =
+      fmt::format("{}; build {} on LibTorch {}; {} thread(s)",
+                  on_cpu ? processor_name() : gpu_name(ranks.device()),
+                  to_hex(checksum_of_file("/proc/self/exe")), TORCH_VERSION, machine.threads);
   const std::vector<std::string> all = ranks.all_gather(machine.platform);
   for (size_t rank = 1; rank < all.size(); ++rank) {
     if (all[rank] == all[0]) continue;
-    fail_input("run.exact needs one kind of device and one build, but rank 0 has \"{}\" and rank {} has \"{}\"", all[0], rank, all[rank]);
+    fail_input(
+        "run.exact needs one kind of device and one build, but rank 0 has \"{}\" and rank {} has "
+        "\"{}\"",
+        all[0], rank, all[rank]);
   }
   return machine;
 }
 
 int64_t peak_memory(at::Device device) {
-  if (!device.is_cpu()) return at::accelerator::getDeviceStats(device.index()).allocated_bytes[0].peak;
+  if (!device.is_cpu())
+    return at::accelerator::getDeviceStats(device.index()).allocated_bytes[0].peak;
   rusage usage{};
   ::getrusage(RUSAGE_SELF, &usage);
   return int64_t{usage.ru_maxrss} * 1024;

@@ -27,16 +27,19 @@ std::string wav_of(const Shown& shown) {
 std::string npy_of(const at::Tensor& tensor) {
   const bool floats = tensor.is_floating_point();
   const at::Tensor host = tensor.to(at::kCPU, floats ? at::kFloat : at::kLong).contiguous();
-  return encode_npy({floats ? ElementType::kFloat32 : ElementType::kInt64, host.sizes().vec(),
+  return encode_npy({floats ? ElementType::kFloat32 : ElementType::kInt64,
+                     host.sizes().vec(),
                      {static_cast<const char*>(host.const_data_ptr()), host.nbytes()}});
 }
 
 }  // namespace
 
-Shown show_key(const Recipe& recipe, const std::string& name, const OutputSpec& spec, const State& state) {
+Shown show_key(const Recipe& recipe, const std::string& name, const OutputSpec& spec,
+               const State& state) {
   const std::string& key = spec.key_or(name);
   const Value& value = state.at(key);
-  at::Tensor tensor = value.is_number() ? at::full({1}, value.number()) : state.tensor(key).detach();
+  at::Tensor tensor =
+      value.is_number() ? at::full({1}, value.number()) : state.tensor(key).detach();
   if (tensor.dim() == 0) tensor = tensor.unsqueeze(0);
   if (!spec.like.empty()) tensor = restore_values(tensor, recipe.data.at(spec.like));
   std::optional<int64_t> rate = spec.sample_rate ? spec.sample_rate : state.sample_rate(key);
@@ -44,18 +47,22 @@ Shown show_key(const Recipe& recipe, const std::string& name, const OutputSpec& 
   return {tensor, rate};
 }
 
-EncodedFile encode_output(const OutputSpec& spec, const Shown& shown, int64_t columns, bool batched) {
+EncodedFile encode_output(const OutputSpec& spec, const Shown& shown, int64_t columns,
+                          bool batched) {
   const at::Tensor& tensor = shown.tensor;
   if (spec.kind == "audio") return {".wav", wav_of(shown)};
-  if (spec.kind == "array") return {".npy", npy_of(batched || tensor.size(0) != 1 ? tensor : tensor[0])};
+  if (spec.kind == "array")
+    return {".npy", npy_of(batched || tensor.size(0) != 1 ? tensor : tensor[0])};
   if (spec.kind == "spectrogram") {
-    return {".png", encode_png(is_waveform(tensor) ? waveform_spectrogram(tensor) : spectrogram_picture(tensor))};
+    return {".png", encode_png(is_waveform(tensor) ? waveform_spectrogram(tensor)
+                                                   : spectrogram_picture(tensor))};
   }
   // [B, H, W] is a batch of grey pictures.
   const at::Tensor pictures = tensor.dim() == 3 ? tensor.unsqueeze(1) : tensor;
   const bool single = pictures.dim() == 4 && pictures.size(0) == 1;
-  return {".png", encode_png(single ? picture_of(pictures[0], spec.range[0], spec.range[1])
-                                    : picture_grid(pictures, spec.range[0], spec.range[1], columns))};
+  return {".png",
+          encode_png(single ? picture_of(pictures[0], spec.range[0], spec.range[1])
+                            : picture_grid(pictures, spec.range[0], spec.range[1], columns))};
 }
 
 }  // namespace lockstep

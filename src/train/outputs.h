@@ -21,10 +21,12 @@ struct Shown {
 };
 
 /// Takes what `spec` names from the state. `name` is its table's.
-Shown show_key(const Recipe& recipe, const std::string& name, const OutputSpec& spec, const State& state);
+Shown show_key(const Recipe& recipe, const std::string& name, const OutputSpec& spec,
+               const State& state);
 
 /// One file of `spec.kind`: a grid or a stack of all the samples, or the one sample as it is.
 /// Audio takes one sample. A shape that does not fit is an `InputError`.
-EncodedFile encode_output(const OutputSpec& spec, const Shown& shown, int64_t columns = 0, bool batched = false);
+EncodedFile encode_output(const OutputSpec& spec, const Shown& shown, int64_t columns = 0,
+                          bool batched = false);
 
 }  // namespace lockstep

@@ -25,7 +25,8 @@ void Reporter::step_done(Progress& progress, const StepResult& result, const Ste
   const bool due = last || progress.step % recipe_.log.every == 0;
   // Often enough to show life in a slow run, and seldom enough not to flood a batch log.
   const double pause = std::clamp(since_start_.seconds() / 20, 1.0, 60.0);
-  if (last || !since_shown_ || since_shown_->seconds() > (due ? pause : std::max(pause, 15.0))) show_progress(progress);
+  if (last || !since_shown_ || since_shown_->seconds() > (due ? pause : std::max(pause, 15.0)))
+    show_progress(progress);
   if (!due) return;
 
   MetricFields fields = {{"loss", progress.unlogged.at("loss").value()}};
@@ -48,7 +49,8 @@ MetricFields Reporter::gather_speed() const {
   };
   const Load mine{times_, peak_memory(ranks_.device())};
   std::vector<Load> all;
-  for (const std::string& bytes : ranks_.all_gather({reinterpret_cast<const char*>(&mine), sizeof mine})) {
+  for (const std::string& bytes :
+       ranks_.all_gather({reinterpret_cast<const char*>(&mine), sizeof mine})) {
     std::memcpy(&all.emplace_back(), bytes.data(), sizeof(Load));
   }
   StepTimes sum;
@@ -58,7 +60,8 @@ MetricFields Reporter::gather_speed() const {
     sum.waiting_for_ranks += load.times.waiting_for_ranks;
   }
   // The slowest rank is the one that the others wait for.
-  const auto slowest = std::ranges::min_element(all, {}, [](const Load& load) { return load.times.waiting_for_ranks; });
+  const auto slowest = std::ranges::min_element(
+      all, {}, [](const Load& load) { return load.times.waiting_for_ranks; });
   return {{"samples_per_second", static_cast<double>(steps_ * recipe_.run.batch) / times_.seconds},
           {"peak_memory", std::ranges::max(all, {}, &Load::memory).memory},
           {"slowest_rank", int64_t{slowest - all.begin()}},
@@ -69,16 +72,20 @@ MetricFields Reporter::gather_speed() const {
 void Reporter::show_progress(const Progress& progress) {
   since_shown_.emplace();
   const double seconds_a_step = since_start_.seconds() / static_cast<double>(steps_since_start_);
-  log::progress(fmt::format("step {}/{}  loss {:.4f}  {:.1f} samples/s  {} left", progress.step, recipe_.run.steps,
-                            progress.unlogged.at("loss").value(), static_cast<double>(steps_ * recipe_.run.batch) / times_.seconds,
-                            format_duration(seconds_a_step * static_cast<double>(recipe_.run.steps - progress.step))));
+  log::progress(fmt::format(
+      "step {}/{}  loss {:.4f}  {:.1f} samples/s  {} left", progress.step, recipe_.run.steps,
+      progress.unlogged.at("loss").value(),
+      static_cast<double>(steps_ * recipe_.run.batch) / times_.seconds,
+      format_duration(seconds_a_step * static_cast<double>(recipe_.run.steps - progress.step))));
 }
 
 void Reporter::report_skip(int64_t step, const Skip& skip) const {
   constexpr size_t kItemsShown = 16;
-  log::warning("step {}: all ranks skipped the update of phase {}: {}. Its items: {}{}", step, skip.phase, skip.cause,
-               fmt::join(std::span(skip.items).first(std::min(skip.items.size(), kItemsShown)), ", "),
-               skip.items.size() > kItemsShown ? ", ... (all are in metrics.jsonl)" : "");
+  log::warning(
+      "step {}: all ranks skipped the update of phase {}: {}. Its items: {}{}", step, skip.phase,
+      skip.cause,
+      fmt::join(std::span(skip.items).first(std::min(skip.items.size(), kItemsShown)), ", "),
+      skip.items.size() > kItemsShown ? ", ... (all are in metrics.jsonl)" : "");
   event(step, "skip", {{"phase", skip.phase}, {"cause", skip.cause}, {"items", skip.items}});
 }
 
@@ -86,7 +93,8 @@ void Reporter::validated(int64_t step, const std::map<std::string, double>& metr
   if (file_ == nullptr || metrics.empty()) return;
   file_->append("validation", step, {metrics.begin(), metrics.end()});
   std::string line = fmt::format("step {} validation:", step);
-  for (const auto& [name, value] : metrics) line += fmt::format("  {} {:.4f}", name.substr(name.find('/') + 1), value);
+  for (const auto& [name, value] : metrics)
+    line += fmt::format("  {} {:.4f}", name.substr(name.find('/') + 1), value);
   log::info("{}", line);
 }
 

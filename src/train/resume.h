@@ -18,6 +18,7 @@ enum class Continuation : uint8_t {
 /// Compares the recipe and its stores' identities with the checkpoint's. Returns the changes that
 /// are taken and worth recording; those that may not be taken are one `InputError`.
 std::vector<std::string> check_changes(const Checkpoint& checkpoint, const Recipe& recipe,
-                                       const std::map<std::string, std::string>& stores, Continuation how);
+                                       const std::map<std::string, std::string>& stores,
+                                       Continuation how);
 
 }  // namespace lockstep

@@ -24,14 +24,17 @@ void run_phases_for(const Recipe& recipe, const Runner& runner, const std::strin
   size_t needed = 0;
   for (const PhaseSpec& phase : recipe.phases) {
     for (size_t i = 0; i < phase.injectors.size(); ++i) {
-      if (!phase.gate.open_at(pass.moment) || !phase.injectors[i].gate.open_at(pass.moment)) continue;
+      if (!phase.gate.open_at(pass.moment) || !phase.injectors[i].gate.open_at(pass.moment))
+        continue;
       open.emplace_back(&phase, i);
       const auto made = phase.injectors[i].injector->outputs();
-      if (std::ranges::any_of(made, [&](const auto& key) { return wanted.contains(key); })) needed = open.size();
+      if (std::ranges::any_of(made, [&](const auto& key) { return wanted.contains(key); }))
+        needed = open.size();
     }
   }
   open.resize(needed);
-  for (const auto& [phase, i] : open) runner.inject(phase->name, phase->injectors, state, pass, i, i + 1);
+  for (const auto& [phase, i] : open)
+    runner.inject(phase->name, phase->injectors, state, pass, i, i + 1);
 }
 
 void encode_sample(const SampleSpec& sample, const Shown& shown, const std::string& stem,
@@ -51,11 +54,13 @@ void encode_sample(const SampleSpec& sample, const Shown& shown, const std::stri
 }  // namespace
 
 MicroBatch fixed_samples(const DataSet& data, int64_t count) {
-  return data.validation_micro_batches(count) > 0 ? data.validation(0, count) : data.training(0, 0, count);
+  return data.validation_micro_batches(count) > 0 ? data.validation(0, count)
+                                                  : data.training(0, 0, count);
 }
 
-std::map<fs::path, std::string> render_samples(const Recipe& recipe, const Runner& runner, int64_t steps_done,
-                                               const std::function<MicroBatch(int64_t)>& samples_of) {
+std::map<fs::path, std::string> render_samples(
+    const Recipe& recipe, const Runner& runner, int64_t steps_done,
+    const std::function<MicroBatch(int64_t)>& samples_of) {
   const c10::NoGradGuard no_grad;
   std::map<fs::path, std::string> files;
   for (const auto& [name, sample] : recipe.samples) {
@@ -66,7 +71,8 @@ std::map<fs::path, std::string> render_samples(const Recipe& recipe, const Runne
     runner.inject("samples", sample.injectors, state, pass);
     if (!state.has(sample.key_or(name))) continue;  // Its maker's gate is shut.
     try {
-      encode_sample(sample, show_key(recipe, name, sample, state), name + '/' + step_name(steps_done), files);
+      encode_sample(sample, show_key(recipe, name, sample, state),
+                    name + '/' + step_name(steps_done), files);
     } catch (const InputError& error) {
       fail_input("{}: {}", sample.where, error.what());
     }

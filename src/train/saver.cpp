@@ -12,14 +12,16 @@ at::Tensor host_copy(const at::Tensor& tensor) {
 
 }  // namespace
 
-void Saver::start(const std::map<std::string, NamedTensors>& files, const Progress& progress, const Retention& retention) {
+void Saver::start(const std::map<std::string, NamedTensors>& files, const Progress& progress,
+                  const Retention& retention) {
   const Stopwatch watch;
   unwritten_.clear();
   for (const auto& [file, tensors] : files) {
     for (const auto& [name, tensor] : tensors) unwritten_[{file, name}] = tensor;
   }
   copied_ = false;
-  writing_ = std::async(std::launch::async, &Saver::write, this, files, Checkpoint{{}, progress, {}}, retention);
+  writing_ = std::async(std::launch::async, &Saver::write, this, files,
+                        Checkpoint{{}, progress, {}}, retention);
   stall_seconds_ = watch.seconds();
 }
 
@@ -39,15 +41,17 @@ at::Tensor Saver::take(const std::string& file, const std::string& name) {
   return copied_ ? tensor : host_copy(tensor);
 }
 
-Saver::Saved Saver::write(const std::map<std::string, NamedTensors>& files, Checkpoint checkpoint, const Retention& retention) {
+Saver::Saved Saver::write(const std::map<std::string, NamedTensors>& files, Checkpoint checkpoint,
+                          const Retention& retention) {
   const Stopwatch watch;
   Saved saved{checkpoint.progress.step};
   try {
     checkpoint.folder = folder_.stage_checkpoint();
     for (const auto& entry : files) {
       const std::string& file = entry.first;
-      const WrittenFile written = write_safetensors(checkpoint.folder / file, entry.second, {{"format", "pt"}},
-                                                    [&](const std::string& name) { return take(file, name); });
+      const WrittenFile written =
+          write_safetensors(checkpoint.folder / file, entry.second, {{"format", "pt"}},
+                            [&](const std::string& name) { return take(file, name); });
       checkpoint.files[file] = {written.bytes, written.checksum};
       saved.bytes += written.bytes;
     }
@@ -57,7 +61,8 @@ Saver::Saved Saver::write(const std::map<std::string, NamedTensors>& files, Chec
     folder_.check_held();  // Otherwise the staging folder is another job's now.
     std::error_code ignored;
     if (!checkpoint.folder.empty()) fs::remove_all(checkpoint.folder, ignored);
-    fail("the checkpoint of step {} was not saved, and earlier ones are intact: {}", saved.step, message_of(error));
+    fail("the checkpoint of step {} was not saved, and earlier ones are intact: {}", saved.step,
+         message_of(error));
   }
   saved.write_seconds = watch.seconds();
   return saved;
@@ -65,7 +70,8 @@ Saver::Saved Saver::write(const std::map<std::string, NamedTensors>& files, Chec
 
 std::optional<Saver::Saved> Saver::collect(bool wait) {
   if (!writing_.valid()) return std::nullopt;
-  if (!wait && writing_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return std::nullopt;
+  if (!wait && writing_.wait_for(std::chrono::seconds(0)) != std::future_status::ready)
+    return std::nullopt;
   Saved saved = writing_.get();
   saved.stall_seconds = stall_seconds_;
   return saved;

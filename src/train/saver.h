@@ -25,17 +25,20 @@ class Saver {
     double stall_seconds = 0;  ///< Spent by the training thread in `start` and `protect`.
   };
 
-  Saver(const RunFolder& folder, std::string recipe) : folder_(folder), recipe_(std::move(recipe)) {}
+  Saver(const RunFolder& folder, std::string recipe)
+      : folder_(folder), recipe_(std::move(recipe)) {}
 
   /// The last save must have been collected. `files` must not change until `protect` has returned.
-  void start(const std::map<std::string, NamedTensors>& files, const Progress& progress, const Retention& retention);
+  void start(const std::map<std::string, NamedTensors>& files, const Progress& progress,
+             const Retention& retention);
   /// Call before changing any tensor that `start` was given.
   void protect();
   /// The save that has become durable since the last call, if any; rethrows its failure.
   std::optional<Saved> collect(bool wait);
 
  private:
-  Saved write(const std::map<std::string, NamedTensors>& files, Checkpoint checkpoint, const Retention& retention);
+  Saved write(const std::map<std::string, NamedTensors>& files, Checkpoint checkpoint,
+              const Retention& retention);
   at::Tensor take(const std::string& file, const std::string& name);
 
   const RunFolder& folder_;

@@ -25,7 +25,8 @@ Recipe recipe_of(const TrainRequest& request) {
     fail_input("{} is no run to resume; to start one, name its recipe", request.run.string());
   }
   Recipe recipe = load_recipe(file, request.overrides);
-  if (recipe.phases.empty()) fail_input("{} has no [[phases]], so there is nothing to train", file.string());
+  if (recipe.phases.empty())
+    fail_input("{} has no [[phases]], so there is nothing to train", file.string());
   return recipe;
 }
 
@@ -36,7 +37,8 @@ struct Start {
 };
 
 // Collective. Rank 0 takes the folder and verifies the checkpoint for all.
-void find_start(const TrainRequest& request, const RunOptions& run, Communicator& ranks, Start& start) {
+void find_start(const TrainRequest& request, const RunOptions& run, Communicator& ranks,
+                Start& start) {
   std::string own;
   std::string other;
   if (ranks.rank() == 0) {
@@ -55,24 +57,32 @@ void find_start(const TrainRequest& request, const RunOptions& run, Communicator
   if (!(own + other).empty()) start.checkpoint = open_checkpoint(own + other, Verify::kManifest);
 }
 
-void describe_run(const Recipe& recipe, const DataSet& data, const Engine& engine, const Machine& machine, const Communicator& ranks) {
-  log::info("{} rank(s) on {} with {} thread(s) each; a step is {} micro-batch(es) of {}{}", ranks.size(),
-            ranks.device().is_cpu() ? "the CPU" : "GPUs", machine.threads, recipe.run.micro_batches(),
-            recipe.run.micro_batch, recipe.run.exact ? "; exact mode" : "");
+void describe_run(const Recipe& recipe, const DataSet& data, const Engine& engine,
+                  const Machine& machine, const Communicator& ranks) {
+  log::info("{} rank(s) on {} with {} thread(s) each; a step is {} micro-batch(es) of {}{}",
+            ranks.size(), ranks.device().is_cpu() ? "the CPU" : "GPUs", machine.threads,
+            recipe.run.micro_batches(), recipe.run.micro_batch,
+            recipe.run.exact ? "; exact mode" : "");
   if (!recipe.data.empty()) log::info("{}", data.describe());
   for (const auto& [name, network] : engine.networks()) {
     int64_t count = 0;
     for (const auto& [key, tensor] : network.network().parameters()) count += tensor.numel();
-    log::info("{}: {} parameters{}", name, format_count(count), recipe.trains(name) ? "" : ", frozen");
+    log::info("{}: {} parameters{}", name, format_count(count),
+              recipe.trains(name) ? "" : ", frozen");
   }
 }
 
 // Records whether the run is still one that exact mode vouches for.
-void note_exactness(const Recipe& recipe, const Machine& machine, Progress& progress, const Reporter& reporter) {
-  const bool exact = recipe.run.exact && (progress.step == 0 || (progress.exact && progress.platform == machine.platform));
+void note_exactness(const Recipe& recipe, const Machine& machine, Progress& progress,
+                    const Reporter& reporter) {
+  const bool exact =
+      recipe.run.exact &&
+      (progress.step == 0 || (progress.exact && progress.platform == machine.platform));
   if (progress.exact && !exact) {
-    const std::string cause = recipe.run.exact ? fmt::format("it ran on \"{}\" and goes on on \"{}\"", progress.platform, machine.platform)
-                                               : "run.exact is now off";
+    const std::string cause = recipe.run.exact
+                                  ? fmt::format("it ran on \"{}\" and goes on on \"{}\"",
+                                                progress.platform, machine.platform)
+                                  : "run.exact is now off";
     log::warning("exactness ended at step {}: {}", progress.step, cause);
     reporter.event(progress.step, "exactness_ended", {{"cause", cause}});
   }
@@ -84,7 +94,8 @@ void note_exactness(const Recipe& recipe, const Machine& machine, Progress& prog
 
 ExitCode train(const TrainRequest& request, Communicator& ranks) {
   ranks.set_activity("start-up");
-  if (request.stop_at && *request.stop_at < 0) fail_input("--stop-at must not be negative, but is {}", *request.stop_at);
+  if (request.stop_at && *request.stop_at < 0)
+    fail_input("--stop-at must not be negative, but is {}", *request.stop_at);
   const Recipe recipe = recipe_of(request);
   recipe.run.check_ranks(ranks.size());
   ranks.set_timeout(recipe.run.timeout.seconds);
@@ -96,10 +107,14 @@ ExitCode train(const TrainRequest& request, Communicator& ranks) {
   find_start(request, recipe.run, ranks, start);
   std::vector<std::string> changes;
   if (start.checkpoint) {
-    const Continuation own = request.accept_changes ? Continuation::kAcceptChanges : Continuation::kResume;
-    changes = check_changes(*start.checkpoint, recipe, data.identities(), start.from_another_run ? Continuation::kFromAnotherRun : own);
-    if (const int64_t step = start.checkpoint->progress.step; !start.from_another_run && step >= recipe.run.steps) {
-      log::info("{} is finished, at step {}. To train on, raise run.steps.", request.run.string(), step);
+    const Continuation own =
+        request.accept_changes ? Continuation::kAcceptChanges : Continuation::kResume;
+    changes = check_changes(*start.checkpoint, recipe, data.identities(),
+                            start.from_another_run ? Continuation::kFromAnotherRun : own);
+    if (const int64_t step = start.checkpoint->progress.step;
+        !start.from_another_run && step >= recipe.run.steps) {
+      log::info("{} is finished, at step {}. To train on, raise run.steps.", request.run.string(),
+                step);
       return ExitCode::kFinished;
     }
   }
@@ -108,7 +123,8 @@ ExitCode train(const TrainRequest& request, Communicator& ranks) {
   Progress& progress = engine.progress();
   if (start.from_another_run) progress.best.reset();
   ranks.barrier();  // Every rank has read the checkpoint, and has no objection.
-  if (start.folder) start.folder->begin(start.from_another_run ? -1 : progress.step, to_toml(recipe.tree));
+  if (start.folder)
+    start.folder->begin(start.from_another_run ? -1 : progress.step, to_toml(recipe.tree));
 
   Reporter reporter(recipe, ranks, start.folder ? &start.folder->metrics() : nullptr);
   describe_run(recipe, data, engine, machine, ranks);
@@ -124,7 +140,8 @@ ExitCode train(const TrainRequest& request, Communicator& ranks) {
   }
   note_exactness(recipe, machine, progress, reporter);
 
-  TrainingLoop loop({recipe, data, ranks, machine, engine, reporter, start.folder ? &*start.folder : nullptr, request.run});
+  TrainingLoop loop({recipe, data, ranks, machine, engine, reporter,
+                     start.folder ? &*start.folder : nullptr, request.run});
   return loop.run(request.stop_at, start.checkpoint && !start.from_another_run);
 }
 

@@ -10,12 +10,16 @@ Command train_command() {
   auto request = std::make_shared<TrainRequest>();
   return {"train",
           "Trains a recipe. The same command again resumes the run.",
-          {{"recipe", &request->recipe, "A TOML file or a shipped recipe's name. By default the run's own."},
+          {{"recipe", &request->recipe,
+            "A TOML file or a shipped recipe's name. By default the run's own."},
            {"--run", &request->run, "The run's folder.", true},
-           {"--set", &request->overrides, "Changes the recipe: dotted.key=value. May be repeated."},
-           {"--stop-at", &request->stop_at, "Saves and exits with code 75 once this many steps are done."},
-           {"--from", &request->from, "Starts a new run from the whole state of this run or checkpoint."},
-           {"--accept-changes", &request->accept_changes, "Resumes with changed rates, weights and the like."}},
+           set_argument(&request->overrides),
+           {"--stop-at", &request->stop_at,
+            "Saves and exits with code 75 once this many steps are done."},
+           {"--from", &request->from,
+            "Starts a new run from the whole state of this run or checkpoint."},
+           {"--accept-changes", &request->accept_changes,
+            "Resumes with changed rates, weights and the like."}},
           [request] {
             catch_stop_signals();
             return run_on_ranks([&](Communicator& ranks) { return train(*request, ranks); });

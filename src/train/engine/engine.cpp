@@ -13,11 +13,15 @@ namespace {
 // Enough for a mean and a deviation to about a per cent, and quick on a store of any size.
 constexpr int64_t kStatisticsSamples = 2048;
 
-std::string ema_counter_name(const std::string& network) { return "ema_updates." + network; }
+std::string ema_counter_name(const std::string& network) {
+  return "ema_updates." + network;
+}
 
-StatisticsSample statistics_sample(const RunOptions& run, const DataSet& data, Communicator& ranks) {
+StatisticsSample statistics_sample(const RunOptions& run, const DataSet& data,
+                                   Communicator& ranks) {
   const int64_t samples = std::clamp<int64_t>(data.training_items(), 1, kStatisticsSamples);
-  const Range mine = deal((samples + run.micro_batch - 1) / run.micro_batch, ranks.rank(), ranks.size());
+  const Range mine =
+      deal((samples + run.micro_batch - 1) / run.micro_batch, ranks.rank(), ranks.size());
   StatisticsSample sample;
   for (int64_t i = mine.begin; i < mine.end; ++i) sample.indices.push_back(i);
   sample.micro_batch = [&data, samples, size = run.micro_batch](int64_t i) {
@@ -29,14 +33,16 @@ StatisticsSample statistics_sample(const RunOptions& run, const DataSet& data, C
 
 }  // namespace
 
-Engine::Engine(const Recipe& recipe, const DataSet& data, Communicator& ranks, const std::vector<Moment>& moments,
-               const std::optional<Checkpoint>& checkpoint)
+Engine::Engine(const Recipe& recipe, const DataSet& data, Communicator& ranks,
+               const std::vector<Moment>& moments, const std::optional<Checkpoint>& checkpoint)
     : recipe_(recipe),
       ranks_(ranks),
       share_(deal(recipe.run.micro_batches(), ranks.rank(), ranks.size())),
       networks_(build_networks(recipe, ranks.device(), true)),
       runner_(networks_, ranks.device(), recipe.run.scalar_type()) {
-  const ReducerOptions options{recipe.run.micro_batches(), static_cast<int64_t>(std::ceil(recipe.run.bucket_mb * 0x1p20)), recipe.run.exact};
+  const ReducerOptions options{recipe.run.micro_batches(),
+                               static_cast<int64_t>(std::ceil(recipe.run.bucket_mb * 0x1p20)),
+                               recipe.run.exact};
   for (const PhaseSpec& phase : recipe.phases) {
     if (phase.trains.empty()) continue;
     learn_only(networks_, phase.trains);
@@ -46,7 +52,8 @@ Engine::Engine(const Recipe& recipe, const DataSet& data, Communicator& ranks, c
   }
   load_state(checkpoint);
   progress_.stores = data.identities();
-  complete_statistics(recipe, runner_, moments, statistics_sample(recipe.run, data, ranks), statistics_);
+  complete_statistics(recipe, runner_, moments, statistics_sample(recipe.run, data, ranks),
+                      statistics_);
 }
 
 void Engine::load_state(const std::optional<Checkpoint>& checkpoint) {
@@ -58,7 +65,8 @@ void Engine::load_state(const std::optional<Checkpoint>& checkpoint) {
   for (auto& [name, network] : networks_) {
     if (!saved(network_file_name(name))) {
       std::vector<std::string> loaded = network.load_first_weights();
-      if (network.network().initializes_from_data() && loaded.size() < state_of(network.network()).size()) {
+      if (network.network().initializes_from_data() &&
+          loaded.size() < state_of(network.network()).size()) {
         progress_.uninitialized[name] = std::move(loaded);
       }
       continue;
@@ -68,7 +76,8 @@ void Engine::load_state(const std::optional<Checkpoint>& checkpoint) {
     network.adopt_weights();
     if (!saved(ema_file_name(name))) continue;
     load_weights(*network.averaged(), checkpoint->weights_file(name, true));
-    SafetensorsFile(checkpoint->folder / kEngineFileName).read_into(ema_counter_name(name), network.ema()->updates());
+    SafetensorsFile(checkpoint->folder / kEngineFileName)
+        .read_into(ema_counter_name(name), network.ema()->updates());
   }
   for (const auto& [phase, learner] : learners_) {
     if (!saved(optimizer_file_name(phase))) continue;
@@ -80,18 +89,26 @@ void Engine::load_state(const std::optional<Checkpoint>& checkpoint) {
   }
 }
 
+LoaderPlan Engine::loader_plan(int64_t threads) const {
+  const RunOptions& run = recipe_.run;
+  return {run.seed,   run.batch,      run.micro_batch, share_.begin,
+          share_.end, progress_.step, threads,         !ranks_.device().is_cpu()};
+}
+
 Engine::StateFiles Engine::state_files() const {
   StateFiles files;
   NamedTensors own = named_statistics(statistics_);
   for (const auto& [name, network] : networks_) {
     NamedTensors& tensors = files[network_file_name(name)] = network.network().parameters();
     // These change in the forward pass, before `before_update` is called.
-    for (const auto& [key, buffer] : network.network().buffers()) tensors.push_back({key, buffer.clone()});
+    for (const auto& [key, buffer] : network.network().buffers())
+      tensors.push_back({key, buffer.clone()});
     if (network.ema() == nullptr) continue;
     files[ema_file_name(name)] = state_of(*network.averaged());
     own.push_back({ema_counter_name(name), network.ema()->updates()});
   }
-  for (const auto& [phase, learner] : learners_) files[optimizer_file_name(phase)] = learner.optimizer->state();
+  for (const auto& [phase, learner] : learners_)
+    files[optimizer_file_name(phase)] = learner.optimizer->state();
   if (!own.empty()) files[kEngineFileName] = std::move(own);
   return files;
 }
@@ -112,8 +129,11 @@ void Engine::check_replicas() const {
       differing.push_back(fmt::format("{} on {}", rank, all[rank].substr(mine.size())));
     }
     if (differing.empty()) continue;
-    fail("after step {}, the weights of '{}' differ between rank 0 and rank {}; suspect faulty memory, "
-         "or hosts with different processors or builds", progress_.step, name, fmt::join(differing, ", "));
+    fail(
+        "after step {}, the weights of '{}' differ between rank 0 and rank {}; suspect faulty "
+        "memory, "
+        "or hosts with different processors or builds",
+        progress_.step, name, fmt::join(differing, ", "));
   }
 }
 

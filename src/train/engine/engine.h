@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "comm/deal.h"
+#include "store/loader/loader.h"
 #include "train/engine/gradients.h"
 #include "train/engine/runner.h"
 #include "train/engine/statistics.h"
@@ -29,14 +30,18 @@ struct StepResult {
   std::vector<Skip> skips;
 };
 
-/// Lets `replay` look into a step. `index` numbers a micro-batch among this rank's.
+/// Lets `replay` look into a step.
 class StepObserver {
  public:
   virtual ~StepObserver() = default;
-  virtual void after_injector(size_t index, const InjectorSpec& spec, const State& state) = 0;
-  virtual void after_metric(size_t index, const std::string& name, const at::Tensor& value, const State& state) = 0;
+  /// `index` numbers the micro-batch among this rank's. The other calls are about it.
+  virtual void start_micro_batch(size_t index, const PhaseSpec& phase, const State& state) = 0;
+  virtual void after_injector(const InjectorSpec& spec, const State& state) = 0;
+  virtual void after_metric(const std::string& name, const at::Tensor& value,
+                            const State& state) = 0;
   /// Must leave the graph intact.
-  virtual void before_backward(size_t index, const at::Tensor& total, const NamedTensors& leaves, const State& state) = 0;
+  virtual void before_backward(const at::Tensor& total, const NamedTensors& leaves,
+                               const State& state) = 0;
 };
 
 /// A run's whole state, and the step that advances it. It touches no run folder. Every rank holds
@@ -47,8 +52,8 @@ class Engine {
 
   /// Collective. Starts from `checkpoint`, or else at step 0. A network that the checkpoint lacks
   /// starts from its `weights`. `moments` come from `check_data_flow`.
-  Engine(const Recipe& recipe, const DataSet& data, Communicator& ranks, const std::vector<Moment>& moments,
-         const std::optional<Checkpoint>& checkpoint);
+  Engine(const Recipe& recipe, const DataSet& data, Communicator& ranks,
+         const std::vector<Moment>& moments, const std::optional<Checkpoint>& checkpoint);
 
   /// Collective. Runs the next step on this rank's micro-batches, and adds its metrics to
   /// `progress().unlogged`.
@@ -67,6 +72,8 @@ class Engine {
   const Networks& networks() const { return networks_; }
   /// This rank's micro-batches of every step.
   Range share() const { return share_; }
+  /// For a loader that feeds `step` from here on.
+  LoaderPlan loader_plan(int64_t threads) const;
 
  private:
   struct Learner {
@@ -81,7 +88,7 @@ class Engine {
     StepObserver* observer;
     Meter meter;
     std::vector<at::Tensor> totals;  // One a micro-batch, over all phases so far.
-    NamedTensors losses;             // Of this phase, with the micro-batch of each in `loss_owners`.
+    NamedTensors losses;  // Of this phase, with the micro-batch of each in `loss_owners`.
     std::vector<size_t> loss_owners;
     StepResult result;
   };
@@ -92,7 +99,8 @@ class Engine {
   void run_phase(size_t number, Work& work);
   at::Tensor run_micro_batch(const PhaseSpec& phase, size_t index, Work& work) const;
   UpdateGate update(const PhaseSpec& phase, Learner& learner, Work& work);
-  Skip explain_skip(const PhaseSpec& phase, const Learner& learner, const std::vector<at::Tensor>& gradients, const Work& work) const;
+  Skip explain_skip(const PhaseSpec& phase, const Learner& learner,
+                    const std::vector<at::Tensor>& gradients, const Work& work) const;
 
   const Recipe& recipe_;
   Communicator& ranks_;

@@ -8,8 +8,8 @@
 
 namespace lockstep {
 
-PhaseGradients::PhaseGradients(const PhaseSpec& phase, const Networks& networks, Communicator& ranks,
-                               const ReducerOptions& options)
+PhaseGradients::PhaseGradients(const PhaseSpec& phase, const Networks& networks,
+                               Communicator& ranks, const ReducerOptions& options)
     : leaves_(collect(phase, networks)), reducer_(ranks, leaves_, options) {}
 
 NamedTensors PhaseGradients::collect(const PhaseSpec& phase, const Networks& networks) {
@@ -18,7 +18,8 @@ NamedTensors PhaseGradients::collect(const PhaseSpec& phase, const Networks& net
     const ManagedNetwork& network = networks.at(name);
     std::map<const c10::TensorImpl*, DerivedWeight*> derived_from;
     for (DerivedWeight* weight : network.network().derived_weights()) {
-      for (const at::Tensor& source : weight->sources) derived_from[source.unsafeGetTensorImpl()] = weight;
+      for (const at::Tensor& source : weight->sources)
+        derived_from[source.unsafeGetTensorImpl()] = weight;
     }
     // In the order of the parameters, which is the reducer's first guess at the order of use.
     std::set<const DerivedWeight*> listed;
@@ -26,13 +27,15 @@ NamedTensors PhaseGradients::collect(const PhaseSpec& phase, const Networks& net
       parameters_.push_back({name + '.' + key, tensor});
       DerivedWeight* weight = derived_from[tensor.unsafeGetTensorImpl()];
       if (weight != nullptr && !listed.insert(weight).second) continue;
-      leaves.push_back(weight != nullptr ? NamedTensor{name + '.' + weight->name, weight->value} : parameters_.back());
+      leaves.push_back(weight != nullptr ? NamedTensor{name + '.' + weight->name, weight->value}
+                                         : parameters_.back());
       derived_.push_back(weight);
     }
   }
   if (parameters_.empty()) fail_input("{}: every parameter that it trains is frozen", phase.where);
   std::ranges::sort(parameters_, {}, &NamedTensor::name);
-  for (size_t i = 0; i < parameters_.size(); ++i) positions_[parameters_[i].tensor.unsafeGetTensorImpl()] = i;
+  for (size_t i = 0; i < parameters_.size(); ++i)
+    positions_[parameters_[i].tensor.unsafeGetTensorImpl()] = i;
   return leaves;
 }
 
@@ -44,7 +47,8 @@ std::vector<at::Tensor> PhaseGradients::finish() {
     if (!reduced[leaf].defined()) continue;
     DerivedWeight* weight = derived_[leaf];
     const auto sources = weight != nullptr ? weight->sources : std::vector{leaves_[leaf].tensor};
-    const auto values = weight != nullptr ? weight->backward(reduced[leaf]) : std::vector{reduced[leaf]};
+    const auto values =
+        weight != nullptr ? weight->backward(reduced[leaf]) : std::vector{reduced[leaf]};
     for (size_t i = 0; i < sources.size(); ++i) {
       const auto position = positions_.find(sources[i].unsafeGetTensorImpl());
       if (position != positions_.end()) gradients[position->second] = values[i];
@@ -57,7 +61,8 @@ std::vector<std::string> summarize_names(const std::vector<std::string>& names) 
   std::map<std::vector<std::string>, std::vector<std::string>> by_form;
   for (const std::string& name : names) {
     std::vector<std::string> parts;
-    for (const auto part : std::views::split(name, '.')) parts.emplace_back(part.begin(), part.end());
+    for (const auto part : std::views::split(name, '.'))
+      parts.emplace_back(part.begin(), part.end());
     std::vector<std::string> form = parts;
     for (std::string& part : form) {
       if (part.find_first_not_of("0123456789") == std::string::npos) part.clear();
@@ -68,7 +73,8 @@ std::vector<std::string> summarize_names(const std::vector<std::string>& names) 
     }
   }
   std::vector<std::string> patterns;
-  for (const auto& [form, pattern] : by_form) patterns.push_back(fmt::format("{}", fmt::join(pattern, ".")));
+  for (const auto& [form, pattern] : by_form)
+    patterns.push_back(fmt::format("{}", fmt::join(pattern, ".")));
   return patterns;
 }
 

@@ -14,9 +14,11 @@ void copy_tensors(const NamedTensors& to, const NamedTensors& from) {
 
 }  // namespace
 
-ManagedNetwork::ManagedNetwork(const Recipe& recipe, const std::string& name, at::Device device, bool with_ema)
+ManagedNetwork::ManagedNetwork(const Recipe& recipe, const std::string& name, at::Device device,
+                               bool with_ema)
     : name_(name), spec_(&recipe.networks.at(name)), trained_(recipe.trains(name)) {
-  const Init init{Key(recipe.run.seed).fold("network").fold(name), at::device(device).dtype(recipe.run.scalar_type())};
+  const Init init{Key(recipe.run.seed).fold("network").fold(name),
+                  at::device(device).dtype(recipe.run.scalar_type())};
   try {
     network_ = spec_->architecture->build(init);
   } catch (const InputError& error) {
@@ -24,7 +26,9 @@ ManagedNetwork::ManagedNetwork(const Recipe& recipe, const std::string& name, at
   }
   const NamedTensors parameters = network_->parameters();
   for (const std::string& pattern : spec_->freeze) {
-    if (std::ranges::any_of(parameters, [&](const auto& p) { return matches_pattern(pattern, p.name); })) continue;
+    if (std::ranges::any_of(parameters,
+                            [&](const auto& p) { return matches_pattern(pattern, p.name); }))
+      continue;
     fail_input("{}.freeze: '{}' matches no parameter; a pattern covers a whole name, such as '{}'",
                spec_->where, pattern, parameters.empty() ? "*" : parameters[0].name);
   }
@@ -70,7 +74,8 @@ void ManagedNetwork::set_learning(bool learning) {
   if (std::exchange(learning_, learning) == learning) return;
   for (const auto& [key, tensor] : trainable_) tensor.requires_grad_(learning);
   for (const DerivedWeight* weight : network_->derived_weights()) {
-    weight->value.requires_grad_(std::ranges::any_of(weight->sources, [](const at::Tensor& t) { return t.requires_grad(); }));
+    weight->value.requires_grad_(std::ranges::any_of(
+        weight->sources, [](const at::Tensor& t) { return t.requires_grad(); }));
   }
 }
 
@@ -105,7 +110,8 @@ Values ManagedNetwork::arrange(const std::string& method, Values arguments,
 
 Networks build_networks(const Recipe& recipe, at::Device device, bool with_ema) {
   Networks networks;
-  for (const auto& [name, spec] : recipe.networks) networks.try_emplace(name, recipe, name, device, with_ema);
+  for (const auto& [name, spec] : recipe.networks)
+    networks.try_emplace(name, recipe, name, device, with_ema);
   return networks;
 }
 

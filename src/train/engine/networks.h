@@ -37,7 +37,8 @@ class ManagedNetwork {
   /// It is in training mode only if `training`, and some phase trains it.
   Values call(const NetworkCall& call, const Values& arguments, bool training);
   /// Puts the arguments given by name into their positions.
-  Values arrange(const std::string& method, Values arguments, const std::map<std::string, Value>& named) const;
+  Values arrange(const std::string& method, Values arguments,
+                 const std::map<std::string, Value>& named) const;
 
  private:
   std::string name_;

@@ -13,8 +13,9 @@ namespace {
 
 // LibTorch reports a wrong shape and a failing device with one type of exception.
 bool blames_the_machine(const std::string& message) {
-  return std::ranges::any_of(std::array{"CUDA", "cuDNN", "CUBLAS", "cuFFT", "NCCL", "allocate", "out of memory"},
-                             [&](const char* word) { return message.find(word) != std::string::npos; });
+  return std::ranges::any_of(
+      std::array{"CUDA", "cuDNN", "CUBLAS", "cuFFT", "NCCL", "allocate", "out of memory"},
+      [&](const char* word) { return message.find(word) != std::string::npos; });
 }
 
 template <class Action>
@@ -37,14 +38,16 @@ void run_placed(const Placed& placed, const Operation& operation, const State& s
 }  // namespace
 
 at::Tensor Runner::to_device(const at::Tensor& tensor) const {
-  return tensor.to(device_, tensor.is_floating_point() ? type_ : tensor.scalar_type(), /*non_blocking=*/true);
+  return tensor.to(device_, tensor.is_floating_point() ? type_ : tensor.scalar_type(),
+                   /*non_blocking=*/true);
 }
 
 State Runner::state_of(const MicroBatch& batch) const {
   State state;
   for (const auto& [key, tensor] : batch.tensors) {
     const auto rate = batch.sample_rates.find(key);
-    state.set(key, to_device(tensor), rate == batch.sample_rates.end() ? std::nullopt : std::optional(rate->second));
+    state.set(key, to_device(tensor),
+              rate == batch.sample_rates.end() ? std::nullopt : std::optional(rate->second));
   }
   return state;
 }
@@ -61,7 +64,8 @@ Context Runner::context_for(const std::string& scope, Key key, const Pass& pass)
   };
   // Shared, since an injector may copy its context for its children.
   context.call = [this, &pass, key, calls = std::make_shared<int64_t>(0)](
-                     const NetworkCall& call, Values arguments, const std::map<std::string, Value>& named) {
+                     const NetworkCall& call, Values arguments,
+                     const std::map<std::string, Value>& named) {
     ManagedNetwork& network = networks_.at(call.network);
     arguments = network.arrange(call.method, std::move(arguments), named);
     if (pass.before_call) pass.before_call(call, arguments);
@@ -101,7 +105,8 @@ at::Tensor Runner::run_phase(const PhaseSpec& phase, State& state, const Pass& p
     const double weight = spec.weight.at(pass.moment.step);
     const c10::AutoGradMode grad(c10::GradMode::is_enabled() && weight != 0);
     run_placed(spec, *spec.loss, state, pass.moment, [&] {
-      const at::Tensor value = spec.loss->compute(state, context_for(phase.name, key.fold(spec.name), pass));
+      const at::Tensor value =
+          spec.loss->compute(state, context_for(phase.name, key.fold(spec.name), pass));
       if (pass.on_metric) pass.on_metric(phase.name + "/loss/" + spec.name, value.detach());
       if (weight != 0) total = total.defined() ? total.add(value, weight) : value.mul(weight);
     });

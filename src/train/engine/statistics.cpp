@@ -23,7 +23,8 @@ at::Tensor measure_injector(const Recipe& recipe, const Runner& runner, const Ph
     const Pass pass{moment, Key(0).fold("statistics").fold(index), batch.samples, true};
     State state = runner.state_of(batch);
     for (const PhaseSpec* earlier = recipe.phases.data(); earlier != &phase; ++earlier) {
-      if (earlier->gate.open_at(moment)) runner.inject(earlier->name, earlier->injectors, state, pass);
+      if (earlier->gate.open_at(moment))
+        runner.inject(earlier->name, earlier->injectors, state, pass);
     }
     runner.inject(phase.name, phase.injectors, state, pass, 0, injector);
     try {
@@ -37,8 +38,9 @@ at::Tensor measure_injector(const Recipe& recipe, const Runner& runner, const Ph
 
 }  // namespace
 
-void complete_statistics(const Recipe& recipe, const Runner& runner, const std::vector<Moment>& moments,
-                         const StatisticsSample& sample, Statistics& statistics) {
+void complete_statistics(const Recipe& recipe, const Runner& runner,
+                         const std::vector<Moment>& moments, const StatisticsSample& sample,
+                         Statistics& statistics) {
   for (const PhaseSpec& phase : recipe.phases) {
     for (size_t i = 0; i < phase.injectors.size(); ++i) {
       const InjectorSpec& spec = phase.injectors[i];
@@ -75,14 +77,16 @@ Statistics read_statistics(const Checkpoint& checkpoint) {
   if (!checkpoint.has(kEngineFileName)) return statistics;
   const SafetensorsFile file(checkpoint.folder / kEngineFileName);
   for (const auto& [name, entry] : file.header().tensors) {
-    if (name.starts_with(kStatisticsPrefix)) statistics[name.substr(kStatisticsPrefix.size())] = file.read(name);
+    if (name.starts_with(kStatisticsPrefix))
+      statistics[name.substr(kStatisticsPrefix.size())] = file.read(name);
   }
   return statistics;
 }
 
 NamedTensors named_statistics(const Statistics& statistics) {
   NamedTensors named;
-  for (const auto& [name, total] : statistics) named.push_back({std::string(kStatisticsPrefix) + name, total});
+  for (const auto& [name, total] : statistics)
+    named.push_back({std::string(kStatisticsPrefix) + name, total});
   return named;
 }
 

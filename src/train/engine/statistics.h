@@ -22,8 +22,9 @@ struct StatisticsSample {
 
 /// Measures what the phases' injectors need and `statistics` lacks, each at the first of `moments`
 /// at which it runs, and hands the totals to every injector. Collective if `sample.sum` is.
-void complete_statistics(const Recipe& recipe, const Runner& runner, const std::vector<Moment>& moments,
-                         const StatisticsSample& sample, Statistics& statistics);
+void complete_statistics(const Recipe& recipe, const Runner& runner,
+                         const std::vector<Moment>& moments, const StatisticsSample& sample,
+                         Statistics& statistics);
 
 /// Hands the totals to an injector.
 void give_statistics(const InjectorSpec& spec, const Statistics& statistics);

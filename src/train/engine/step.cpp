@@ -15,24 +15,29 @@ namespace {
 // Ends a pass at its first call of a network that has yet to see data.
 struct ReachedUninitialized : std::exception {};
 
-bool all_finite(const at::Tensor& tensor) { return tensor.isfinite().all().item<bool>(); }
+bool all_finite(const at::Tensor& tensor) {
+  return tensor.isfinite().all().item<bool>();
+}
 
 void report_unused(const std::string& phase, const NamedTensors& parameters,
                    const std::vector<at::Tensor>& gradients, std::set<std::string>& reported) {
   std::vector<std::string> unused;
   for (size_t i = 0; i < parameters.size(); ++i) {
-    if (!gradients[i].defined() && reported.insert(parameters[i].name).second) unused.push_back(parameters[i].name);
+    if (!gradients[i].defined() && reported.insert(parameters[i].name).second)
+      unused.push_back(parameters[i].name);
   }
   if (unused.empty()) return;
-  log::info("Phase {} leaves alone {} parameters that have no gradient:\n  {}", phase, unused.size(),
-            fmt::join(summarize_names(unused), "\n  "));
+  log::info("Phase {} leaves alone {} parameters that have no gradient:\n  {}", phase,
+            unused.size(), fmt::join(summarize_names(unused), "\n  "));
 }
 
 }  // namespace
 
 Pass Engine::pass_for(size_t index) const {
   const int64_t number = share_.begin + static_cast<int64_t>(index);
-  return {{progress_.step, true}, Key(recipe_.run.seed).fold("step").fold(progress_.step).fold(number), recipe_.run.micro_batch};
+  return {{progress_.step, true},
+          Key(recipe_.run.seed).fold("step").fold(progress_.step).fold(number),
+          recipe_.run.micro_batch};
 }
 
 StepResult Engine::step(const std::vector<MicroBatch>& batches, StepObserver* observer) {
@@ -51,7 +56,9 @@ StepResult Engine::step(const std::vector<MicroBatch>& batches, StepObserver* ob
 // Runs each micro-batch as far as the network's first call, then hands over all the arguments.
 void Engine::initialize_networks(const PhaseSpec& phase, const std::vector<State>& states) {
   const c10::NoGradGuard no_grad;
-  const auto pending = [&](const std::string& name) { return progress_.uninitialized.contains(name); };
+  const auto pending = [&](const std::string& name) {
+    return progress_.uninitialized.contains(name);
+  };
   while (std::ranges::any_of(networks_called(phase, {progress_.step, true}), pending)) {
     NetworkCall reached;
     std::vector<Values> arguments;
@@ -76,7 +83,8 @@ void Engine::initialize_networks(const PhaseSpec& phase, const std::vector<State
     ManagedNetwork& network = networks_.at(reached.network);
     const auto sum = [&](const auto& parts) { return sum_over_micro_batches(ranks_, parts); };
     try {
-      network.network().initialize(reached.method, arguments, sum, progress_.uninitialized.at(reached.network));
+      network.network().initialize(reached.method, arguments, sum,
+                                   progress_.uninitialized.at(reached.network));
     } catch (const InputError& error) {
       fail_input("{}: {}", recipe_.networks.at(reached.network).where, error.what());
     }
@@ -104,14 +112,15 @@ void Engine::run_phase(size_t number, Work& work) {
   for (size_t index = 0; index < work.states.size(); ++index) {
     const at::Tensor total = run_micro_batch(phase, index, work);
     if (learner != nullptr && work.observer != nullptr) {
-      work.observer->before_backward(index, total, learner->gradients.leaves(), work.states[index]);
+      work.observer->before_backward(total, learner->gradients.leaves(), work.states[index]);
     }
     keep_detached(work.states[index], kept);
     if (learner != nullptr) learner->gradients.backward(total);
     buffers.finish_micro_batch();
   }
 
-  const UpdateGate gate = learner != nullptr ? update(phase, *learner, work) : gate_update({}, {}, ranks_.device());
+  const UpdateGate gate =
+      learner != nullptr ? update(phase, *learner, work) : gate_update({}, {}, ranks_.device());
   buffers.commit(ranks_, gate.skip);
   for (const std::string& name : phase.trains) networks_.at(name).follow_update(gate.skip);
 }
@@ -123,10 +132,13 @@ at::Tensor Engine::run_micro_batch(const PhaseSpec& phase, size_t index, Work& w
     work.meter.add(name, value, 1, 1);
     work.losses.push_back({name, value});
     work.loss_owners.push_back(index);
-    if (work.observer != nullptr) work.observer->after_metric(index, name, value, state);
+    if (work.observer != nullptr) work.observer->after_metric(name, value, state);
   };
   if (work.observer != nullptr) {
-    pass.after_injector = [&](const InjectorSpec& spec, const State& now) { work.observer->after_injector(index, spec, now); };
+    work.observer->start_micro_batch(index, phase, state);
+    pass.after_injector = [&](const InjectorSpec& spec, const State& now) {
+      work.observer->after_injector(spec, now);
+    };
   }
   at::Tensor total = runner_.run_phase(phase, state, pass);
   if (total.defined()) {
@@ -165,7 +177,8 @@ Skip Engine::explain_skip(const PhaseSpec& phase, const Learner& learner,
     if (all_finite(work.losses[i].tensor)) continue;
     blamed.insert(work.loss_owners[i]);
     if (!cause.empty()) continue;
-    cause = fmt::format("{} is {} in micro-batch {}, on rank {}", work.losses[i].name, work.losses[i].tensor.item<double>(),
+    cause = fmt::format("{} is {} in micro-batch {}, on rank {}", work.losses[i].name,
+                        work.losses[i].tensor.item<double>(),
                         share_.begin + static_cast<int64_t>(work.loss_owners[i]), ranks_.rank());
   }
   std::string message = cause + '\0';
@@ -175,7 +188,8 @@ Skip Engine::explain_skip(const PhaseSpec& phase, const Learner& learner,
   }
 
   const std::vector<std::string> messages = ranks_.all_gather(message);
-  const bool some_loss = std::ranges::any_of(messages, [](const auto& text) { return text[0] != '\0'; });
+  const bool some_loss =
+      std::ranges::any_of(messages, [](const auto& text) { return text[0] != '\0'; });
   Skip skip{phase.name};
   for (const std::string& text : messages) {
     const size_t cause_end = text.find('\0');
@@ -187,7 +201,8 @@ Skip Engine::explain_skip(const PhaseSpec& phase, const Learner& learner,
   }
   for (size_t i = 0; i < gradients.size() && skip.cause.empty(); ++i) {
     if (!gradients[i].defined() || all_finite(gradients[i])) continue;
-    skip.cause = fmt::format("every loss is finite, but the gradient of {} is not", learner.gradients.parameters()[i].name);
+    skip.cause = fmt::format("every loss is finite, but the gradient of {} is not",
+                             learner.gradients.parameters()[i].name);
   }
   if (skip.cause.empty()) skip.cause = "the gradient's norm overflows";
   return skip;

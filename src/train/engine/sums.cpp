@@ -18,7 +18,8 @@ at::Tensor sum_over_micro_batches(Communicator& ranks, const std::vector<at::Ten
   std::string shape_bytes;
   std::string bytes;
   for (const at::Tensor& part : local) {
-    if (part.sizes() != local[0].sizes()) fail_input("micro-batches gave statistics of unequal shapes");
+    if (part.sizes() != local[0].sizes())
+      fail_input("micro-batches gave statistics of unequal shapes");
     const at::Tensor host = part.to(at::kCPU, at::kDouble).contiguous();
     append_bytes(bytes, host.const_data_ptr<double>(), host.numel());
   }
@@ -43,13 +44,15 @@ at::Tensor sum_over_micro_batches(Communicator& ranks, const std::vector<at::Ten
 }
 
 void Meter::add(const std::string& name, const at::Tensor& value, double weight, double count) {
-  entries_.push_back({name, value.defined() ? value.detach().to(at::kDouble).reshape({}) : value, weight, count});
+  entries_.push_back(
+      {name, value.defined() ? value.detach().to(at::kDouble).reshape({}) : value, weight, count});
 }
 
 void Meter::gather_into(Communicator& ranks, std::map<std::string, Mean>& means) {
   std::string bytes;
   for (const Entry& entry : entries_) {
-    const Mean part{entry.value.defined() ? entry.value.item<double>() * entry.weight : 0, entry.count};
+    const Mean part{entry.value.defined() ? entry.value.item<double>() * entry.weight : 0,
+                    entry.count};
     append_bytes(bytes, entry.name.c_str(), entry.name.size() + 1);
     append_bytes(bytes, &part, 1);
   }

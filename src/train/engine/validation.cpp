@@ -12,7 +12,8 @@ namespace lockstep {
 namespace {
 
 // "PHASE/loss/NAME" becomes "validation/loss/NAME", unless an earlier phase has a use for that.
-std::map<std::string, double> name_for_validation(const Recipe& recipe, const std::map<std::string, Mean>& means) {
+std::map<std::string, double> name_for_validation(const Recipe& recipe,
+                                                  const std::map<std::string, Mean>& means) {
   std::map<std::string, double> metrics = {{"validation/loss", means.at("loss").value()}};
   std::set<std::string> taken = {"loss"};
   for (const PhaseSpec& phase : recipe.phases) {
@@ -29,11 +30,14 @@ std::map<std::string, double> name_for_validation(const Recipe& recipe, const st
 }  // namespace
 
 Pass validation_pass(const Recipe& recipe, int64_t steps_done, int64_t index, int64_t samples) {
-  return {{std::max<int64_t>(steps_done - 1, 0), false}, Key(recipe.run.seed).fold("validation").fold(index), samples};
+  return {{std::max<int64_t>(steps_done - 1, 0), false},
+          Key(recipe.run.seed).fold("validation").fold(index),
+          samples};
 }
 
-std::map<std::string, double> validate(const Recipe& recipe, const DataSet& data, const Runner& runner,
-                                       Communicator& ranks, int64_t steps_done) {
+std::map<std::string, double> validate(const Recipe& recipe, const DataSet& data,
+                                       const Runner& runner, Communicator& ranks,
+                                       int64_t steps_done) {
   const int64_t count = data.validation_micro_batches(recipe.run.micro_batch);
   if (count == 0) return {};
   const c10::NoGradGuard no_grad;
@@ -49,10 +53,13 @@ std::map<std::string, double> validate(const Recipe& recipe, const DataSet& data
     next = fetch(index + 1);
     const auto samples = static_cast<double>(batch.samples);
     Pass pass = validation_pass(recipe, steps_done, index, batch.samples);
-    pass.on_metric = [&](const auto& name, const auto& value) { meter.add(name, value, samples, samples); };
+    pass.on_metric = [&](const auto& name, const auto& value) {
+      meter.add(name, value, samples, samples);
+    };
     State state = runner.state_of(batch);
     for (const PhaseSpec& phase : recipe.phases) {
-      if (phase.gate.open_at(pass.moment)) meter.add("loss", runner.run_phase(phase, state, pass), samples, 0);
+      if (phase.gate.open_at(pass.moment))
+        meter.add("loss", runner.run_phase(phase, state, pass), samples, 0);
     }
     meter.add("loss", {}, 0, samples);
   }

@@ -14,7 +14,8 @@ Pass validation_pass(const Recipe& recipe, int64_t steps_done, int64_t index, in
 
 /// Collective. Runs every phase over every held-out sample once, changing nothing, and gives each
 /// metric's mean under its name in metrics.jsonl. Empty if nothing is held out.
-std::map<std::string, double> validate(const Recipe& recipe, const DataSet& data, const Runner& runner,
-                                       Communicator& ranks, int64_t steps_done);
+std::map<std::string, double> validate(const Recipe& recipe, const DataSet& data,
+                                       const Runner& runner, Communicator& ranks,
+                                       int64_t steps_done);
 
 }  // namespace lockstep

@@ -16,7 +16,8 @@ std::string first_few(const char* heading, std::vector<std::string> keys) {
   const size_t count = keys.size();
   if (count == 0) return "";
   keys.resize(std::min(count, kShown));
-  return fmt::format("\n  {} {}: {}{}", count, heading, fmt::join(keys, ", "), count > kShown ? ", ..." : "");
+  return fmt::format("\n  {} {}: {}{}", count, heading, fmt::join(keys, ", "),
+                     count > kShown ? ", ..." : "");
 }
 
 }  // namespace
@@ -28,7 +29,8 @@ NamedTensors state_of(const Network& network) {
 }
 
 std::vector<std::string> load_weights(const Network& network, const fs::path& file,
-                                      const std::string& prefix, const std::vector<std::string>& skip) {
+                                      const std::string& prefix,
+                                      const std::vector<std::string>& skip) {
   const SafetensorsFile source(file);
   NamedTensors wanted = state_of(network);
   std::erase_if(wanted, [&](const NamedTensor& entry) { return matches_any(skip, entry.name); });
@@ -43,7 +45,8 @@ std::vector<std::string> load_weights(const Network& network, const fs::path& fi
     if (stored == source.header().tensors.end()) {
       missing.push_back(name);
     } else if (tensor.sizes() != at::IntArrayRef(stored->second.shape)) {
-      misshapen.push_back(fmt::format("{} is {} but must be {}", name, format_shape(stored->second.shape),
+      misshapen.push_back(fmt::format("{} is {} but must be {}", name,
+                                      format_shape(stored->second.shape),
                                       format_shape(tensor.sizes())));
     }
   }
@@ -53,25 +56,29 @@ std::vector<std::string> load_weights(const Network& network, const fs::path& fi
     if (!names.contains(name) && !matches_any(skip, name)) unexpected.push_back(name);
   }
   if (!missing.empty() || !misshapen.empty() || !unexpected.empty()) {
-    fail_input("{} does not fit the network; see its options, or 'prefix' and 'skip' in its weights{}{}{}",
-               file.string(), first_few("missing", missing), first_few("unexpected", unexpected),
-               first_few("misshapen", misshapen));
+    fail_input(
+        "{} does not fit the network; see its options, or 'prefix' and 'skip' in its weights{}{}{}",
+        file.string(), first_few("missing", missing), first_few("unexpected", unexpected),
+        first_few("misshapen", misshapen));
   }
   for (const auto& [name, tensor] : wanted) source.read_into(prefix + name, tensor);
   refresh_derived_weights(network);
   return {names.begin(), names.end()};
 }
 
-std::vector<std::string> load_weights(const Network& network, const std::string& name, const WeightsSpec& spec) {
+std::vector<std::string> load_weights(const Network& network, const std::string& name,
+                                      const WeightsSpec& spec) {
   if (spec.random) return {};
   if (names_a_run(spec.from)) {
     const Checkpoint checkpoint = find_checkpoint(spec.from);
-    const fs::path file = checkpoint.weights_file(checkpoint.choose_network(spec.network, name), spec.ema);
+    const fs::path file =
+        checkpoint.weights_file(checkpoint.choose_network(spec.network, name), spec.ema);
     return load_weights(network, file, spec.prefix, spec.skip);
   }
   if (!fs::exists(spec.from)) fail_input("there is no weights file or run {}", spec.from.string());
   if (!spec.network.empty() || spec.ema) {
-    fail_input("'network' and 'ema' choose among a run's weights, but {} is a file", spec.from.string());
+    fail_input("'network' and 'ema' choose among a run's weights, but {} is a file",
+               spec.from.string());
   }
   return load_weights(network, spec.from, spec.prefix, spec.skip);
 }

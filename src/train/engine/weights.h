@@ -12,12 +12,14 @@ namespace lockstep {
 NamedTensors state_of(const Network& network);
 
 /// Fills the network from a safetensors file, and returns the keys that it loaded. Every missing,
-/// unexpected or misshapen key outside `skip` is listed in one `InputError`, before anything changes.
+/// unexpected or misshapen key outside `skip` is listed in one `InputError`, before anything
+/// changes.
 std::vector<std::string> load_weights(const Network& network, const fs::path& file,
                                       const std::string& prefix = "",
                                       const std::vector<std::string>& skip = {});
 
 /// The same for what a recipe's `weights` say of the network called `name`.
-std::vector<std::string> load_weights(const Network& network, const std::string& name, const WeightsSpec& spec);
+std::vector<std::string> load_weights(const Network& network, const std::string& name,
+                                      const WeightsSpec& spec);
 
 }  // namespace lockstep

@@ -60,7 +60,8 @@ class FlowCheck {
   bool follow_step(Moment moment) {
     moment_ = moment;
     sound_ = true;
-    when_ = fmt::format("{}at step {}", moment.training ? "" : "in validation ", format_count(moment.step));
+    when_ = fmt::format("{}at step {}", moment.training ? "" : "in validation ",
+                        format_count(moment.step));
     keys_ = data_keys_;
     for (const PhaseSpec& phase : recipe_.phases) {
       if (!phase.gate.open_at(moment)) continue;
@@ -87,14 +88,16 @@ class FlowCheck {
   void throw_if_any() const { problems_.throw_if_any(); }
 
  private:
-  void follow(const std::vector<InjectorSpec>& specs, int64_t after, const std::set<std::string>& fixed) {
+  void follow(const std::vector<InjectorSpec>& specs, int64_t after,
+              const std::set<std::string>& fixed) {
     for (const InjectorSpec& spec : specs) {
       if (!spec.gate.open_at(moment_)) continue;
       need(spec, *spec.injector, after);
       for (const std::string& key : spec.injector->outputs()) {
         keys_.insert(key);
         if (!fixed.contains(key) || !reported_.emplace(spec.where, "=" + key).second) continue;
-        problems_.add(fmt::format("{}: writes '{}', which is a data key; choose another 'out'", spec.where, key));
+        problems_.add(fmt::format("{}: writes '{}', which is a data key; choose another 'out'",
+                                  spec.where, key));
       }
     }
   }
@@ -126,7 +129,8 @@ class FlowCheck {
     const std::string hint =
         maker != nullptr ? fmt::format("{} makes it, but later or under other gates", maker->where)
                          : suggest(key, {keys_.begin(), keys_.end()});
-    problems_.add(fmt::format("{}: reads '{}', which nothing has made {}; {}", where, key, when_, hint));
+    problems_.add(
+        fmt::format("{}: reads '{}', which nothing has made {}; {}", where, key, when_, hint));
   }
 
   const InjectorSpec* maker_of(const std::string& key) const {
@@ -171,10 +175,14 @@ std::vector<Moment> check_recipe_on_data(const Recipe& recipe, const DataSet& da
   if (const auto& best = recipe.checkpoint.best) {
     const std::string& place = recipe.tree.find("checkpoint")->find("best")->origin.place;
     if (!enabled || !held_out) {
-      fail_input("{}: checkpoint.best: needs a validation; give a data table 'validation', and keep validation.every above 0", place);
+      fail_input(
+          "{}: checkpoint.best: needs a validation; give a data table 'validation', and keep "
+          "validation.every above 0",
+          place);
     }
     if (!best->metric.starts_with("validation/")) {
-      fail_input("{}: checkpoint.best.metric: must start with \"validation/\", but is \"{}\"", place, best->metric);
+      fail_input("{}: checkpoint.best.metric: must start with \"validation/\", but is \"{}\"",
+                 place, best->metric);
     }
   }
   return check_data_flow(recipe, data.keys(), enabled && (held_out || !recipe.samples.empty()));

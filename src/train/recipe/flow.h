@@ -10,11 +10,11 @@
 namespace lockstep {
 
 /// Follows the keys of the state through every distinct set of open gates, in training and in
-/// validation, and through the samples and tasks. Nothing is run. Throws one `InputError` that lists
-/// each key that is read where nothing has made it, and each overwritten data key.
+/// validation, and through the samples and tasks. Nothing is run. Throws one `InputError` that
+/// lists each key that is read where nothing has made it, and each overwritten data key.
 ///
-/// Returns the first moment of each distinct set. What opens only after `run.steps` is followed too,
-/// since a run can be extended.
+/// Returns the first moment of each distinct set. What opens only after `run.steps` is followed
+/// too, since a run can be extended.
 std::vector<Moment> check_data_flow(const Recipe& recipe, const std::vector<std::string>& data_keys,
                                     bool validates);
 

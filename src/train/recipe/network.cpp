@@ -17,7 +17,8 @@ std::optional<Node> network_table_in_run(const std::string& name, const Node& we
     const fs::path file = checkpoint.recipe_file();
     const Node recipe = parse_toml(read_file(file), file.string(), checkpoint.folder);
     const Node* networks = recipe.find("networks");
-    const Node* table = networks ? networks->find(checkpoint.choose_network(source.network, name)) : nullptr;
+    const Node* table =
+        networks ? networks->find(checkpoint.choose_network(source.network, name)) : nullptr;
     return table != nullptr ? std::optional(*table) : std::nullopt;
   } catch (const InputError&) {
     // A resumed run needs that one no longer; a new one hears of this when it loads the weights.
@@ -28,9 +29,12 @@ std::optional<Node> network_table_in_run(const std::string& name, const Node& we
 }  // namespace
 
 void WeightsSpec::declare(Options& options) {
-  options.add("from", from, "A safetensors file, a run, RUN@best, RUN@STEP or a checkpoint.").required();
-  options.add("network", network, "Which of the run's networks. By default its only one, or that of the same name.");
-  options.add("ema", ema, "Takes the run's averaged weights. By default it does where there are any.");
+  options.add("from", from, "A safetensors file, a run, RUN@best, RUN@STEP or a checkpoint.")
+      .required();
+  options.add("network", network,
+              "Which of the run's networks. By default its only one, or that of the same name.");
+  options.add("ema", ema,
+              "Takes the run's averaged weights. By default it does where there are any.");
   options.add("prefix", prefix, "Takes only the keys that start with this, and strips it.");
   options.add("skip", skip, "Patterns of keys that are not loaded, such as \"head.*\".");
 }
@@ -56,9 +60,12 @@ void EmaSpec::read(Node& node, const Place& place) {
 }
 
 void NetworkSpec::declare(Options& options) {
-  options.add("weights", weights, "Its first weights; read at step 0 only.").on_resume(OnResume::kFree);
-  options.add("freeze", freeze, "Patterns of parameters that are never updated.").on_resume(OnResume::kAccept);
-  options.add("ema", ema, "Keeps an exponential moving average of its weights.").on_resume(OnResume::kAccept);
+  options.add("weights", weights, "Its first weights; read at step 0 only.")
+      .on_resume(OnResume::kFree);
+  options.add("freeze", freeze, "Patterns of parameters that are never updated.")
+      .on_resume(OnResume::kAccept);
+  options.add("ema", ema, "Keeps an exponential moving average of its weights.")
+      .on_resume(OnResume::kAccept);
 }
 
 void NetworkSpec::read(Node& node, const Place& place) {

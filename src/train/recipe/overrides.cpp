@@ -70,8 +70,8 @@ Node override_value(const std::string& text) {
   try {
     Node document = parse_toml("value = " + text);
     // "1 # note" and "1\nother = 2" are no single TOML values.
-    const bool commented = text.find('#') != std::string::npos &&
-                           text.find_first_of("\"'") == std::string::npos;
+    const bool commented =
+        text.find('#') != std::string::npos && text.find_first_of("\"'") == std::string::npos;
     if (document.as<Node::Table>()->size() == 1 && !commented) return *document.find("value");
   } catch (const InputError&) {
     return Node(text);
@@ -84,7 +84,8 @@ Node& named_element(Node::Array& items, const std::string& name) {
   for (size_t i = 0; i < items.size(); ++i) names.push_back(element_name(items[i], i));
   const auto matches = std::ranges::count(names, name);
   if (matches > 1) {
-    fail_input("{} elements are called '{}'; use an index from 0, or give them names", matches, name);
+    fail_input("{} elements are called '{}'; use an index from 0, or give them names", matches,
+               name);
   }
   if (matches == 1) return items[std::ranges::find(names, name) - names.begin()];
   for (size_t i = 0; i < items.size(); ++i) {

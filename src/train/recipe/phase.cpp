@@ -59,7 +59,8 @@ bool LossSpec::can_train() const {
 }
 
 void LossSpec::declare(Options& options) {
-  options.add("name", name, "Its name in the metrics and in --set. By default its `key` or `type`.");
+  options.add("name", name,
+              "Its name in the metrics and in --set. By default its `key` or `type`.");
   options.add("weight", weight, "Its factor in the phase's total. At 0 it is only logged.");
   gate.declare(options);
 }
@@ -92,8 +93,9 @@ void PhaseSpec::validate() const {
   if (name == "validation") fail_option("name", "is taken by the validation metrics");
   const bool learns = gate.in_training() && std::ranges::any_of(losses, &LossSpec::can_train);
   if (!optimizer && (learns || !trains.empty())) {
-    fail_input("has losses or networks to train, but no 'optimizer'; add one, such as "
-               "optimizer = {{ type = \"adam\", lr = 1e-4 }}");
+    fail_input(
+        "has losses or networks to train, but no 'optimizer'; add one, such as "
+        "optimizer = {{ type = \"adam\", lr = 1e-4 }}");
   }
   if (trains.empty() && (optimizer || schedule || clip_norm)) {
     fail_input("has nothing to update; name its networks in 'trains'");

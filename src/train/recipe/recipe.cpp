@@ -21,7 +21,8 @@ class ReferenceCheck {
     for (const auto& [name, network] : recipe_.networks) {
       check_name(network.where, name);
       if (recipe_.trains(name) || network.weights) continue;
-      report(network.where, "no phase trains it, so it needs 'weights': a file, a run or \"random\"");
+      report(network.where,
+             "no phase trains it, so it needs 'weights': a file, a run or \"random\"");
     }
     std::set<std::string> phase_names;
     for (const PhaseSpec& phase : recipe_.phases) {
@@ -29,7 +30,8 @@ class ReferenceCheck {
       for (const std::string& name : phase.trains) find_network(phase.where + ".trains", name);
       for (const LossSpec& spec : phase.losses) check_calls(spec.where, *spec.loss);
     }
-    for (const InjectorSpec* spec : recipe_.all_injectors()) check_calls(spec->where, *spec->injector);
+    for (const InjectorSpec* spec : recipe_.all_injectors())
+      check_calls(spec->where, *spec->injector);
     for (const auto& [name, sample] : recipe_.samples) {
       check_name(sample.where, name);
       check_like(sample.where, sample.like);
@@ -51,7 +53,8 @@ class ReferenceCheck {
   }
 
   template <class Map>
-  bool check_in(const std::string& where, const Map& map, const std::string& name, const char* what) {
+  bool check_in(const std::string& where, const Map& map, const std::string& name,
+                const char* what) {
     if (map.contains(name)) return true;
     std::vector<std::string> names;
     for (const auto& entry : map) names.push_back(entry.first);
@@ -71,7 +74,8 @@ class ReferenceCheck {
     for (const NetworkCall& call : operation.calls()) {
       if (!find_network(where, call.network) || !call.ema) continue;
       if (recipe_.networks.at(call.network).ema.enabled) continue;
-      report(where, fmt::format("asks for averaged weights; set networks.{}.ema = true", call.network));
+      report(where,
+             fmt::format("asks for averaged weights; set networks.{}.ema = true", call.network));
     }
   }
 
@@ -98,31 +102,61 @@ class ReferenceCheck {
 void RunOptions::declare(Options& o) {
   o.add("seed", seed, "Every random draw follows from this.").on_resume(kRefuse);
   o.add("steps", steps, "The run ends after this many.").required().at_least(1).on_resume(kFree);
-  o.add("batch", batch, "Samples in one step, over all ranks.").required().at_least(1).on_resume(kRefuse);
-  o.add("micro_batch", micro_batch, "Samples in one forward pass; it must divide `batch`.").required().at_least(1).on_resume(kRefuse);
+  o.add("batch", batch, "Samples in one step, over all ranks.")
+      .required()
+      .at_least(1)
+      .on_resume(kRefuse);
+  o.add("micro_batch", micro_batch, "Samples in one forward pass; it must divide `batch`.")
+      .required()
+      .at_least(1)
+      .on_resume(kRefuse);
   o.add("exact", exact, "Gives the same bits on any number of ranks.");
-  o.add("precision", precision, "The type of weights and data; fp64 is for checking.").one_of({"fp32", "fp64"});
-  o.add("device", device, "\"auto\" takes GPUs where there are any.").one_of({"auto", "cpu", "cuda"}).on_resume(kFree);
-  o.add("threads", threads, "Compute threads of each rank. By default its share of the cores, or 1 in exact mode.").at_least(1).at_most(4096).on_resume(kFree);
-  o.add("loader_threads", loader_threads, "Threads of each rank that prepare samples. By default 1 on a CPU; with a GPU, its spare cores, up to 8.").at_least(0).at_most(4096).on_resume(kFree);
-  o.add("time_limit", time_limit, "Saves and exits with code 75 before this much time has passed.").on_resume(kFree);
-  o.add("timeout", timeout, "A rank that keeps the others waiting for longer ends the job.").on_resume(kFree);
-  o.add("bucket_mb", bucket_mb, "The size of one all-reduce, in MiB.").above(0).at_most(2000).on_resume(kFree);
-  o.add("max_skips", max_skips, "This many steps in a row with a non-finite gradient end the run.").at_least(1).on_resume(kFree);
-  o.add("check_replicas_every", check_replicas_every, "Steps between comparisons of the ranks' weights; 0 for none.").at_least(0).on_resume(kFree);
+  o.add("precision", precision, "The type of weights and data; fp64 is for checking.")
+      .one_of({"fp32", "fp64"});
+  o.add("device", device, "\"auto\" takes GPUs where there are any.")
+      .one_of({"auto", "cpu", "cuda"})
+      .on_resume(kFree);
+  o.add("threads", threads,
+        "Compute threads of each rank. By default its share of the cores, or 1 in exact mode.")
+      .at_least(1)
+      .at_most(4096)
+      .on_resume(kFree);
+  o.add("loader_threads", loader_threads,
+        "Threads of each rank that prepare samples. By default 1 on a CPU; with a GPU, its spare "
+        "cores, up to 8.")
+      .at_least(0)
+      .at_most(4096)
+      .on_resume(kFree);
+  o.add("time_limit", time_limit, "Saves and exits with code 75 before this much time has passed.")
+      .on_resume(kFree);
+  o.add("timeout", timeout, "A rank that keeps the others waiting for longer ends the job.")
+      .on_resume(kFree);
+  o.add("bucket_mb", bucket_mb, "The size of one all-reduce, in MiB.")
+      .above(0)
+      .at_most(2000)
+      .on_resume(kFree);
+  o.add("max_skips", max_skips, "This many steps in a row with a non-finite gradient end the run.")
+      .at_least(1)
+      .on_resume(kFree);
+  o.add("check_replicas_every", check_replicas_every,
+        "Steps between comparisons of the ranks' weights; 0 for none.")
+      .at_least(0)
+      .on_resume(kFree);
 }
 
 void RunOptions::validate() const {
   if (batch % micro_batch != 0) {
-    fail_option("batch", "is {}, but must be a multiple of run.micro_batch, which is {}", batch, micro_batch);
+    fail_option("batch", "is {}, but must be a multiple of run.micro_batch, which is {}", batch,
+                micro_batch);
   }
 }
 
 void RunOptions::check_ranks(int64_t ranks) const {
   if (ranks <= micro_batches()) return;
-  fail_input("{} ranks are more than the {} micro-batches of a step (run.batch {} / run.micro_batch {}); "
-             "use at most {} ranks, a larger run.batch or a smaller run.micro_batch",
-             ranks, micro_batches(), batch, micro_batch, micro_batches());
+  fail_input(
+      "{} ranks are more than the {} micro-batches of a step (run.batch {} / run.micro_batch {}); "
+      "use at most {} ranks, a larger run.batch or a smaller run.micro_batch",
+      ranks, micro_batches(), batch, micro_batch, micro_batches());
 }
 
 void CheckpointOptions::Best::declare(Options& o) {
@@ -133,12 +167,15 @@ void CheckpointOptions::Best::declare(Options& o) {
 void CheckpointOptions::declare(Options& o) {
   o.add("every", every, "Steps between checkpoints; with 0, only when the run stops.").at_least(0);
   o.add("keep", keep, "How many of the newest are kept.").at_least(1);
-  o.add("keep_every", keep_every, "Also saves, and keeps for good, each step that this divides.").at_least(0);
+  o.add("keep_every", keep_every, "Also saves, and keeps for good, each step that this divides.")
+      .at_least(0);
   o.add("best", best, "Also saves and keeps the step with the best validation metric.");
 }
 
 void ValidationOptions::declare(Options& o) {
-  o.add("every", every, "Steps between validations; one also follows the last step. 0 for none at all.").at_least(0);
+  o.add("every", every,
+        "Steps between validations; one also follows the last step. 0 for none at all.")
+      .at_least(0);
 }
 
 void LogOptions::declare(Options& o) {
@@ -158,8 +195,9 @@ void Recipe::declare(Options& o) {
 }
 
 bool Recipe::trains(const std::string& network) const {
-  return std::ranges::any_of(
-      phases, [&](const PhaseSpec& phase) { return std::ranges::count(phase.trains, network) > 0; });
+  return std::ranges::any_of(phases, [&](const PhaseSpec& phase) {
+    return std::ranges::count(phase.trains, network) > 0;
+  });
 }
 
 std::vector<const InjectorSpec*> Recipe::all_injectors() const {

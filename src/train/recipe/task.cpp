@@ -3,10 +3,17 @@
 namespace lockstep {
 
 void OutputSpec::declare(Options& options) {
-  options.add("kind", kind, "A WAV, a PNG, a PNG of a waveform's or a [B, bands, frames] tensor's spectrum, or an NPY.")
-      .required().one_of({"audio", "image", "spectrogram", "array"});
+  options
+      .add("kind", kind,
+           "A WAV, a PNG, a PNG of a waveform's or a [B, bands, frames] tensor's spectrum, or an "
+           "NPY.")
+      .required()
+      .one_of({"audio", "image", "spectrogram", "array"});
   options.add("key", key, "The key of the state to write. By default the table's name.");
-  options.add("sample_rate", sample_rate, "Of audio. By default the key's own, or the one rate that the recipe states.").at_least(1);
+  options
+      .add("sample_rate", sample_rate,
+           "Of audio. By default the key's own, or the one rate that the recipe states.")
+      .at_least(1);
   options.add("range", range, "The values that an image shows as black and as white.");
   options.add("like", like, "A data table whose `scale` and `normalize` are undone first.");
 }
@@ -31,9 +38,15 @@ void SampleSpec::read(Node& node, const Place& place) {
 
 void InputSpec::declare(Options& options) {
   options.add("kind", kind, "What the files hold.").required().one_of({"audio", "image", "array"});
-  options.add("shape", shape, "The shape that one file must have; -1 stands for any size.").at_least(-1);
-  options.add("sample_rate", sample_rate, "Audio is resampled to this. By default the one rate that the recipe states.").at_least(1);
-  options.add("like", like, "A data table whose `peak`, `scale` and `normalize` apply. By default that of the same name.");
+  options.add("shape", shape, "The shape that one file must have; -1 stands for any size.")
+      .at_least(-1);
+  options
+      .add("sample_rate", sample_rate,
+           "Audio is resampled to this. By default the one rate that the recipe states.")
+      .at_least(1);
+  options.add("like", like,
+              "A data table whose `peak`, `scale` and `normalize` apply. By default that of the "
+              "same name.");
 }
 
 void TaskSpec::declare(Options& options) {

@@ -16,7 +16,8 @@ namespace {
 std::optional<int64_t> whole_number(std::string_view text) {
   int64_t value = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  return error == std::errc() && end == text.data() + text.size() ? std::optional(value) : std::nullopt;
+  return error == std::errc() && end == text.data() + text.size() ? std::optional(value)
+                                                                  : std::nullopt;
 }
 
 // A folder whose own name holds an '@' is taken as it is.
@@ -41,30 +42,41 @@ Checkpoint open_or_explain(const fs::path& folder, Verify verify) {
 int64_t best_step(const fs::path& run) {
   const auto newest = newest_checkpoint(run, Verify::kManifest);
   if (newest && newest->progress.best) return newest->progress.best->step;
-  fail_input("{} has no best checkpoint: that needs a validation, and a recipe with "
-             "checkpoint.best = {{ metric = \"validation/loss\", mode = \"min\" }}", run.string());
+  fail_input(
+      "{} has no best checkpoint: that needs a validation, and a recipe with "
+      "checkpoint.best = {{ metric = \"validation/loss\", mode = \"min\" }}",
+      run.string());
 }
 
 }  // namespace
 
-std::string network_file_name(const std::string& network) { return "network." + network + ".safetensors"; }
-std::string ema_file_name(const std::string& network) { return "ema." + network + ".safetensors"; }
-std::string optimizer_file_name(const std::string& phase) { return "optimizer." + phase + ".safetensors"; }
+std::string network_file_name(const std::string& network) {
+  return "network." + network + ".safetensors";
+}
+std::string ema_file_name(const std::string& network) {
+  return "ema." + network + ".safetensors";
+}
+std::string optimizer_file_name(const std::string& phase) {
+  return "optimizer." + phase + ".safetensors";
+}
 
 std::vector<std::string> Checkpoint::networks() const {
   std::vector<std::string> names;
   for (const auto& [file, sum] : files) {
-    if (file.starts_with("network.")) names.push_back(fs::path(file).stem().extension().string().substr(1));
+    if (file.starts_with("network."))
+      names.push_back(fs::path(file).stem().extension().string().substr(1));
   }
   return names;
 }
 
-std::string Checkpoint::choose_network(const std::string& wanted, const std::string& fallback) const {
+std::string Checkpoint::choose_network(const std::string& wanted,
+                                       const std::string& fallback) const {
   const std::vector<std::string> names = networks();
   if (wanted.empty() && names.size() == 1) return names[0];
   const std::string& name = wanted.empty() ? fallback : wanted;
   if (has(network_file_name(name))) return name;
-  if (wanted.empty()) fail_input("{} has the networks {}; name one", folder.string(), fmt::join(names, ", "));
+  if (wanted.empty())
+    fail_input("{} has the networks {}; name one", folder.string(), fmt::join(names, ", "));
   fail_input("{} has no network '{}'; {}", folder.string(), name, suggest(name, names));
 }
 
@@ -84,14 +96,19 @@ Checkpoint open_checkpoint(const fs::path& folder, Verify verify) {
     if (const uint64_t bytes = InputFile(folder / name).size(); bytes != file.bytes) {
       fail_input("{} has {} bytes, not {}", name, bytes, file.bytes);
     }
-    if (checksum_of_file(folder / name) != file.checksum) fail_input("{} does not match its checksum", name);
+    if (checksum_of_file(folder / name) != file.checksum)
+      fail_input("{} does not match its checksum", name);
   }
   return checkpoint;
 }
 
-std::string step_name(int64_t step) { return fmt::format("step-{:09}", step); }
+std::string step_name(int64_t step) {
+  return fmt::format("step-{:09}", step);
+}
 
-fs::path checkpoint_folder(const fs::path& run, int64_t step) { return run / "checkpoints" / step_name(step); }
+fs::path checkpoint_folder(const fs::path& run, int64_t step) {
+  return run / "checkpoints" / step_name(step);
+}
 
 std::vector<int64_t> checkpoint_steps(const fs::path& run) {
   std::vector<int64_t> steps;
@@ -102,7 +119,8 @@ std::vector<int64_t> checkpoint_steps(const fs::path& run) {
     if (step && name == step_name(*step)) steps.push_back(*step);
   }
   // Taking an unreadable folder for an empty one would start the run over.
-  if (error && error != std::errc::no_such_file_or_directory && error != std::errc::not_a_directory) {
+  if (error && error != std::errc::no_such_file_or_directory &&
+      error != std::errc::not_a_directory) {
     fail("cannot list {}: {}", (run / "checkpoints").string(), error.message());
   }
   std::ranges::sort(steps);
@@ -116,7 +134,8 @@ std::optional<Checkpoint> newest_checkpoint(const fs::path& run, Verify verify, 
     if (step > latest) continue;
     try {
       Checkpoint checkpoint = open_checkpoint(checkpoint_folder(run, step), verify);
-      for (const auto& reason : damaged) log::warning("passed over the damaged checkpoint {}", reason);
+      for (const auto& reason : damaged)
+        log::warning("passed over the damaged checkpoint {}", reason);
       return checkpoint;
     } catch (const NewerCheckpoint&) {
       throw;
@@ -125,8 +144,10 @@ std::optional<Checkpoint> newest_checkpoint(const fs::path& run, Verify verify, 
     }
   }
   if (damaged.empty()) return std::nullopt;
-  fail_input("every checkpoint of {} is damaged, and nothing was changed. Restore one, or use another folder.\n  {}",
-             run.string(), fmt::join(damaged, "\n  "));
+  fail_input(
+      "every checkpoint of {} is damaged, and nothing was changed. Restore one, or use another "
+      "folder.\n  {}",
+      run.string(), fmt::join(damaged, "\n  "));
 }
 
 bool names_a_run(const fs::path& reference) {
@@ -145,7 +166,8 @@ Checkpoint find_checkpoint(const fs::path& reference, Verify verify) {
   const auto step = which == "best" ? best_step(run) : whole_number(which);
   if (!step) fail_input("'@{}' must be @best or a step such as @1000", which);
   if (!fs::exists(checkpoint_folder(run, *step))) {
-    fail_input("{} has no checkpoint of step {}; it has [{}]", run.string(), *step, fmt::join(checkpoint_steps(run), ", "));
+    fail_input("{} has no checkpoint of step {}; it has [{}]", run.string(), *step,
+               fmt::join(checkpoint_steps(run), ", "));
   }
   return open_or_explain(checkpoint_folder(run, *step), verify);
 }

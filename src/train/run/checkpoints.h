@@ -91,7 +91,8 @@ std::vector<int64_t> checkpoint_steps(const fs::path& run);
 
 /// The newest sound checkpoint of at most `latest` steps, with a warning for each one passed over.
 /// None if there is none at all; an `InputError` if there are some and all are damaged.
-std::optional<Checkpoint> newest_checkpoint(const fs::path& run, Verify verify, int64_t latest = INT64_MAX);
+std::optional<Checkpoint> newest_checkpoint(const fs::path& run, Verify verify,
+                                            int64_t latest = INT64_MAX);
 
 /// Whether `reference` is a folder, or one followed by "@...", rather than a file.
 bool names_a_run(const fs::path& reference);

@@ -10,8 +10,10 @@ constexpr std::string_view kRecipeHeading = "# The resolved recipe of a lockstep
 
 fs::path usable_run_folder(const fs::path& path) {
   // Neither a store nor someone's own recipe.toml may be written over.
-  if (!is_run_folder(path) && (fs::exists(path / "recipe.toml") || fs::exists(path / "manifest.json"))) {
-    fail_input("{} holds a recipe.toml or manifest.json, but is no run folder; use another --run", path.string());
+  if (!is_run_folder(path) &&
+      (fs::exists(path / "recipe.toml") || fs::exists(path / "manifest.json"))) {
+    fail_input("{} holds a recipe.toml or manifest.json, but is no run folder; use another --run",
+               path.string());
   }
   make_folder(path);
   return path;
@@ -20,13 +22,15 @@ fs::path usable_run_folder(const fs::path& path) {
 void remove_half_written(const fs::path& folder) {
   std::error_code ignored;
   for (const auto& entry : fs::directory_iterator(folder, ignored)) {
-    if (entry.path().filename().string().starts_with(".writing-")) fs::remove_all(entry.path(), ignored);
+    if (entry.path().filename().string().starts_with(".writing-"))
+      fs::remove_all(entry.path(), ignored);
   }
 }
 
 }  // namespace
 
-std::vector<int64_t> steps_to_remove(const std::vector<int64_t>& steps, const Retention& retention) {
+std::vector<int64_t> steps_to_remove(const std::vector<int64_t>& steps,
+                                     const Retention& retention) {
   std::vector<int64_t> unwanted;
   for (int64_t i = 0; i + retention.newest < std::ssize(steps); ++i) {
     const bool milestone = retention.every > 0 && steps[i] % retention.every == 0;
@@ -38,10 +42,12 @@ std::vector<int64_t> steps_to_remove(const std::vector<int64_t>& steps, const Re
 bool is_run_folder(const fs::path& folder) {
   std::error_code error;
   if (!fs::is_regular_file(folder / "recipe.toml", error)) return false;
-  return !checkpoint_steps(folder).empty() || read_file(folder / "recipe.toml").starts_with(kRecipeHeading);
+  return !checkpoint_steps(folder).empty() ||
+         read_file(folder / "recipe.toml").starts_with(kRecipeHeading);
 }
 
-RunFolder::RunFolder(const fs::path& path) : path_(usable_run_folder(path)), lock_(path), metrics_(path) {}
+RunFolder::RunFolder(const fs::path& path)
+    : path_(usable_run_folder(path)), lock_(path), metrics_(path) {}
 
 void RunFolder::begin(int64_t step, const std::string& recipe) const {
   remove_half_written(path_);
@@ -53,7 +59,8 @@ void RunFolder::begin(int64_t step, const std::string& recipe) const {
     fs::path aside = path_ / "checkpoints" / ("damaged-" + step_name(later));
     while (fs::exists(aside)) aside += "+";
     fs::rename(checkpoint_folder(path_, later), aside);
-    log::warning("the damaged checkpoint of step {} is now {}, and may be deleted", later, aside.string());
+    log::warning("the damaged checkpoint of step {} is now {}, and may be deleted", later,
+                 aside.string());
   }
   metrics_.rewind_to(step);
 }
@@ -65,9 +72,11 @@ fs::path RunFolder::stage_checkpoint() const {
   return staging;
 }
 
-void RunFolder::publish_checkpoint(Checkpoint checkpoint, const std::string& recipe, const Retention& retention) const {
+void RunFolder::publish_checkpoint(Checkpoint checkpoint, const std::string& recipe,
+                                   const Retention& retention) const {
   write_file(checkpoint.recipe_file(), recipe);
-  checkpoint.files[checkpoint.recipe_file().filename()] = {recipe.size(), checksum(recipe.data(), recipe.size())};
+  checkpoint.files[checkpoint.recipe_file().filename()] = {recipe.size(),
+                                                           checksum(recipe.data(), recipe.size())};
   write_file(checkpoint.folder / "manifest.json", checkpoint.manifest());
   metrics_.sync();
   check_held();

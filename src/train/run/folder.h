@@ -38,7 +38,8 @@ class RunFolder {
   fs::path stage_checkpoint() const;
   /// Adds the recipe and the manifest to the staged `checkpoint.folder`, renames it into place
   /// durably, and only then removes older checkpoints.
-  void publish_checkpoint(Checkpoint checkpoint, const std::string& recipe, const Retention& retention) const;
+  void publish_checkpoint(Checkpoint checkpoint, const std::string& recipe,
+                          const Retention& retention) const;
 
  private:
   fs::path path_;

@@ -68,14 +68,17 @@ std::optional<SeenLock> look_at_lock(const fs::path& file) {
   ::close(descriptor);
   if (!known) return std::nullopt;
   return SeenLock{{bytes.data(), static_cast<size_t>(size)},
-                  static_cast<double>(status.st_mtim.tv_sec) + (1e-9 * static_cast<double>(status.st_mtim.tv_nsec))};
+                  static_cast<double>(status.st_mtim.tv_sec) +
+                      (1e-9 * static_cast<double>(status.st_mtim.tv_nsec))};
 }
 
 bool shows_life(const fs::path& file, const SeenLock& seen, double stale_seconds) {
   // However old it looks, a few beats are awaited: the hosts' clocks may differ.
   const double least = std::min(stale_seconds, 3.0 * kHeartbeat.count());
-  const double wait = std::clamp(stale_seconds - (unix_time() - seen.modified), least, stale_seconds);
-  log::info("Waiting up to {:.0f}s to see whether the job that holds {} is alive", wait, file.string());
+  const double wait =
+      std::clamp(stale_seconds - (unix_time() - seen.modified), least, stale_seconds);
+  log::info("Waiting up to {:.0f}s to see whether the job that holds {} is alive", wait,
+            file.string());
   for (const Stopwatch watch; watch.seconds() < wait;) {
     std::this_thread::sleep_for(std::chrono::milliseconds(100));
     const auto now = look_at_lock(file);
@@ -92,7 +95,8 @@ void refuse_if_held(const fs::path& file, const SeenLock& seen, double stale_sec
   const auto same = [&](const char* key) { return holder[key] == self[key]; };
   if (self["job"] != "" && same("job") && !same("restart")) return;
 
-  const bool visible = same("host") && same("pid_namespace") && same("user") && holder["pid"].is_number();
+  const bool visible =
+      same("host") && same("pid_namespace") && same("user") && holder["pid"].is_number();
   const bool alive = visible ? holder["started"] == process_start(holder["pid"])
                              : shows_life(file, seen, stale_seconds);
   if (!alive) return;
@@ -119,12 +123,14 @@ RunLock::RunLock(const fs::path& run, double stale_seconds)
 
 // A hard link appears whole or not at all, so a kill never leaves a lock that names nobody.
 bool RunLock::create() const {
-  const fs::path aside = file_.parent_path() / fmt::format(".writing-lock-{:x}", std::hash<std::string>()(text_));
+  const fs::path aside =
+      file_.parent_path() / fmt::format(".writing-lock-{:x}", std::hash<std::string>()(text_));
   write_file(aside, text_, false);
   bool created = ::link(aside.c_str(), file_.c_str()) == 0;
   if (!created && errno != EEXIST) {  // The file system has no hard links.
     const int descriptor = ::open(file_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-    created = descriptor >= 0 && ::close(descriptor) == 0 && ::rename(aside.c_str(), file_.c_str()) == 0;
+    created =
+        descriptor >= 0 && ::close(descriptor) == 0 && ::rename(aside.c_str(), file_.c_str()) == 0;
   }
   ::unlink(aside.c_str());
   return created;
@@ -138,7 +144,8 @@ RunLock::~RunLock() {
 }
 
 void RunLock::check_held() const {
-  if (lost_) fail_input("another job has taken over {}; this one stops", file_.parent_path().string());
+  if (lost_)
+    fail_input("another job has taken over {}; this one stops", file_.parent_path().string());
 }
 
 void RunLock::beat(const std::stop_token& stop) {

@@ -24,8 +24,9 @@ std::string manifest_checksum(const nlohmann::json& body) {
 void refuse_newer(const nlohmann::json& json, const char* key, int known, const fs::path& folder) {
   const auto version = json.at(key).get<int64_t>();
   if (version <= known) return;
-  throw NewerCheckpoint(fmt::format("{} has {} {}, and this lockstep knows only up to {}; use a newer one",
-                                    folder.string(), key, version, known));
+  throw NewerCheckpoint(
+      fmt::format("{} has {} {}, and this lockstep knows only up to {}; use a newer one",
+                  folder.string(), key, version, known));
 }
 
 Progress progress_from(const nlohmann::json& json) {
@@ -45,7 +46,8 @@ Progress progress_from(const nlohmann::json& json) {
     progress.validation[name] = number_or_nan(value);
   }
   if (const auto& best = json.at("best"); !best.is_null()) {
-    progress.best = Progress::Best{best.at("metric"), best.at("mode"), best.at("step"), best.at("value")};
+    progress.best =
+        Progress::Best{best.at("metric"), best.at("mode"), best.at("step"), best.at("value")};
   }
   return progress;
 }
@@ -72,7 +74,10 @@ std::string Checkpoint::manifest() const {
     json["unlogged"][name] = {{"sum", mean.sum}, {"count", mean.count}};
   }
   if (const auto& best = progress.best) {
-    json["best"] = {{"metric", best->metric}, {"mode", best->mode}, {"step", best->step}, {"value", best->value}};
+    json["best"] = {{"metric", best->metric},
+                    {"mode", best->mode},
+                    {"step", best->step},
+                    {"value", best->value}};
   }
   for (const auto& [name, file] : files) {
     json["files"][name] = {{"bytes", file.bytes}, {"xxh3", to_hex(file.checksum)}};
@@ -88,7 +93,8 @@ Checkpoint Checkpoint::from_manifest(const std::string& text, const fs::path& fo
   };
   try {
     auto json = nlohmann::json::parse(text, limit_depth);
-    if (json.value("format", "") != kCheckpointFormat) fail_input("manifest.json is not a checkpoint's");
+    if (json.value("format", "") != kCheckpointFormat)
+      fail_input("manifest.json is not a checkpoint's");
     refuse_newer(json, "version", kCheckpointVersion, folder);
     refuse_newer(json, "random_version", kRandomVersion, folder);
     const std::string stated = json.at("xxh3");

@@ -16,7 +16,9 @@ const double kProcessStart = unix_time();
 // A shared file system's metadata server should not hear from every step.
 constexpr double kSecondsBetweenLooks = 0.25;
 
-void note_signal(int number) { caught_signal = number; }
+void note_signal(int number) {
+  caught_signal = number;
+}
 
 }  // namespace
 
@@ -49,9 +51,12 @@ std::string StopWatcher::reason(double reserve_seconds) {
     }
   }
   if (const int number = caught_signal; number != 0) {
-    return fmt::format("signal {}", number == SIGUSR1 ? "USR1" : number == SIGTERM ? "TERM" : "INT");
+    return fmt::format("signal {}", number == SIGUSR1   ? "USR1"
+                                    : number == SIGTERM ? "TERM"
+                                                        : "INT");
   }
-  if (leader_ && deadline_ && unix_time() + reserve_seconds > *deadline_) return "the time limit is near";
+  if (leader_ && deadline_ && unix_time() + reserve_seconds > *deadline_)
+    return "the time limit is near";
   return "";
 }
 

@@ -18,7 +18,8 @@ class StopWatcher {
   /// sooner. Only the `leader` watches the deadline and the run's STOP file.
   StopWatcher(const fs::path& run, std::optional<double> time_limit, bool leader);
 
-  /// Why to stop now, or "". `reserve_seconds` is what going on for a step, then saving, would take.
+  /// Why to stop now, or "". `reserve_seconds` is what going on for a step, then saving, would
+  /// take.
   std::string reason(double reserve_seconds);
 
  private:

@@ -1,0 +1,23 @@
+#include "train/check.h"
+
+#include "cli/command.h"
+#include "core/text.h"
+
+namespace lockstep {
+
+Command check_command() {
+  auto request = std::make_shared<CheckRequest>();
+  return {"check",
+          "Finds, with no GPU, what would stop a run.",
+          {{"recipe", &request->recipe, "A TOML file, a shipped recipe's name, or a run.", true},
+           set_argument(&request->overrides),
+           {"--ranks", &request->ranks, "How many ranks the run will have."},
+           {"--no-files", &request->no_files,
+            "Opens no store or weights; shapes come from the recipe."}},
+          [request] {
+            fmt::print("{}", printable(check_recipe(*request), true));
+            return ExitCode::kFinished;
+          }};
+}
+
+}  // namespace lockstep

@@ -1,0 +1,27 @@
+#include "train/export.h"
+
+#include "cli/command.h"
+
+namespace lockstep {
+
+Command export_command() {
+  struct Request {
+    fs::path run;
+    std::string network;
+    fs::path out;
+    bool ema = false;
+  };
+  auto request = std::make_shared<Request>();
+  return {"export",
+          "Writes a network's weights as safetensors, under PyTorch's key names.",
+          {{"run", &request->run, "A run, RUN@best, RUN@STEP or a checkpoint.", true},
+           {"--network", &request->network, "Needed if the run has several."},
+           {"--out", &request->out, "The file to write.", true},
+           {"--ema", &request->ema, "Writes the averaged weights."}},
+          [request] {
+            export_network(request->run, request->network, request->ema, request->out);
+            return ExitCode::kFinished;
+          }};
+}
+
+}  // namespace lockstep

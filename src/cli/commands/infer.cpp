@@ -1,0 +1,31 @@
+#include "train/infer.h"
+
+#include "cli/command.h"
+#include "comm/launch.h"
+
+namespace lockstep {
+
+Command infer_command() {
+  auto request = std::make_shared<InferRequest>();
+  return {
+      "infer",
+      "Runs one of a recipe's tasks on files or folders.",
+      {{"source", &request->source,
+        "A run, RUN@best, RUN@STEP, a checkpoint, or a recipe with weights.", true},
+       {"task", &request->task,
+        "One of its [infer] tables. By default the one that says default = true."},
+       {"--input", &request->inputs, "KEY=PATH, a file or a folder. May be repeated."},
+       {"--out", &request->out, "Results go to OUT/OUTPUT/ under each input's name.", true},
+       set_argument(&request->overrides),
+       {"--seed", &request->seed, "The noise follows from this and the input's name."},
+       {"--count", &request->count, "How many results to draw, for each input if there are any."},
+       {"--ema", &request->ema,
+        "Insists on averaged weights. By default they are used where they exist."},
+       {"--raw", &request->raw, "Uses the raw weights."}},
+      [request] {
+        if (!launched_on_several_ranks()) return infer(*request, nullptr);
+        return run_on_ranks([&](Communicator& ranks) { return infer(*request, &ranks); });
+      }};
+}
+
+}  // namespace lockstep

@@ -1,0 +1,23 @@
+#include "train/replay.h"
+
+#include "cli/command.h"
+#include "comm/launch.h"
+
+namespace lockstep {
+
+Command replay_command() {
+  auto request = std::make_shared<ReplayRequest>();
+  return {
+      "replay",
+      "Reruns one step, and names the first value that is not finite.",
+      {{"run", &request->run, "A run, which is left as it is, or one of its checkpoints.", true},
+       {"--step", &request->step, "As the log counts: the first step is 1.", true},
+       {"--out", &request->out,
+        "Where that micro-batch is saved. By default replay-step-N.safetensors."},
+       set_argument(&request->overrides)},
+      [request] {
+        return run_on_ranks([&](Communicator& ranks) { return replay(*request, ranks); });
+      }};
+}
+
+}  // namespace lockstep

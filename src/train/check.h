@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/files.h"
+
+namespace lockstep {
+
+struct CheckRequest {
+  fs::path recipe;  ///< A recipe, or a run for its own.
+  std::vector<std::string> overrides;
+  int64_t ranks = 1;
+  bool no_files = false;  ///< Opens no store or weights, and takes shapes from the recipe.
+};
+
+/// Finds, on one CPU process, what would stop the run: an `InputError`. Otherwise returns a report
+/// of the data flow, the parameters and the memory.
+std::string check_recipe(const CheckRequest& request);
+
+}  // namespace lockstep
