@@ -6,6 +6,7 @@
 #include "core/text.h"
 #include "store/inspection.h"
 #include "store/loader/speed.h"
+#include "train/run/summary.h"
 
 namespace lockstep {
 namespace {
@@ -66,6 +67,15 @@ void inspect_store(const InspectArguments& arguments) {
   }
 }
 
+void inspect_run(const InspectArguments& arguments) {
+  if (!arguments.item.empty() || !arguments.out.empty() || arguments.speed ||
+      !arguments.settings.empty()) {
+    fail_input("{} is a run or a checkpoint, which takes only --json and --verify",
+               arguments.path.string());
+  }
+  std::cout << summarize_run(arguments.path, arguments.json, arguments.verify);
+}
+
 }  // namespace
 
 Command inspect_command() {
@@ -73,8 +83,8 @@ Command inspect_command() {
   SpeedTrial& trial = arguments->trial;
   return {
       "inspect",
-      "Summarise or verify a store",
-      {{"path", &arguments->path, "A store", true},
+      "Summarises or verifies a store, a run or a checkpoint.",
+      {{"path", &arguments->path, "A store, a run, RUN@best, RUN@STEP or a checkpoint", true},
        {"--json", &arguments->json, "Print JSON"},
        {"--verify", &arguments->verify, "Check every checksum"},
        {"--item", &arguments->item, "The name of a store's item, to write to --out"},
@@ -85,7 +95,11 @@ Command inspect_command() {
        {"--threads", &trial.threads, "For --speed: the loader's threads"},
        {"--seconds", &trial.seconds, "For --speed: how long to measure"}},
       [arguments] {
-        inspect_store(*arguments);
+        if (is_run_or_checkpoint(arguments->path)) {
+          inspect_run(*arguments);
+        } else {
+          inspect_store(*arguments);
+        }
         return ExitCode::kFinished;
       }};
 }
