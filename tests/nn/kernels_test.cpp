@@ -5,8 +5,7 @@
 
 #include <limits>
 
-#include "nn/kernel_choice.h"
-#include "nn/kernels/kernel_set.h"
+#include "kernel_sets.h"
 #include "nn/three_taps.h"
 #include "support/golden.h"
 
@@ -15,19 +14,7 @@ namespace {
 
 using testing::golden_tensor;
 using testing::relative_error;
-
-struct WideVectors {
-  static constexpr int kVectorBytes = 64;
-  static constexpr int kTileVectors = 4;
-};
-
-/// What this processor runs, and AVX-512's shapes in portable code, so that any machine tests them.
-std::vector<const kernels::KernelSet*> tested_kernel_sets() {
-  static constexpr auto kWide = kernels::make_kernel_set<WideVectors>("wide");
-  auto sets = usable_kernel_sets();
-  sets.push_back(&kWide);
-  return sets;
-}
+using testing::tested_kernel_sets;
 
 /// A matrix inside a larger one of NaN, so that reading past its edges shows.
 at::Tensor framed(const std::string& name, int64_t rows, int64_t columns, at::ScalarType type) {

@@ -3,6 +3,7 @@
 #include "nn/kernels/mix_loops.h"
 #include "nn/kernels/product_loops.h"
 #include "nn/kernels/row_loops.h"
+#include "nn/kernels/transformer_loops.h"
 
 namespace lockstep::kernels {
 
@@ -19,6 +20,7 @@ constexpr Kernels make_kernels() {
       .weight_norm_backward = WeightNormLoops<Target, T>::backward,
       .upsample = UpsamplingLoops<Target, T>::forward,
       .upsample_backward = UpsamplingLoops<Target, T>::backward,
+      .transformer = make_transformer_kernels<Target, T>(),
   };
 }
 

@@ -88,6 +88,23 @@ struct Upsampling {
   void* scratch = nullptr;  ///< `upsampling_scratch` elements.
 };
 
+/// One head of one sample. Its matrices are [tokens, the head's width].
+struct Attention {
+  Matrix query;
+  Matrix key;
+  Matrix value;
+  void* weights = nullptr;  ///< A row a key and a column a query: `attention_weights` elements.
+  void* scratch = nullptr;  ///< `attention_scratch` elements.
+};
+
+/// An adaptive layer norm of one sample's tokens: normalised(input) * (1 + scale) + shift.
+struct Modulation {
+  Matrix input;
+  const void* shift = nullptr;  ///< Like `scale`, one a column.
+  const void* scale = nullptr;
+  double epsilon = 0;
+};
+
 inline constexpr int64_t kMaxLanes = 16;
 inline constexpr int64_t kTileRows = 6;        ///< Row ranges are best cut at multiples of this.
 inline constexpr int64_t kBlockDepth = 256;    ///< Terms of a sum that are added in registers.
@@ -101,6 +118,38 @@ constexpr int64_t correlation_scratch(int64_t columns) {
 constexpr int64_t upsampling_scratch(int64_t bands, int64_t factor) {
   return (6 * factor + 9) * (bands + 2 * kMaxLanes);
 }
+
+constexpr int64_t attention_weights(int64_t tokens) {
+  return tokens * ((tokens + kMaxLanes - 1) / kMaxLanes * kMaxLanes);
+}
+
+constexpr int64_t attention_scratch(int64_t tokens, int64_t width) {
+  return attention_weights(tokens) + correlation_scratch(tokens) +
+         (tokens + kMaxLanes) * (width + kMaxLanes);
+}
+
+/// The loops of a transformer block. Each overwrites its results.
+struct TransformerKernels {
+  void (*attend)(const Attention& job, const Matrix& output);
+  /// `job.weights` are as `attend` left them.
+  void (*attend_backward)(const Attention& job, const Matrix& to_output, const Matrix& to_query,
+                          const Matrix& to_key, const Matrix& to_value);
+
+  void (*modulate)(const Modulation& job, const Matrix& output);
+  /// Replaces the output's `gradient` by the input's plus `addend`.
+  void (*modulate_backward)(const Modulation& job, const Matrix& gradient, const Matrix& addend,
+                            void* to_shift, void* to_scale);
+
+  /// output = input + gate * branch, with one gate a column.
+  void (*add_gated)(const Matrix& input, const void* gate, const Matrix& branch,
+                    const Matrix& output);
+  void (*add_gated_backward)(const Matrix& to_output, const void* gate, const Matrix& branch,
+                             const Matrix& to_branch, void* to_gate);
+
+  /// GELU in its tanh form, in place. `slopes`, unless absent, gets its derivative.
+  void (*gelu)(const Matrix& values, const Matrix& slopes);
+  void (*gelu_backward)(const Matrix& gradient, const Matrix& slopes);
+};
 
 /// The loops for one element type.
 struct Kernels {
@@ -132,6 +181,8 @@ struct Kernels {
   /// Adds to `input_gradient`, and writes the weight's gradient and then the bias's to `gradients`.
   void (*upsample_backward)(const Upsampling& job, const Matrix& output_gradient,
                             const Matrix& input_gradient, void* gradients);
+
+  TransformerKernels transformer;
 };
 
 struct KernelSet {

@@ -1,0 +1,43 @@
+#pragma once
+
+// The adaLN-Zero block of Peebles and Xie, "Scalable Diffusion Models with Transformers" (2023).
+
+#include <ATen/core/Tensor.h>
+
+#include <array>
+
+namespace lockstep {
+
+/// A linear layer's `weight` [out, in] and `bias` [out].
+struct Affine {
+  at::Tensor weight;
+  at::Tensor bias;
+
+  at::Tensor operator()(const at::Tensor& x) const;
+};
+
+inline constexpr double kLayerNormEpsilon = 1e-6;
+
+/// layer_norm(tokens) * (1 + scale) + shift, for `tokens` [B, T, width] and the others [B, width].
+at::Tensor modulated_norm(const at::Tensor& tokens, const at::Tensor& shift,
+                          const at::Tensor& scale);
+
+/// Self-attention and then an MLP, each on a modulated norm of the tokens and added through a gate.
+struct TransformerBlock {
+  enum Layer : uint8_t {
+    kModulation,  ///< Gives shift, scale and gate of the attention, then those of the MLP.
+    kQkv,         ///< Gives all queries, all keys and all values, each head by head.
+    kProjection,
+    kExpansion,
+    kContraction,
+    kLayers,
+  };
+  std::array<Affine, kLayers> layers;
+  int64_t heads = 1;
+
+  /// `tokens` are [B, T, width] and `condition` is [B, its own width]. On the CPU this is one node
+  /// of the graph, which has no second derivative.
+  at::Tensor operator()(const at::Tensor& tokens, const at::Tensor& condition) const;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,22 @@
+#include "kernel_sets.h"
+
+#include "nn/kernels/kernel_set.h"
+
+namespace lockstep::testing {
+namespace {
+
+struct WideVectors {
+  static constexpr int kVectorBytes = 64;
+  static constexpr int kTileVectors = 4;
+};
+
+}  // namespace
+
+std::vector<const kernels::KernelSet*> tested_kernel_sets() {
+  static constexpr auto kWide = kernels::make_kernel_set<WideVectors>("wide");
+  auto sets = usable_kernel_sets();
+  sets.push_back(&kWide);
+  return sets;
+}
+
+}  // namespace lockstep::testing
