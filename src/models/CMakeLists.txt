@@ -1,1 +1,1 @@
-lockstep_library(models TORCH *.cpp */*.cpp DEPENDS nn)
+lockstep_library(models TORCH *.cpp */*.cpp DEPENDS media nn)

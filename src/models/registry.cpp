@@ -3,12 +3,16 @@
 namespace lockstep {
 
 // Each family defines its function beside its options.
+void add_canvas(Registry<Architecture>& all);
+void add_dit(Registry<Architecture>& all);
 void add_flowavenet(Registry<Architecture>& all);
 void add_srgan(Registry<Architecture>& all);
 
 Registry<Architecture>& Architecture::registry() {
   static Registry<Architecture> types = [] {
     Registry<Architecture> all("network");
+    add_canvas(all);
+    add_dit(all);
     add_flowavenet(all);
     add_srgan(all);
     return all;

@@ -29,6 +29,8 @@ const std::vector<InjectorExample> kInjectorExamples = {
     {"constant", "like = 'a', out = 'y', value = 2"},
     {"decompose_dimension", "in = 'video', out = 'y', dim = 1"},
     {"denormalize", "in = 'a', out = 'y', shift = [1, 2, 3], scale = 2"},
+    {"denoise", "denoiser = 'halve', in = 'a', sigma = 'levels', out = 'y'"},
+    {"diffusion_noise", "in = 'a', out = 'y'", Draws::kOnDevice},
     {"direct", "in = 'a', out = 'y'"},
     {"discriminator", "discriminator = 'square', in = 'a', out = 'y'"},
     {"for_each", "in = 'video', out = 'y', injector = {type = 'add_noise'}", Draws::kOnDevice},
@@ -36,6 +38,8 @@ const std::vector<InjectorExample> kInjectorExamples = {
     {"frequency_bin_normalize", "in = 'wave', out = 'y', stats_file = [[1], [2]]"},
     {"generator", "generator = 'square', in = ['a', 1], args = {k = 'b'}, out = ['y']"},
     {"grey", "in = 'a', out = 'y', luma = true"},
+    {"guidance_gradient", "prior = 'halve', in = 'a', out = 'y', draws = 2", Draws::kOnDevice},
+    {"heun_sampler", "denoiser = 'halve', out = 'y', shape = [2, 3], churn = 1", Draws::kOnDevice},
     {"image_patch", "in = 'a', out = 'y', patch_size = 3, resize = 5"},
     {"indices_extractor", "in = 'a', out = ['y', 'g', 'z']"},
     {"interpolate", "in = 'a', out = 'y', size = [3, 4], mode = 'bicubic', antialias = true"},
@@ -65,8 +69,11 @@ const std::vector<InjectorExample> kInjectorExamples = {
 // Only what the injector says that it reads. `nudge` moves each tensor along its probe.
 State declared_inputs(const Injector& injector, const at::TensorOptions& options,
                       double nudge = 0) {
-  const std::map<std::string, std::vector<int64_t>> shapes = {
-      {"a", {8, 3, 6, 7}}, {"b", {8, 3, 6, 7}}, {"video", {2, 3, 2, 4, 5}}, {"wave", {2, 1, 900}}};
+  const std::map<std::string, std::vector<int64_t>> shapes = {{"a", {8, 3, 6, 7}},
+                                                              {"b", {8, 3, 6, 7}},
+                                                              {"video", {2, 3, 2, 4, 5}},
+                                                              {"wave", {2, 1, 900}},
+                                                              {"levels", {8}}};
   State state;
   for (const std::string& key : injector.inputs(0)) {
     if (key == "s" || key == "p") {
@@ -82,12 +89,16 @@ State declared_inputs(const Injector& injector, const at::TensorOptions& options
 Values example_network(const NetworkCall& call, Values arguments,
                        const std::map<std::string, Value>& /*named*/) {
   const at::Tensor& x = arguments.front().tensor();
+  if (call.network == "halve") return {x / 2};
   return {call.network == "square" ? x.square() : at::zeros_like(x.select(1, 0))};
 }
+
+void ignore_report(const std::string& /*name*/, const at::Tensor& /*value*/) {}
 
 // All of its outputs, as one float64 vector on the CPU.
 at::Tensor results_of(const Injector& injector, State state, Context context = {}) {
   context.call = example_network;
+  context.report = ignore_report;
   injector.run(state, context);
   std::vector<at::Tensor> parts = {at::zeros({0}, at::kDouble)};
   for (const std::string& key : injector.outputs()) {
@@ -118,7 +129,7 @@ class InjectorContract : public ::testing::TestWithParam<InjectorExample> {
 TEST_P(InjectorContract, ReadsAndWritesWhatItDeclaresAndChangesNoInput) {
   const State before = declared_inputs(*injector_, at::kFloat);
   State state = declared_inputs(*injector_, at::kFloat);
-  injector_->run(state, {.call = example_network});
+  injector_->run(state, {.call = example_network, .report = ignore_report});
   std::vector<std::string> expected = before.keys();
   for (const std::string& key : injector_->outputs()) expected.push_back(key);
   EXPECT_THAT(state.keys(), ::testing::UnorderedElementsAreArray(expected));
@@ -143,6 +154,7 @@ TEST_P(InjectorContract, DrawsFollowFromTheKeyAlone) {
 
 TEST_P(InjectorContract, GradientMatchesFiniteDifferences) {
   if (GetParam().options.find("'combine'") != std::string::npos) return;  // Its warp has none.
+  if (GetParam().type == "guidance_gradient") return;                     // It gives a constant.
   const auto objective = [&](const State& state) {
     const at::Tensor results = results_of(*injector_, state);
     return (results * golden_tensor("weights", results.sizes())).sum();

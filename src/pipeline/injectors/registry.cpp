@@ -6,6 +6,7 @@ namespace lockstep {
 void register_audio_injectors(Registry<Injector>& all);
 void register_call_injectors(Registry<Injector>& all);
 void register_crop_injectors(Registry<Injector>& all);
+void register_diffusion_injectors(Registry<Injector>& all);
 void register_image_injectors(Registry<Injector>& all);
 void register_nesting_injectors(Registry<Injector>& all);
 void register_normalization_injectors(Registry<Injector>& all);
@@ -18,6 +19,7 @@ Registry<Injector>& Injector::registry() {
     register_audio_injectors(all);
     register_call_injectors(all);
     register_crop_injectors(all);
+    register_diffusion_injectors(all);
     register_image_injectors(all);
     register_nesting_injectors(all);
     register_normalization_injectors(all);

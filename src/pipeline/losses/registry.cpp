@@ -7,6 +7,7 @@ void add_basic_losses(Registry<Loss>& all);
 void add_feature_losses(Registry<Loss>& all);
 void add_spectral_losses(Registry<Loss>& all);
 void add_adversarial_losses(Registry<Loss>& all);
+void add_diffusion_losses(Registry<Loss>& all);
 
 Registry<Loss>& Loss::registry() {
   static Registry<Loss> types = [] {
@@ -15,6 +16,7 @@ Registry<Loss>& Loss::registry() {
     add_feature_losses(all);
     add_spectral_losses(all);
     add_adversarial_losses(all);
+    add_diffusion_losses(all);
     return all;
   }();
   return types;

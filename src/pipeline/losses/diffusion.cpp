@@ -1,0 +1,72 @@
+// The losses that train a denoiser, and that train something else by one.
+
+#include <ATen/ATen.h>
+
+#include "nn/denoising.h"
+#include "pipeline/losses/operands.h"
+
+namespace lockstep {
+namespace {
+
+class DenoisingLoss final : public Comparison {
+ public:
+  void declare(Options& options) override {
+    Comparison::declare(options);
+    options.add("sigma", sigma_, "The key of the noise levels [B].");
+    error_.declare(options);
+  }
+  std::vector<std::string> inputs(int64_t /*step*/) const override {
+    return {fake_, real_, sigma_};
+  }
+
+  at::Tensor compute(const State& state, const Context& /*context*/) const override {
+    const Operand fake(state, fake_);
+    const Operand real(state, real_);
+    fake.require_same_shapes(real);
+    fake.require_dims(2, "[B, ...]");
+    const at::Tensor& sigma = state.tensor(sigma_);
+    return fake.sum([&](size_t i) {
+      if (sigma.numel() != fake[i].size(0)) {
+        fail_input("'{}' must hold a level for each of the {} samples, but is {}", sigma_,
+                   fake[i].size(0), Value(sigma).describe());
+      }
+      return error_(fake[i], real[i], sigma.flatten()).mean();
+    });
+  }
+
+ private:
+  std::string sigma_ = "sigma";
+  DenoisingError error_;
+};
+
+class ScoreDistillationLoss final : public Loss {
+ public:
+  void declare(Options& options) override {
+    options.add("in", in_, "The key of what is being optimised, [B, ...].").required();
+    options.add("gradient", gradient_, "The key that `guidance_gradient` made of it.").required();
+  }
+  std::vector<std::string> inputs(int64_t /*step*/) const override { return {in_, gradient_}; }
+
+  at::Tensor compute(const State& state, const Context& /*context*/) const override {
+    const Operand x(state, in_);
+    const Operand gradient(state, gradient_);
+    x.require_same_shapes(gradient);
+    x.require_dims(2, "[B, ...]");
+    return x.sum([&](size_t i) { return distillation_loss(x[i], gradient[i]); });
+  }
+
+ private:
+  std::string in_;
+  std::string gradient_;
+};
+
+}  // namespace
+
+void add_diffusion_losses(Registry<Loss>& all) {
+  all.add<DenoisingLoss>("denoising", "A denoiser's squared error, weighted by the noise level.");
+  all.add<ScoreDistillationLoss>(
+      "score_distillation",
+      "Passes a guidance gradient g on to a batch of B: its value is |g|²/2B, its gradient g/B.");
+}
+
+}  // namespace lockstep
