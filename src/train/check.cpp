@@ -79,6 +79,8 @@ class RecipeCheck {
         }));
     moments_ = check_data_flow(recipe_, possible_keys(recipe_.data), validates);
     if (request_.no_files) {
+      // The shortest epochs make the longest run, so no sound schedule is refused.
+      fit_schedules(recipe_, recipe_.data.empty() ? std::nullopt : std::optional<int64_t>(1));
       for (const auto& [key, table] : recipe_.data)
         skipped_.push_back(fmt::format("the store of data.{}: {}", key, table.store.string()));
       return;

@@ -32,6 +32,12 @@ void Reporter::step_done(Progress& progress, const StepResult& result, const Ste
   MetricFields fields = {{"loss", progress.unlogged.at("loss").value()}};
   for (const auto& [name, mean] : progress.unlogged) {
     if (name != "loss") fields.emplace_back(name, mean.value());
+    if (name.ends_with("_non_finite") && mean.value() > 0 && warned_.insert(name).second) {
+      log::warning(
+          "step {}: {:.4g} values a micro-batch were not finite and counted as 0; "
+          "metrics.jsonl follows this as {}",
+          progress.step, mean.value(), name);
+    }
   }
   fields.insert(fields.end(), rates_.begin(), rates_.end());
   for (auto& field : gather_speed()) fields.push_back(std::move(field));

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "train/engine/engine.h"
@@ -38,7 +39,8 @@ class Reporter {
   Communicator& ranks_;
   const MetricsFile* file_;
   std::map<std::string, double> rates_;
-  StepTimes times_;  // Since the last line.
+  std::set<std::string> warned_;  // The counts of non-finite values that have been above 0.
+  StepTimes times_;               // Since the last line.
   int64_t steps_ = 0;
   Stopwatch since_start_;
   int64_t steps_since_start_ = 0;

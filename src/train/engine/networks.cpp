@@ -42,7 +42,7 @@ ManagedNetwork::ManagedNetwork(const Recipe& recipe, const std::string& name, at
   averaged_ = spec_->architecture->build(init);
   averaged_->set_training(false);
   for (const auto& [key, tensor] : averaged_->parameters()) tensor.requires_grad_(false);
-  ema_.emplace(spec_->ema, averaged_->parameters(), parameters);
+  ema_.emplace(spec_->ema, averaged_->parameters(), parameters, recipe.run.batch);
 }
 
 std::vector<std::string> ManagedNetwork::load_first_weights() {

@@ -169,7 +169,22 @@ std::vector<Moment> check_data_flow(const Recipe& recipe, const std::vector<std:
   return sound;
 }
 
+void fit_schedules(const Recipe& recipe, std::optional<int64_t> epoch_items) {
+  Problems problems;
+  for (size_t i = 0; i < recipe.phases.size(); ++i) {
+    const PhaseSpec& phase = recipe.phases[i];
+    if (!phase.schedule) continue;
+    const Node* phases = recipe.tree.find("phases");
+    const Node& table = phases->as<Node::Array>() ? phases->as<Node::Array>()->at(i) : *phases;
+    Place{problems, "phases." + phase.name + ".schedule"}.guard(*table.find("schedule"), [&] {
+      phase.schedule->fit({recipe.run.steps, recipe.run.batch, epoch_items});
+    });
+  }
+  problems.throw_if_any();
+}
+
 std::vector<Moment> check_recipe_on_data(const Recipe& recipe, const DataSet& data) {
+  fit_schedules(recipe, recipe.data.empty() ? std::nullopt : std::optional(data.training_items()));
   const bool enabled = recipe.validation.every > 0;
   const bool held_out = data.validation_micro_batches(recipe.run.micro_batch) > 0;
   if (const auto& best = recipe.checkpoint.best) {
