@@ -207,7 +207,6 @@ class DitNetwork final : public NativeNetwork {
 
 void Dit::declare(Options& o) {
   o.add("input_size", input_size, "A sample's side, or its height and width.")
-      .required()
       .at_least(1)
       .at_most(16384);
   o.add("channels", channels, "A sample's channels.").at_least(1).at_most(4096);

@@ -26,7 +26,7 @@ struct Dit final : Architecture {
   std::optional<int64_t> depth;
   std::optional<int64_t> heads;
   double mlp_ratio = 4;
-  std::vector<int64_t> input_size;
+  std::vector<int64_t> input_size = {28};
   int64_t channels = 1;
   int64_t patch = 2;
   int64_t classes = 0;
