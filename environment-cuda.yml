@@ -8,7 +8,6 @@ dependencies:
   - cuda-cudart-dev
   - cuda-nvrtc-dev
   - cuda-nvtx-dev
-  - cuda-cupti-dev
   - libcublas-dev
   - libcufft-dev
   - libcurand-dev

@@ -44,6 +44,14 @@ ensure_environment() {
   cp "$2" "$prefix/made-from.yml"
 }
 
+# ensure_cuda_environment VERSION: makes $envs/cuda-VERSION, on a host with or without a driver.
+ensure_cuda_environment() {
+  mkdir -p "$envs"
+  sed "s/=cuda130/=cuda${1/./}/; s/cuda-version=13.0/cuda-version=$1/" \
+    "$root/environment-cuda.yml" >"$envs/cuda-$1.yml"
+  CONDA_OVERRIDE_CUDA=$1 ensure_environment "cuda-$1" "$envs/cuda-$1.yml"
+}
+
 # enter_environment NAME: puts its compilers and libraries first, for building.
 enter_environment() {
   local prefix=$envs/$1
@@ -54,4 +62,9 @@ enter_environment() {
   export CCACHE_DIR=${CCACHE_DIR:-$envs/ccache} CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
   export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
   export CCACHE_DEPEND=1
+  if [[ $1 == cuda-* ]]; then
+    export CUDACXX=$prefix/bin/nvcc CUDAHOSTCXX=$CXX CUDAToolkit_ROOT=$prefix/targets/x86_64-linux
+    # LibTorch's CMake files would ask a GPU. lockstep has no kernels, so any architecture will do.
+    export TORCH_CUDA_ARCH_LIST=8.0
+  fi
 }

@@ -39,6 +39,9 @@ struct Command {
   std::vector<Command> subcommands = {};
 };
 
+/// "0.1.0".
+const char* program_version();
+
 /// Parses the command line, runs the command that it names and reports any error.
 int run_command_line(const std::vector<Command>& commands, int argc, const char* const* argv);
 

@@ -62,6 +62,10 @@ bool is_first_rank() {
 
 }  // namespace
 
+const char* program_version() {
+  return LOCKSTEP_VERSION;
+}
+
 int run_command_line(const std::vector<Command>& commands, int argc, const char* const* argv) {
   CLI::App app("Distributed training for audio and image models.", "lockstep");
   app.set_version_flag("--version", "lockstep " LOCKSTEP_VERSION);

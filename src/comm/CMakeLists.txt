@@ -8,7 +8,11 @@ target_compile_definitions(lockstep_comm_plain PRIVATE OMPI_SKIP_MPICXX MPICH_SK
 # What gpu.h declares: all that differs between the flavours.
 if(LOCKSTEP_CUDA)
   add_library(lockstep_gpu STATIC cuda/gpu.cpp)
-  target_link_libraries(lockstep_gpu PRIVATE lockstep_nccl)
+  find_path(NCCL_INCLUDE_DIR nccl.h REQUIRED)
+  find_library(NCCL_LIBRARY nccl REQUIRED)
+  target_include_directories(lockstep_gpu SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
+  target_compile_definitions(lockstep_gpu PRIVATE USE_C10D_NCCL)
+  target_link_libraries(lockstep_gpu PRIVATE lockstep_comm ${TORCH_LIBRARIES} ${NCCL_LIBRARY})
 else()
   add_library(lockstep_gpu STATIC no_cuda/gpu.cpp)
 endif()

@@ -44,7 +44,7 @@ std::vector<int> choose_gpus(const std::string& choice, const std::vector<GpuSig
     const int index = sight.local_rank % static_cast<int>(sight.ids.size());
     if (const auto [user, first] = users.emplace(sight.ids[index], rank); !first) {
       fail_input(
-          "ranks {} and {} on {} would share GPU {}, but each needs its own; that host has {} "
+          "ranks {} and {} on {} would share the GPU {}, but each needs its own; that host has {} "
           "ranks, and shows them {}. Start one rank a GPU",
           user->second, rank, sight.host, sight.ids[index],
           std::ranges::count(ranks, sight.host, &GpuSight::host), sight.ids.size());

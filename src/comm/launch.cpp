@@ -52,6 +52,7 @@ class JobCommunicator : public Communicator {
       return;
     }
     device_ = at::Device(at::kCUDA, static_cast<at::DeviceIndex>(indices[rank()]));
+    const Watchdog::Waiting waiting(watchdog_);
     gpus_ = join_gpus(*this, indices[rank()], watchdog_.timeout());
   }
 

@@ -19,11 +19,13 @@ constexpr double kQuietTick = 0.025;
 constexpr double kAlarmedTick = 0.004;
 constexpr double kLongestTick = 0.25;  // A longer gap means that the whole job was suspended.
 constexpr double kBlockedAfter = 0.1;  // A younger wait may yet end, and lead to the same error.
-constexpr double kRollCall = 2;
+constexpr double kRollCall = 1;
+constexpr double kRollCallIfBadInput = 2;   // The others may be about to find the same mistake.
 constexpr double kRollCallIfDiverged = 30;  // All ranks diverge, but rank 0 may be saving.
 constexpr double kSuccession = 1;           // How long a rank leaves the verdict to a lower one.
 constexpr double kSuccessionOnDeath = 0.1;  // mpirun kills the survivors within half a second.
 constexpr double kUnwinding = 2;
+constexpr double kLastWords = 0.2;  // For the verdict to leave this process.
 constexpr double kClosing = 30;
 
 constexpr size_t kLongestMessage = 32000;
@@ -136,10 +138,22 @@ void Watchdog::watch() {
     if (!verdict_) {
       look_for_trouble();
       if (my_turn_to_judge()) judge();
-    } else if (now_ >= exit_at_ && (closed_ || std::ranges::count(unwound_, false) > 0)) {
+    } else if (must_exit()) {
       ::_exit(static_cast<int>(*verdict_));
     }
   }
+}
+
+bool Watchdog::must_exit() const {
+  if (closed_) return now_ >= exit_at_;
+  if (std::ranges::count(unwound_, false) == 0) return false;  // MPI can end in good order.
+  if (now_ >= exit_at_) return true;
+  if (ranks_with(Status::kTimedOut).empty()) return false;
+  // The ranks that caused a timeout will not unwind, so they are not waited for.
+  for (size_t rank = 0; rank < answers_.size(); ++rank) {
+    if (answers_[rank].status >= Status::kWaiting && !unwound_[rank]) return false;
+  }
+  return now_ >= exit_at_ - kUnwinding + kLastWords;
 }
 
 void Watchdog::look_for_trouble() {
@@ -150,9 +164,9 @@ void Watchdog::look_for_trouble() {
   }
   if (!dead_.empty() && !death_seen_) death_seen_ = now_;
 
-  const uint64_t marks = wait_marks_;
-  if (marks % 2 == 0 || marks != seen_wait_marks_) wait_began_ = now_;
-  seen_wait_marks_ = marks;
+  const uint64_t begun = waits_begun_;
+  if (waits_open_ == 0 || begun != seen_waits_begun_) wait_began_ = now_;
+  seen_waits_begun_ = begun;
   const double waited = now_ - wait_began_;
 
   const Status mine = answers_[rank_].status;
@@ -189,9 +203,13 @@ bool Watchdog::my_turn_to_judge() const {
   }
   const auto lower = std::count_if(answers_.begin(), answers_.begin() + rank_,
                                    [](const Answer& it) { return it.status != Status::kSilent; });
-  const bool diverged = std::ranges::count(answers_, ExitCode::kDiverged, &Answer::code) > 0;
-  return now_ - *alarm_began_ >=
-         (diverged ? kRollCallIfDiverged : kRollCall) + kSuccession * static_cast<double>(lower);
+  const auto any = [&](ExitCode code) {
+    return std::ranges::count(answers_, code, &Answer::code) > 0;
+  };
+  const double roll_call = any(ExitCode::kDiverged)   ? kRollCallIfDiverged
+                           : any(ExitCode::kBadInput) ? kRollCallIfBadInput
+                                                      : kRollCall;
+  return now_ - *alarm_began_ >= roll_call + kSuccession * static_cast<double>(lower);
 }
 
 void Watchdog::judge() {

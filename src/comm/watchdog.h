@@ -52,13 +52,16 @@ class Watchdog {
   double timeout() const { return timeout_; }
   void set_activity(std::string activity);
 
-  /// Marks a wait, to which the timeout applies. One at a time.
+  /// Marks a wait, to which the timeout applies. They may nest.
   class Waiting {
    public:
-    explicit Waiting(Watchdog& watchdog) : watchdog_(watchdog) { ++watchdog_.wait_marks_; }
+    explicit Waiting(Watchdog& watchdog) : watchdog_(watchdog) {
+      ++watchdog_.waits_begun_;
+      ++watchdog_.waits_open_;
+    }
     Waiting(const Waiting&) = delete;
     Waiting& operator=(const Waiting&) = delete;
-    ~Waiting() { ++watchdog_.wait_marks_; }
+    ~Waiting() { --watchdog_.waits_open_; }
 
    private:
     Watchdog& watchdog_;
@@ -89,13 +92,15 @@ class Watchdog {
   void record(int rank, const Answer& answer);
   bool my_turn_to_judge() const;
   void judge();
+  bool must_exit() const;
   std::string describe_failure(int rank) const;
   std::string describe_stall() const;
   std::string name_ranks(const std::vector<int>& ranks) const;
   std::vector<int> ranks_with(Status status) const;
 
   std::atomic<double> timeout_ = 600;
-  std::atomic<uint64_t> wait_marks_ = 0;  // Odd during a wait.
+  std::atomic<uint64_t> waits_begun_ = 0;
+  std::atomic<int> waits_open_ = 0;
   std::atomic<bool> doomed_ = false;
 
   std::mutex mutex_;
@@ -112,7 +117,7 @@ class Watchdog {
 
   // Times are on a clock that stands still while the process is suspended.
   double now_ = 0;
-  uint64_t seen_wait_marks_ = 0;
+  uint64_t seen_waits_begun_ = 0;
   double wait_began_ = 0;
   std::optional<double> alarm_began_;
   std::optional<double> death_seen_;

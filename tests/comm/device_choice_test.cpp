@@ -22,7 +22,7 @@ TEST(DeviceChoice, AcceptsOneVisibleGpuARank) {
 TEST(DeviceChoice, RefusesTwoRanksOnOneGpu) {
   const std::vector<std::string> two = {"A0", "A1"};
   EXPECT_INPUT_ERROR(choose_gpus("auto", {{"a", 0, two}, {"a", 1, two}, {"a", 2, two}}),
-                     "ranks 0 and 2 on a would share GPU A0");
+                     "ranks 0 and 2 on a would share the GPU A0");
   EXPECT_INPUT_ERROR(choose_gpus("cuda", {{"a", 0, {"A0"}}, {"a", 1, {"A0"}}}), "ranks 0 and 1");
 }
 

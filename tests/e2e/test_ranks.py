@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import LAUNCHER, ROOT
+from harness import LAUNCHER, ROOT, lockstep
 
 FAULTS = ROOT / "build" / "tests" / "comm_faults"
 HOST = socket.gethostname()
@@ -82,9 +82,9 @@ def test_one_message_and_the_right_code(args, code, lines):
     [
         (["kill", 0], "the process died"),
         (["crash", 2], "the process died"),
-        (["stop", 0, 2], "no answer within the timeout of 2s"),
-        (["stop", 1, 2], "no answer within the timeout of 2s"),
-        (["hang", 2, 2], "still busy after the others had waited for 2s"),
+        (["stop", 0, 2], "no answer within the timeout of 2.0s"),
+        (["stop", 1, 2], "no answer within the timeout of 2.0s"),
+        (["hang", 2, 2], "still busy after the others had waited for 2.0s"),
     ],
 )
 def test_a_dead_or_stalled_rank_is_named(args, what):
@@ -173,6 +173,7 @@ def test_lonely_processes_are_refused():
     [
         (["-n", "0"], "-n needs a positive number of ranks, not '0'"),
         (["-n"], "-n needs a value"),
+        (["a", ":", "b"], "mpirun would run what follows a lone ':' as another program; write ./:"),
         (["--hostfile", "no such file"], "cannot read the hostfile 'no such file'"),
         (["--program", "/no/such"], "cannot run '/no/such'; launch/setup builds lockstep"),
     ],
@@ -183,10 +184,29 @@ def test_the_launcher_checks_its_own_options(args, message):
 
 
 def test_arguments_reach_the_ranks_unchanged():
-    words = ["two words", "$(echo no)", "it's", "*", "-n", "", "--help", ":", "--mca", "a", "b"]
+    words = ["two words", "$(echo no)", "it's", "*", "-n", "", "--help", "--mca", "a", "b"]
     result = subprocess.run(
         [LAUNCHER, "-n", "1", "--program", "printf", r"[%s]\n", *words],
         capture_output=True,
         text=True,
     )
     assert result.stdout.splitlines() == [f"[{word}]" for word in words]
+
+
+@pytest.mark.parametrize("ranks", [None, 3])
+def test_doctor_maps_the_ranks_and_tests_an_all_reduce(ranks):
+    report = lockstep("doctor", "--device", "cpu", "--megabytes", 1, ranks=ranks).stdout
+    count = ranks or 1
+    for rank in range(count):
+        assert report.count(f"{HOST}, local rank {rank} of {count}, cpu") == 1
+    for name in ("lockstep", "LibTorch", "MPI", "HDF5"):
+        assert re.search(rf"^{name} .*\d+\.\d+", report, re.MULTILINE)
+    assert "all-reduce  correct" in report
+    assert ("each rank sending" in report) == (count > 1)
+
+
+def test_a_missing_gpu_is_reported_once():
+    hidden = {"CUDA_VISIBLE_DEVICES": ""}
+    result = lockstep("doctor", "--device", "cuda", ranks=2, code=2, env=hidden)
+    (line,) = result.stderr.splitlines()
+    assert f"rank 0 on {HOST} has no GPU" in line

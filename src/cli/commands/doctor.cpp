@@ -1,0 +1,172 @@
+#include <ATen/Version.h>
+#include <ATen/ops/empty.h>
+#include <H5public.h>
+#include <sched.h>
+#include <torch/version.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdlib>
+
+#include "cli/command.h"
+#include "comm/communicator.h"
+#include "comm/gpu.h"
+#include "comm/launch.h"
+#include "comm/launcher.h"
+#include "comm/mpi/world.h"
+#include "core/log.h"
+#include "core/text.h"
+
+namespace lockstep {
+namespace {
+
+struct DoctorOptions {
+  std::string device = "auto";
+  int64_t megabytes = 25;
+};
+
+void print_finding(const Communicator& world, std::string_view name, std::string_view text) {
+  if (world.rank() == 0) fmt::print("{:<12}{}\n", name, printable(text));
+}
+
+void print_versions(const Communicator& world) {
+  unsigned major = 0;
+  unsigned minor = 0;
+  unsigned patch = 0;
+  H5get_libversion(&major, &minor, &patch);
+  print_finding(
+      world, "lockstep",
+      fmt::format("{}, {} build", program_version(), gpu_software().empty() ? "CPU" : "CUDA"));
+  print_finding(world, "LibTorch", fmt::format("{}, {}", TORCH_VERSION, at::get_cpu_capability()));
+  print_finding(world, "MPI", mpi_version());
+  print_finding(world, "HDF5", fmt::format("{}.{}.{}", major, minor, patch));
+  for (const auto& [name, version] : gpu_software()) print_finding(world, name, version);
+  const GpuSurvey survey = survey_gpus();
+  print_finding(world, "GPUs",
+                survey.gpus.empty() ? "none: " + survey.why_none
+                                    : fmt::format("{} on {}", survey.gpus.size(), world.host()));
+  // These matter most when joining the GPUs then fails or hangs.
+  std::fflush(stdout);
+}
+
+void print_ranks(Communicator& world) {
+  std::string device = "cpu";
+  if (world.device().is_cuda()) {
+    const Gpu gpu = survey_gpus().gpus.at(world.device().index());
+    device = fmt::format("{} ({}, {}, {})", world.device().str(), gpu.name,
+                         format_bytes(static_cast<double>(gpu.memory_bytes)), gpu.id);
+  }
+  cpu_set_t allowed{};
+  ::sched_getaffinity(0, sizeof allowed, &allowed);
+  const int cores = CPU_COUNT(&allowed);
+  const auto lines = world.all_gather(
+      fmt::format("{}, local rank {} of {}, {}, may use {} core{}", world.host(),
+                  world.local_rank(), world.local_size(), device, cores, cores == 1 ? "" : "s"));
+  for (size_t rank = 0; rank < lines.size(); ++rank) {
+    print_finding(world, fmt::format("rank {}", rank), lines[rank]);
+  }
+  if (std::ranges::count(world.all_gather(std::to_string(cores)), "1") > 0) {
+    log::warning(
+        "a rank is bound to one core, which its loader must share; use launch/run, mpirun "
+        "--bind-to none or srun --cpus-per-task");
+  }
+}
+
+std::string describe_transport(const Communicator& world) {
+  if (world.device().is_cuda()) return "NCCL; NCCL_DEBUG=INFO shows its choice of links";
+  if (world.size() == 1) return "none: one process";
+  return world.local_size() == world.size() ? "MPI through shared memory" : "MPI between hosts";
+}
+
+// The median, of the slowest rank.
+double time_collective(Communicator& world, int repeats, const std::function<void()>& prepare,
+                       const std::function<void()>& run) {
+  std::vector<double> seconds;
+  for (int i = 0; i < repeats; ++i) {
+    prepare();
+    world.barrier();
+    const auto start = std::chrono::steady_clock::now();
+    run();
+    seconds.push_back(
+        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+  }
+  std::ranges::sort(seconds);
+  double slowest = 0;
+  for (const std::string& text : world.all_gather(fmt::to_string(seconds[seconds.size() / 2]))) {
+    slowest = std::max(slowest, std::stod(text));
+  }
+  return slowest;
+}
+
+void test_all_reduce(Communicator& world, int64_t bytes, bool exact) {
+  const int size = world.size();
+  const Reduction sum{.plan = plan_sum(size, size), .ordered = exact};
+  const at::Tensor data = at::empty({bytes / 4}, at::device(world.device()).dtype(at::kFloat));
+  const auto await_device = [&] { data[0].item<float>(); };
+  const double seconds = time_collective(
+      world, 7,
+      [&] {
+        data.fill_(world.rank() + 1);
+        await_device();
+      },
+      [&] {
+        world.all_reduce({data}, sum)->wait();
+        await_device();
+      });
+  const int expected = size * (size + 1) / 2;
+  if (const auto wrong = data.ne(expected).sum().item<int64_t>(); wrong > 0) {
+    fail("the all-reduce got {} of {} sums wrong", wrong, data.numel());
+  }
+  world.barrier();
+  std::string text = "correct";
+  if (size > 1) {
+    const double sent = 2.0 * static_cast<double>(bytes) * (size - 1) / size;
+    text += fmt::format("; {} in {:.2f} ms, each rank sending {}/s",
+                        format_bytes(static_cast<double>(bytes)), seconds * 1e3,
+                        format_bytes(sent / seconds));
+  }
+  print_finding(world, exact ? "exact mode" : "all-reduce", text);
+}
+
+ExitCode examine(Communicator& world, const DoctorOptions& options) {
+  if (options.megabytes < 1 || options.megabytes > 4000) {
+    fail_input("--megabytes must be from 1 to 4000, not {}", options.megabytes);
+  }
+  world.set_timeout(120);
+  print_versions(world);
+  world.set_activity("choosing devices");
+  world.use_device(options.device);
+  print_ranks(world);
+  print_finding(world, "transport", describe_transport(world));
+
+  world.set_activity("the all-reduce test");
+  test_all_reduce(world, options.megabytes * 1'000'000, false);
+  // On the CPU both modes move data in the same way.
+  if (world.device().is_cuda()) test_all_reduce(world, options.megabytes * 1'000'000, true);
+  if (world.size() > 1) {
+    const double seconds = time_collective(world, 101, [] {}, [&] { world.all_gather("status"); });
+    print_finding(world, "control", fmt::format("an all-gather takes {:.3f} ms", seconds * 1e3));
+  }
+  return ExitCode::kFinished;
+}
+
+}  // namespace
+
+Command doctor_command() {
+  const auto options = std::make_shared<DoctorOptions>();
+  return {.name = "doctor",
+          .summary = "Show versions, devices and where each rank runs, and test an all-reduce",
+          .arguments = {{"--device",
+                         &options->device,
+                         "As a recipe's run.device",
+                         false,
+                         {"auto", "cpu", "cuda"}},
+                        {"--megabytes", &options->megabytes, "The size of the test's all-reduce"}},
+          .run = [options] {
+            // Only Open MPI knows which network it chose, and it says so only as it starts.
+            if (!find_launcher().one_host) ::setenv("OMPI_MCA_ompi_display_comm", "mpi_init", 0);
+            return run_on_ranks([&](Communicator& world) { return examine(world, *options); });
+          }};
+}
+
+}  // namespace lockstep
