@@ -25,7 +25,7 @@ constexpr double kRollCallIfDiverged = 30;  // All ranks diverge, but rank 0 may
 constexpr double kSuccession = 1;           // How long a rank leaves the verdict to a lower one.
 constexpr double kSuccessionOnDeath = 0.1;  // mpirun kills the survivors within half a second.
 constexpr double kUnwinding = 2;
-constexpr double kLastWords = 0.2;  // For the verdict to leave this process.
+constexpr double kLastWords = 0.2;  // For a message to reach the others.
 constexpr double kClosing = 30;
 
 constexpr size_t kLongestMessage = 32000;
@@ -139,6 +139,8 @@ void Watchdog::watch() {
       look_for_trouble();
       if (my_turn_to_judge()) judge();
     } else if (must_exit()) {
+      leaving_ = true;
+      std::this_thread::sleep_for(Seconds(kLastWords));
       ::_exit(static_cast<int>(*verdict_));
     }
   }

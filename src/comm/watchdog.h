@@ -69,6 +69,10 @@ class Watchdog {
   /// Throws `JobEnded` if it has. After this rank's own timeout, awaits the verdict first.
   void check();
 
+  /// Whether ranks are about to exit without ending MPI, which must then not be called: it would
+  /// take a closed connection for a new failure, and abort with a code of its own.
+  bool leaving() const { return leaving_; }
+
   /// Reports this rank's failure.
   void fail(const std::exception& error);
   /// For a rank that has unwound after a failure. Returns the verdict's code once all ranks have;
@@ -102,6 +106,7 @@ class Watchdog {
   std::atomic<uint64_t> waits_begun_ = 0;
   std::atomic<int> waits_open_ = 0;
   std::atomic<bool> doomed_ = false;
+  std::atomic<bool> leaving_ = false;
 
   std::mutex mutex_;
   std::condition_variable changed_;

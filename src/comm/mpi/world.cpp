@@ -294,6 +294,7 @@ void World::Implementation::work_in_background() {
         hurry_ = false;
         outgoing.swap(outbox_);
       }
+      if (watchdog_.leaving()) return;
       const std::scoped_lock lock(mpi_);
       carry_alarms(std::move(outgoing));
       sums_->advance();
