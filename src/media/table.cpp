@@ -97,7 +97,15 @@ std::string nearest_item_hint(std::string_view written, const NameIndex& index) 
   constexpr size_t kMostSearched = 100'000;
   if (index.names().size() > kMostSearched) return "";
   const std::string near = nearest_name(written, {index.names().begin(), index.names().end()});
-  return near.empty() ? "" : fmt::format("; did you mean '{}'?", near);
+  if (near.empty()) return "";
+  // The two would look the same. Combining accents start with this byte in UTF-8.
+  const auto has_loose_accent = [](std::string_view name) {
+    return name.find('\xcc') < name.size();
+  };
+  return fmt::format("; did you mean '{}'?{}", near,
+                     has_loose_accent(near) == has_loose_accent(written)
+                         ? ""
+                         : " One has its accents as separate characters, as macOS writes them");
 }
 
 // A title has no media extension, and differs from a name in more than its digits.
@@ -257,9 +265,10 @@ std::vector<std::string> read_label_table(const fs::path& file, const NameIndex&
     label = row.cell(label_column);
   }
   if (!strangers.empty()) {
-    log::warning("{}: rows that name no item are ignored: {}, the first on line {} ('{}')",
-                 file.string(), format_count(std::ssize(strangers)), strangers[0]->line,
-                 strangers[0]->cell(table.column));
+    const std::string_view written = strangers[0]->cell(table.column);
+    log::warning("{}: rows that name no item are ignored: {}, the first on line {} ('{}'){}",
+                 file.string(), format_count(std::ssize(strangers)), strangers[0]->line, written,
+                 nearest_item_hint(written, index));
   }
   return labels;
 }

@@ -143,6 +143,16 @@ def test_too_many_rejects_cost_no_work(tmp_path, clips):
     assert stamps(store) == before
 
 
+@pytest.mark.skipif(os.geteuid() == 0, reason="root can read every file")
+def test_a_closed_file_is_rejected_and_later_tried_again(tmp_path):
+    source, store = write_clips(tmp_path / "in", 2), tmp_path / "store"
+    (source / "clip001.wav").chmod(0)
+    text = refusal("audio", source, store, "--max-rejects", 0)
+    assert "clip001.wav: cannot read the file: Permission denied" in text
+    (source / "clip001.wav").chmod(0o600)
+    assert len(pack("audio", source, store, "--max-rejects", 0).items) == 2
+
+
 def test_a_source_without_items_is_refused_and_leaves_nothing(tmp_path, clips):
     store = tmp_path / "store"
     (tmp_path / "empty").mkdir()
@@ -192,7 +202,7 @@ def test_a_table_from_excel_gives_the_same_store(tmp_path):
 def test_numbers_in_a_table_are_the_labels(tmp_path):
     source = write_files(tmp_path / "in", {f"{name}.png": PICTURE for name in "abcd"})
     table = tmp_path / "labels.csv"
-    table.write_text("a,10\nb,2.0\nc,NA\n")
+    table.write_text("a,1.00E+01\nb,2.0\nc,NA\n")
     store = pack("images", source, tmp_path / "store", "--labels", table)
     assert store.labels == {"a.png": 10, "b.png": 2}
     store.assert_rejected({"c.png": "no label", "d.png": "no label"})

@@ -63,6 +63,7 @@ TEST_F(Tables, AMisspeltNameIsNotTakenForATitle) {
   EXPECT_THAT(listed("Held out\n# why\nb, c.jpg\nb, c\n"), ElementsAre(1));
   EXPECT_THAT(listed("\r\n"), ElementsAre());
   EXPECT_INPUT_ERROR(listed("clip07\na/è.jpg\n"), ":2: no item is named 'a/è.jpg'; did you mean");
+  EXPECT_INPUT_ERROR(listed("clip07\na/e\u0301.jpg\n"), "accents as separate characters");
   EXPECT_INPUT_ERROR(listed("gone.jpg\nclip07\n"), ":1: no item is named");
   EXPECT_INPUT_ERROR(listed("clip06\nclip07\n"), ":1: no item is named");
 }

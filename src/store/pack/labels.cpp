@@ -22,13 +22,12 @@ bool is_class_number(double value) {
   return value >= 0 && value <= kLargestLabel && value == std::floor(value);
 }
 
-// A spreadsheet may write 3 as "3.0", "3,0" or "+3".
+// A spreadsheet may write 3 as "3.0", "3,0", "+3" or "3.00E+00".
 std::optional<double> label_as_number(std::string text) {
   std::ranges::replace(text, ',', '.');
   const char* end = text.data() + text.size();
   double value = 0;
-  const auto result = std::from_chars(text.data() + (text.starts_with('+') ? 1 : 0), end, value,
-                                      std::chars_format::fixed);
+  const auto result = std::from_chars(text.data() + (text.starts_with('+') ? 1 : 0), end, value);
   if (result.ec != std::errc() || result.ptr != end || !std::isfinite(value)) return std::nullopt;
   return value;
 }

@@ -43,11 +43,20 @@ class Packer {
     return summary;
   }
 
+  // A mended permission changes neither a file's size nor its time, so only reading it tells.
+  bool deserves_another_try(const ShardSummary& summary) const {
+    const bool had_closed_file = std::ranges::any_of(
+        summary.origin.rejected,
+        [](const Reject& reject) { return reject.reason.starts_with("cannot read the file"); });
+    return had_closed_file && !team_.independent &&
+           (options_.overwrite || !fs::exists(options_.store / kManifestName));
+  }
+
   bool is_made(int64_t shard) const {
     if (!fs::exists(path_of(shard))) return false;
     try {
-      summary_of(shard);
-      return true;
+      const ShardSummary summary = summary_of(shard);
+      return !deserves_another_try(summary);
     } catch (const InputError&) {
       log::warning("{} is damaged or of another store, and is made again", path_of(shard).string());
       return false;
