@@ -36,7 +36,8 @@ at::Tensor bytes_of(Image image) {
 at::Tensor expected_window(const Image& image, const WindowRequest& request) {
   const at::Tensor used = bytes_of(image)
                               .narrow(1, 0, request.used.height)
-                              .narrow(2, 0, request.used.width).unsqueeze(0);
+                              .narrow(2, 0, request.used.width)
+                              .unsqueeze(0);
   const std::array size = {request.size.height, request.size.width};
   const at::Tensor resized = request.filter == ResizeFilter::kBilinear
                                  ? at::_upsample_bilinear2d_aa(used.contiguous(), size, false)

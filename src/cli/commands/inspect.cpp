@@ -36,9 +36,10 @@ void report_speed(const InspectArguments& arguments) {
   const double rate = static_cast<double>(speed.samples) / speed.seconds;
   if (arguments.json) {
     std::cout << fmt::format(
-        R"({{"samples_per_second": {}, "samples": {}, "seconds": {}, "cpu_seconds": {}}})"
+        R"({{"samples_per_second": {}, "samples": {}, "seconds": {}, "cpu_seconds": {}, )"
+        R"("peak_memory": {}}})"
         "\n",
-        rate, speed.samples, speed.seconds, speed.cpu_seconds);
+        rate, speed.samples, speed.seconds, speed.cpu_seconds, speed.peak_memory);
     return;
   }
   std::cout << fmt::format("{}\n{} samples/s with --threads {}; {:.1f} microseconds of CPU each\n",

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <ctime>
+#include <fstream>
 
 #include "store/loader/loader.h"
 
@@ -31,6 +32,17 @@ Node parse_setting(const std::string& setting) {
   }
 }
 
+// getrusage would count the parent's memory before the exec too.
+int64_t peak_resident_bytes() {
+  std::ifstream status("/proc/self/status");
+  std::string word;
+  while (status >> word && word != "VmHWM:") {
+  }
+  int64_t kibibytes = 0;
+  status >> kibibytes;
+  return kibibytes * 1024;
+}
+
 }  // namespace
 
 DataOptions table_from_settings(const fs::path& store, const std::vector<std::string>& settings) {
@@ -57,6 +69,7 @@ LoaderSpeed measure_speed(const DataTables& tables, const SpeedTrial& trial) {
       speed.seconds = std::chrono::duration<double>(Clock::now() - start).count();
     }
     speed.cpu_seconds = static_cast<double>(std::clock() - cpu_start) / CLOCKS_PER_SEC;
+    speed.peak_memory = peak_resident_bytes();
     return speed;
   };
   draw_for(trial.seconds / 4);

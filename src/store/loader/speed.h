@@ -17,7 +17,8 @@ struct LoaderSpeed {
   std::string data;  ///< As `DataSet::describe` gives it.
   int64_t samples = 0;
   double seconds = 0;
-  double cpu_seconds = 0;  ///< Of the whole process.
+  double cpu_seconds = 0;   ///< Of the whole process.
+  int64_t peak_memory = 0;  ///< Its resident bytes.
 };
 
 /// The options of a table on `store`, from settings such as "crop=256". Throws `InputError`.
