@@ -87,7 +87,7 @@ def _best_peer(
     """The fastest of the pipelines at its best number of workers, and that number."""
     counts = sorted({0, CORES - 1, CORES, CORES + 1, 2 * CORES})
     rates = {
-        (pipeline, workers): _measure_peer(files, batch, pipeline, workers, TRIAL_SECONDS).rate
+        (pipeline, workers): _draw(files, batch, pipeline, workers, TRIAL_SECONDS).rate
         for pipeline in pipelines
         for workers in counts
     }

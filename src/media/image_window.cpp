@@ -56,7 +56,11 @@ struct StoredWindow {
 /// Room for pixels, kept from sample to sample so that it stays in the cache.
 uint8_t* thread_pixels(int64_t bytes) {
   thread_local std::vector<uint8_t> pixels;
-  if (std::ssize(pixels) < bytes + kPixelSlack) pixels.resize(bytes + kPixelSlack);
+  constexpr int64_t kMostKept = 64 << 20;  // So that one huge picture leaves no mark.
+  const int64_t needed = bytes + kPixelSlack;
+  if (std::ssize(pixels) < needed || std::ssize(pixels) > std::max(4 * needed, kMostKept)) {
+    pixels = std::vector<uint8_t>(needed);
+  }
   return pixels.data();
 }
 

@@ -329,6 +329,18 @@ TEST_F(PrefetchingLoader, ReportsDamageAtItsOwnStep) {
   EXPECT_INPUT_ERROR(loader.next(), "shard-00002.h5 is damaged");
 }
 
+TEST_F(PrefetchingLoader, ReusesMemoryOnlyOnceNoViewOfItIsLeft) {
+  write_clips("s", {30'000});
+  const DataSet data = open("a = { store = 's', crop = 20000 }");
+  at::Tensor view = tensor(data.training(0, 0, 4), "a")[0];
+  const void* memory = view.data_ptr();
+  const at::Tensor copy = view.clone();
+  const at::Tensor other = tensor(data.training(0, 4, 4), "a");
+  EXPECT_TRUE(view.equal(copy));
+  view.reset();
+  EXPECT_EQ(tensor(data.training(0, 8, 3), "a").data_ptr(), memory);
+}
+
 TEST_F(PrefetchingLoader, NeedsNoTables) {
   const DataSet data = open("");
   const auto batches = Loader(data, {.batch = 6, .micro_batch = 3, .end_micro_batch = 2}).next();

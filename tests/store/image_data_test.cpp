@@ -108,6 +108,7 @@ TEST_F(ImageData, SizesMustAgreeAndSmallOnesFollowThePolicy) {
   EXPECT_INPUT_ERROR(open("a = { store = 's', resize.short_side = [4, 8] }"), "needs a `crop`");
   EXPECT_INPUT_ERROR(open("a = { store = 's', resize = 4, crop = 8 }"), "must fit in the resized");
   EXPECT_INPUT_ERROR(open("a = { store = 's', resize = [1, 2, 3] }"), "[height, width]");
+  EXPECT_INPUT_ERROR(open("a = { store = 's', crop = 2e9, short_items = 'pad' }"), "two billion");
   EXPECT_EQ(open("a = { store = 's', crop = 4 }").training_items(), 1);
   EXPECT_THAT(tensor(open("a = { store = 's', resize = [5, 6] }").training(0, 0, 2), "a").sizes(),
               ElementsAre(2, 3, 5, 6));

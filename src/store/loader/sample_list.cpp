@@ -40,6 +40,14 @@ CutRule cut_rule_of(const DataOptions& options, CutAxes axes) {
   return rule;
 }
 
+void check_sample_size(const std::vector<int64_t>& shape) {
+  constexpr double kMostElements = 0x1p31;
+  if (std::reduce(shape.begin(), shape.end(), 1.0, std::multiplies<double>()) <= kMostElements)
+    return;
+  fail_input("one sample would be {}, which is over two billion numbers; choose a smaller `crop`",
+             format_shape(shape));
+}
+
 template <class Field>
 at::Tensor integers_of(const std::vector<Pick>& picks, bool pin, Field field) {
   at::Tensor tensor =
@@ -195,6 +203,7 @@ void SampleList::settle_size(Table& table, const Table* training) const {
                  table.store->kind() == StoreKind::kImage ? ", or resize = [height, width]" : "");
     }
   }
+  if (table.size) check_sample_size(table.reader.sample_shape(*table.size));
   if (training == nullptr) return;
   // Any size will do along the axes that are cut.
   const std::vector<int64_t> shape = table.reader.sample_shape({-1, -1});

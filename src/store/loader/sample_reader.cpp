@@ -1,7 +1,5 @@
 #include "store/loader/sample_reader.h"
 
-#include <ATen/ops/empty.h>
-
 #include <algorithm>
 #include <numeric>
 
@@ -163,7 +161,7 @@ at::Tensor SampleReader::read(std::span<const Pick> picks, PixelSize size, bool 
   std::vector<int64_t> shape = sample_shape(size);
   const int64_t sample_bytes = product_of(shape) * static_cast<int64_t>(c10::elementSize(dtype_));
   shape.insert(shape.begin(), std::ssize(picks));
-  at::Tensor batch = at::empty(shape, at::TensorOptions(dtype_).pinned_memory(pin));
+  at::Tensor batch = tensors_.empty(shape, dtype_, pin);
   auto* sample = static_cast<char*>(batch.data_ptr());
   for (const Pick& pick : picks) {
     if (store_->kind() == StoreKind::kImage) {

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "store/loader/sample_values.h"
+#include "store/loader/tensor_pool.h"
 #include "store/order.h"
 #include "store/store.h"
 
@@ -58,6 +59,7 @@ class SampleReader {
   double pad_value_;
   ResizeFilter filter_;
   bool fast_decode_;
+  TensorPool tensors_;
 
   // A sample is [before_, height, width, after_]: the axes that are cut, and those around them.
   CutAxes axes_ = CutAxes::kNone;
