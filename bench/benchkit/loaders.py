@@ -114,7 +114,7 @@ def compare_loaders(
 ) -> Result:
     """`ratio` is against the first of `peers`; the rest are reported under `other_peers`."""
     ours = functools.partial(_measure_lockstep, store, settings, batch)
-    results = []
+    results: list[Result] = []
     for name, pipelines in peers.items():
         peer, workers = _best_peer(name, files, batch, pipelines)
         results.append(compare(ours, peer, context.rounds or (3 if results else 5), name))
