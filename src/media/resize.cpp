@@ -33,7 +33,7 @@ Taps make_taps(const ResizeAxis& axis, ResizeFilter filter) {
     return axis.origin + ((static_cast<double>(axis.first + i) + 0.5) * scale);
   };
   const auto input_at = [&](double place) {
-    return std::clamp(static_cast<int64_t>(place + 0.5), least, most);
+    return std::clamp(static_cast<int64_t>(std::floor(place + 0.5)), least, most);
   };
 
   Taps taps;

@@ -36,6 +36,7 @@ template <class In, class Out>
   for (int64_t i = 0; i < count; ++i) {
     In value;
     std::memcpy(&value, static_cast<const char*>(stored) + (i * sizeof(In)), sizeof(In));
+    // NOLINTNEXTLINE(bugprone-signed-char-misuse): an int8 array holds numbers.
     out[i] = static_cast<Out>(static_cast<Plain>(value));
     if constexpr (std::is_floating_point_v<Out>) out[i] = (out[i] * gain) + offset;
   }

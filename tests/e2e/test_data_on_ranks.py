@@ -26,6 +26,7 @@ ratio = "1/2"
 [networks.net]
 type = "srgan_generator"
 scale = 2
+doublings = 1
 channels = 4
 blocks = 1
 

@@ -100,6 +100,14 @@ def test_verify_names_every_damaged_shard_and_no_other(speech):
     assert "HDF5" not in text
 
 
+def test_the_cure_that_verify_gives_restores_the_same_store(speech, tmp_path):
+    before = {path.name: path.read_bytes() for path in speech.glob("[!.]*")}
+    for lost in ("shard-00001.h5", "manifest.json"):
+        (speech / lost).unlink()
+        assert "same `lockstep pack` again" in lockstep("inspect", speech, code=2).stderr
+        assert pack("audio", tmp_path / "clips", speech, "--shard-size", 2).files() == before
+
+
 def test_verify_notices_an_edited_manifest(speech):
     manifest = speech / "manifest.json"
     manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "sample_rate": 16000}))
