@@ -42,6 +42,9 @@ uint64_t memory_allowance() {
   return bytes;
 }
 
+}  // namespace
+
+/// One shard file, mapped whole and read-only.
 class ShardMapping {
  public:
   explicit ShardMapping(const InputFile& file) : size_(file.size()) {
@@ -72,8 +75,6 @@ class ShardMapping {
   void* data_ = MAP_FAILED;
   uint64_t size_;
 };
-
-}  // namespace
 
 /// The shards: all of them mapped, or a bounded number open.
 class Store::Files {

@@ -238,7 +238,7 @@ void ResizeOption::read(Node& node, const Place& place) {
     fail_type(node, "a short side, [height, width] or { short_side = [least, most] }");
   }
   Option().at_least(1).at_most(kLargestSide).check(node);
-  (lengths.size() == 1 ? short_side : size) = {lengths.front(), lengths.back()};
+  (lengths.size() == 1 ? short_side : size) = std::vector{lengths.front(), lengths.back()};
 }
 
 void Fraction::read(Node& node, const Place& place) {

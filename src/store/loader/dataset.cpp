@@ -16,14 +16,6 @@ namespace {
 
 using Columns = std::vector<SampleList::Column>;
 
-/// A table that is paired with no other, and those that are paired with it.
-struct TableGroup {
-  std::vector<std::string> keys;
-  std::optional<SampleList> training;
-  std::optional<SampleList> validation;
-  int64_t excluded = 0;
-};
-
 std::string identity_of(const SampleList::Column& column) {
   Checksum sum;
   sum.add(column.store->manifest().identity);
@@ -44,6 +36,14 @@ void check_validation_store(const Store& training, const Store& validation) {
 }
 
 }  // namespace
+
+/// A table that is paired with no other, and those that are paired with it.
+struct TableGroup {
+  std::vector<std::string> keys;
+  std::optional<SampleList> training;
+  std::optional<SampleList> validation;
+  int64_t excluded = 0;
+};
 
 struct DataSet::State {
   DataTables tables;
