@@ -1,0 +1,1 @@
+from vocoder import speech  # noqa: F401
