@@ -16,7 +16,6 @@ dependencies:
   - pillow=12
   - pysoundfile=0.14
   - pytest=9
-  - pytest-xdist=3
   - ruff=0.16
   - safetensors=0.8
   - scipy=1

@@ -136,9 +136,26 @@ class RecipeCheck {
         {{0}, [&](int64_t) { return *batch_; }, [](const auto& parts) { return parts[0]; }},
         statistics);
     dry_ = dry_run(recipe_, networks_, runner, moments_, *batch_);
+    check_last_validation_group(runner);
     if (recipe_.validation.every > 0)
       render_samples(recipe_, runner, recipe_.run.steps,
                      [&](int64_t count) { return samples(count); });
+  }
+
+  // It may be a single sample, which what couples samples can refuse.
+  void check_last_validation_group(const Runner& runner) {
+    const int64_t groups = data_ ? data_->validation_micro_batches(recipe_.run.micro_batch) : 0;
+    if (groups == 0) return;
+    const MicroBatch last = data_->validation(groups - 1, recipe_.run.micro_batch);
+    if (last.samples >= batch_->samples) return;
+    std::vector<Moment> validations = moments_;
+    std::erase_if(validations, [](Moment moment) { return moment.training; });
+    try {
+      dry_run(recipe_, networks_, runner, validations, last);
+    } catch (const InputError& error) {
+      fail_input("{}; the last validation micro-batch has {} sample(s)", error.what(),
+                 last.samples);
+    }
   }
 
   void describe_flow() {

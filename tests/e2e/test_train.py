@@ -79,7 +79,6 @@ def test_every_reduced_gradient_equals_plain_autograd(tmp_path):
     with torch.no_grad():
         for parameter in model.parameters():  # Zero heads would hide the inner gradients.
             parameter += 0.02 * torch.randn_like(parameter)
-    model.load_state_dict(model.state_dict())
     save_file(model.state_dict(), tmp_path / "weights.safetensors")
     data = {"audio": 0.3 * torch.randn(6, 1, 1024), "mel": torch.rand(6, 80, 4)}
     for key, values in data.items():

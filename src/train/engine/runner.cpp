@@ -116,7 +116,10 @@ at::Tensor Runner::run_phase(const PhaseSpec& phase, State& state, const Pass& p
 
 void keep_detached(State& state, const std::set<std::string>& keys) {
   for (const std::string& key : state.keys()) {
-    if (keys.contains(key)) {
+    constexpr std::string_view kLength = "_length";
+    const bool length_of_kept =
+        key.ends_with(kLength) && keys.contains(key.substr(0, key.size() - kLength.size()));
+    if (keys.contains(key) || length_of_kept) {
       state.set(key, state.at(key).detached(), state.sample_rate(key));
     } else {
       state.erase(key);

@@ -49,7 +49,8 @@ class Runner {
   at::ScalarType type_;
 };
 
-/// Drops all but `keys`, and detaches those: the state as a later phase sees it.
+/// Drops all but `keys` and their KEY_length, and detaches those: the state as a later phase sees
+/// it.
 void keep_detached(State& state, const std::set<std::string>& keys);
 
 }  // namespace lockstep
