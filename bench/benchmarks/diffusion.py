@@ -1,0 +1,61 @@
+"""DiT-S on 30x30 arrays, one micro-batch of 32 a rank, with Adam and the EMA. Needs no data."""
+
+import functools
+import inspect
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+from benchkit.ddp import Peer, Workload
+from benchkit.measure import Context, Result, Steps, Training, compare, lockstep
+from lockstep.models.diffusion import Denoiser, DiT, vp_loss, vp_sigma
+from torch import Tensor, nn
+
+
+def build_model(recipe: dict[str, Any]) -> Denoiser:
+    known = {*inspect.signature(Denoiser).parameters, *inspect.signature(DiT).parameters}
+    options = recipe["networks"]["denoiser"]
+    return Denoiser(**{name: value for name, value in options.items() if name in known})
+
+
+def noisy_loss(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
+    (x,) = batch
+    return vp_loss(model, x, vp_sigma(torch.empty(len(x)).uniform_(1e-5, 1)), torch.randn_like(x))
+
+
+def build_workload(file: Path, recipe: dict[str, Any]) -> Workload:
+    maps = torch.from_numpy(numpy.load(file)).unsqueeze(1)
+    model, phase, batch = build_model(recipe), recipe["phases"][0], recipe["run"]["batch"]
+    lr, betas = phase["optimizer"]["lr"], phase["optimizer"]["betas"]
+    optimizer = torch.optim.Adam(model.parameters(), lr=lr, betas=tuple(betas), fused=True)
+    weights = [parameter.detach() for parameter in model.parameters()]
+    averages = [weight.clone() for weight in weights]
+    seen = 0
+
+    def average(*_: object) -> None:
+        nonlocal seen
+        half_life = min(recipe["networks"]["denoiser"]["ema"]["half_life"], 0.05 * seen)
+        torch._foreach_lerp_(averages, weights, 1 - 0.5 ** (batch / max(half_life, 1e-8)))
+        seen += batch
+
+    def draw(count: int) -> list[Tensor]:
+        return [maps[torch.randint(len(maps), (count,))]]
+
+    optimizer.register_step_post_hook(average)
+    return Workload(model, optimizer, draw, noisy_loss)
+
+
+def run(context: Context) -> Result:
+    # The arithmetic is the same whatever the maps hold.
+    file, store = context.work / "maps.npy", context.work / "maps"
+    numpy.save(file, numpy.random.default_rng(0).random((1024, 30, 30), dtype=numpy.float32))
+    lockstep("pack", "arrays", file, store)
+    settings = [f"data.image.store={store}", "run.batch=64", "validation.every=0"]
+    # At the warm-up's first rates, gradients are so small that steps would time subnormal numbers.
+    settings += ["phases.denoise.schedule.warmup=0", "phases.denoise.optimizer.lr=1e-4"]
+    # The layers that start at zero let a gradient reach all others only in the third step.
+    ours = Training(context, "diffusion", settings, Steps(warm_up=3, timed=4))
+    peer = Peer(functools.partial(build_workload, file), ours)
+    return compare(ours, peer, context.rounds or 3)
