@@ -145,7 +145,7 @@ World::Implementation::Implementation(Watchdog& watchdog) : watchdog_(watchdog) 
   alarms_ = duplicate_world();
   std::vector<Member> members = meet_the_others();
   // A network needs more rounds in flight to stay busy.
-  sums_.emplace(duplicate_world(), local_size == size ? 2 : 16);
+  sums_.emplace(duplicate_world(), local_size == size ? 8 : 16);
   slots_.resize(size);
   watchdog_.join(rank, std::move(members), [this](const std::string& bytes) {
     const std::scoped_lock lock(mail_);
