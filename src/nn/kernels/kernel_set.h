@@ -1,11 +1,31 @@
 #pragma once
 
+#include "nn/kernels/group_loops.h"
 #include "nn/kernels/mix_loops.h"
 #include "nn/kernels/product_loops.h"
 #include "nn/kernels/row_loops.h"
+#include "nn/kernels/sort_loops.h"
 #include "nn/kernels/transformer_loops.h"
+#include "nn/kernels/winograd_loops.h"
 
 namespace lockstep::kernels {
+
+template <class Target, class T>
+constexpr ImageKernels make_image_kernels() {
+  using Winograd = WinogradLoops<Target, T>;
+  return {
+      .winograd_weights = Winograd::weights,
+      .winograd_weights_backward = Winograd::weights_backward,
+      .winograd_input = Winograd::input,
+      .winograd_input_backward = Winograd::input_backward,
+      .winograd_output = Winograd::output,
+      .winograd_output_backward = Winograd::output_backward,
+      .convolve_groups = GroupLoops<Target, T>::forward,
+      .convolve_groups_backward = GroupLoops<Target, T>::backward,
+      .sort_channels = SortLoops<Target, T>::forward,
+      .sort_channels_backward = SortLoops<Target, T>::backward,
+  };
+}
 
 template <class Target, class T>
 constexpr Kernels make_kernels() {
@@ -21,6 +41,7 @@ constexpr Kernels make_kernels() {
       .upsample = UpsamplingLoops<Target, T>::forward,
       .upsample_backward = UpsamplingLoops<Target, T>::backward,
       .transformer = make_transformer_kernels<Target, T>(),
+      .image = make_image_kernels<Target, T>(),
   };
 }
 

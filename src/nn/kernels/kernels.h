@@ -6,6 +6,8 @@
 
 #include <cstdint>
 
+#include "nn/kernels/image_kernels.h"
+
 namespace lockstep::kernels {
 
 /// Row-major elements of the kernels' type. An optional one is absent when `data` is null.
@@ -183,6 +185,7 @@ struct Kernels {
                             const Matrix& input_gradient, void* gradients);
 
   TransformerKernels transformer;
+  ImageKernels image;
 };
 
 struct KernelSet {
