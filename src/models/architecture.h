@@ -12,6 +12,11 @@ class Architecture : public Component {
  public:
   virtual std::unique_ptr<Network> build(const Init& init) const = 0;
 
+  /// Whether a weights file may hold this key although the network has no use for it.
+  virtual bool ignores_key(const std::string& /*key*/) const { return false; }
+  /// How to get its pretrained weights, for the error that their absence causes.
+  virtual std::string weights_advice() const { return {}; }
+
   static Registry<Architecture>& registry();
 };
 

@@ -48,7 +48,8 @@ ManagedNetwork::ManagedNetwork(const Recipe& recipe, const std::string& name, at
 std::vector<std::string> ManagedNetwork::load_first_weights() {
   if (!spec_->weights) return {};
   try {
-    std::vector<std::string> loaded = load_weights(*network_, name_, *spec_->weights);
+    std::vector<std::string> loaded =
+        load_weights(*network_, name_, *spec_->weights, *spec_->architecture);
     adopt_weights();
     return loaded;
   } catch (const InputError& error) {

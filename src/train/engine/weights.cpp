@@ -30,7 +30,8 @@ NamedTensors state_of(const Network& network) {
 
 std::vector<std::string> load_weights(const Network& network, const fs::path& file,
                                       const std::string& prefix,
-                                      const std::vector<std::string>& skip) {
+                                      const std::vector<std::string>& skip,
+                                      const Architecture* architecture) {
   const SafetensorsFile source(file);
   NamedTensors wanted = state_of(network);
   std::erase_if(wanted, [&](const NamedTensor& entry) { return matches_any(skip, entry.name); });
@@ -53,6 +54,7 @@ std::vector<std::string> load_weights(const Network& network, const fs::path& fi
   for (const auto& [key, entry] : source.header().tensors) {
     if (!key.starts_with(prefix)) continue;
     const std::string name = key.substr(prefix.size());
+    if (architecture != nullptr && architecture->ignores_key(name)) continue;
     if (!names.contains(name) && !matches_any(skip, name)) unexpected.push_back(name);
   }
   if (!missing.empty() || !misshapen.empty() || !unexpected.empty()) {
@@ -67,20 +69,24 @@ std::vector<std::string> load_weights(const Network& network, const fs::path& fi
 }
 
 std::vector<std::string> load_weights(const Network& network, const std::string& name,
-                                      const WeightsSpec& spec) {
+                                      const WeightsSpec& spec, const Architecture& architecture) {
   if (spec.random) return {};
   if (names_a_run(spec.from)) {
     const Checkpoint checkpoint = find_checkpoint(spec.from);
     const fs::path file =
         checkpoint.weights_file(checkpoint.choose_network(spec.network, name), spec.ema);
-    return load_weights(network, file, spec.prefix, spec.skip);
+    return load_weights(network, file, spec.prefix, spec.skip, &architecture);
   }
-  if (!fs::exists(spec.from)) fail_input("there is no weights file or run {}", spec.from.string());
+  if (!fs::exists(spec.from)) {
+    const std::string advice = architecture.weights_advice();
+    fail_input("there is no weights file or run {}{}{}", spec.from.string(),
+               advice.empty() ? "" : "; ", advice);
+  }
   if (!spec.network.empty() || spec.ema) {
     fail_input("'network' and 'ema' choose among a run's weights, but {} is a file",
                spec.from.string());
   }
-  return load_weights(network, spec.from, spec.prefix, spec.skip);
+  return load_weights(network, spec.from, spec.prefix, spec.skip, &architecture);
 }
 
 }  // namespace lockstep

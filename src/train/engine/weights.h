@@ -13,13 +13,14 @@ NamedTensors state_of(const Network& network);
 
 /// Fills the network from a safetensors file, and returns the keys that it loaded. Every missing,
 /// unexpected or misshapen key outside `skip` is listed in one `InputError`, before anything
-/// changes.
+/// changes. A key that `architecture` ignores is not unexpected.
 std::vector<std::string> load_weights(const Network& network, const fs::path& file,
                                       const std::string& prefix = "",
-                                      const std::vector<std::string>& skip = {});
+                                      const std::vector<std::string>& skip = {},
+                                      const Architecture* architecture = nullptr);
 
 /// The same for what a recipe's `weights` say of the network called `name`.
 std::vector<std::string> load_weights(const Network& network, const std::string& name,
-                                      const WeightsSpec& spec);
+                                      const WeightsSpec& spec, const Architecture& architecture);
 
 }  // namespace lockstep

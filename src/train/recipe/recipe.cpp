@@ -21,8 +21,11 @@ class ReferenceCheck {
     for (const auto& [name, network] : recipe_.networks) {
       check_name(network.where, name);
       if (recipe_.trains(name) || network.weights) continue;
-      report(network.where,
-             "no phase trains it, so it needs 'weights': a file, a run or \"random\"");
+      const std::string advice = network.architecture->weights_advice();
+      report(
+          network.where,
+          fmt::format("no phase trains it, so it needs 'weights': a file, a run or \"random\"{}{}",
+                      advice.empty() ? "" : "; ", advice));
     }
     std::set<std::string> phase_names;
     for (const PhaseSpec& phase : recipe_.phases) {
