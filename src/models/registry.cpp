@@ -5,6 +5,8 @@ namespace lockstep {
 // Each family defines its function beside its options.
 void add_canvas(Registry<Architecture>& all);
 void add_dit(Registry<Architecture>& all);
+void add_aesfa(Registry<Architecture>& all);
+void add_features(Registry<Architecture>& all);
 void add_flowavenet(Registry<Architecture>& all);
 void add_srgan(Registry<Architecture>& all);
 
@@ -13,6 +15,8 @@ Registry<Architecture>& Architecture::registry() {
     Registry<Architecture> all("network");
     add_canvas(all);
     add_dit(all);
+    add_aesfa(all);
+    add_features(all);
     add_flowavenet(all);
     add_srgan(all);
     return all;

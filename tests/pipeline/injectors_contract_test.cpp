@@ -33,6 +33,7 @@ const std::vector<InjectorExample> kInjectorExamples = {
     {"diffusion_noise", "in = 'a', out = 'y'", Draws::kOnDevice},
     {"direct", "in = 'a', out = 'y'"},
     {"discriminator", "discriminator = 'square', in = 'a', out = 'y'"},
+    {"every_pair", "in = ['a', 'video'], out = ['y', 'z']"},
     {"for_each", "in = 'video', out = 'y', injector = {type = 'add_noise'}", Draws::kOnDevice},
     {"frequency_bin_denormalize", "in = 'wave', out = 'y', stats_file = [[1], [2]]"},
     {"frequency_bin_normalize", "in = 'wave', out = 'y', stats_file = [[1], [2]]"},
@@ -43,6 +44,7 @@ const std::vector<InjectorExample> kInjectorExamples = {
     {"image_patch", "in = 'a', out = 'y', patch_size = 3, resize = 5"},
     {"indices_extractor", "in = 'a', out = ['y', 'g', 'z']"},
     {"interpolate", "in = 'a', out = 'y', size = [3, 4], mode = 'bicubic', antialias = true"},
+    {"list_item", "in = 'a', out = 'y', index = 0"},
     {"margin_removal", "in = 'a', out = 'y', margin = 2, random_shift_max = 2", Draws::kOnHost},
     {"mel_spectrogram", "in = 'wave', out = 'y'"},
     {"mel_spectrogram", "in = 'wave', out = 'y', preset = 'hifigan'"},
@@ -50,14 +52,17 @@ const std::vector<InjectorExample> kInjectorExamples = {
     {"mix_and_label", "in = ['a', 'b'], out = 'y', out_labels = 'l'", Draws::kOnHost},
     {"multi_frame_combiner", "mode = 'synthesize', in = 'a', out = 'y', frames = 2"},
     {"multi_frame_combiner", "mode = 'combine', in = 'video', out = 'y', flow = 'still'"},
+    {"nearest_other", "fake = 'a', real = 'b', out = 'y'"},
     {"noise", "in = 'a', out = 'y', shape = [3]", Draws::kOnDevice},
     {"normalize", "in = 'a', out = 'y', shift = 1, scale = [1, 2, 3]"},
     {"pad", "in = 'a', out = 'y', multiple = 5"},
+    {"pair_table", "in = 'a', rows = 'two', columns = 'four', out = 'y'"},
     {"random_audio_crop", "in = 'wave', out = 'y', crop_size = 100", Draws::kOnHost},
     {"random_crop", "in = 'a', out = 'y', dim_out = 3", Draws::kOnHost},
     {"random_shift", "in = 'a', out = 'y', max_shift = 2", Draws::kOnHost},
     {"recompose_dimension", "in = 'a', out = 'y', reverse_shape = 's', reverse_permute = 'p'"},
     {"scheduled_scalar", "out = 'y', scheduler = 2"},
+    {"sort_channels", "in = 'a', out = 'y'"},
     {"squeeze", "in = 'wave', out = 'y', dim = 1"},
     {"sr_diffs", "mode = 'produce_diff', lq = 'a', hq = 'b', out = 'y', diff = 'd'"},
     {"step_interleave", "subinjectors = [{type = 'add_noise', in = 'a', out = 'y'}]",
@@ -69,11 +74,10 @@ const std::vector<InjectorExample> kInjectorExamples = {
 // Only what the injector says that it reads. `nudge` moves each tensor along its probe.
 State declared_inputs(const Injector& injector, const at::TensorOptions& options,
                       double nudge = 0) {
-  const std::map<std::string, std::vector<int64_t>> shapes = {{"a", {8, 3, 6, 7}},
-                                                              {"b", {8, 3, 6, 7}},
-                                                              {"video", {2, 3, 2, 4, 5}},
-                                                              {"wave", {2, 1, 900}},
-                                                              {"levels", {8}}};
+  const std::map<std::string, std::vector<int64_t>> shapes = {
+      {"a", {8, 3, 6, 7}},   {"b", {8, 3, 6, 7}},   {"video", {2, 3, 2, 4, 5}},
+      {"wave", {2, 1, 900}}, {"two", {2, 3, 6, 7}}, {"four", {4, 3, 9, 5}},
+      {"levels", {8}}};
   State state;
   for (const std::string& key : injector.inputs(0)) {
     if (key == "s" || key == "p") {

@@ -12,6 +12,7 @@ void register_nesting_injectors(Registry<Injector>& all);
 void register_normalization_injectors(Registry<Injector>& all);
 void register_shape_injectors(Registry<Injector>& all);
 void register_source_injectors(Registry<Injector>& all);
+void register_style_injectors(Registry<Injector>& all);
 
 Registry<Injector>& Injector::registry() {
   static Registry<Injector> types = [] {
@@ -25,6 +26,7 @@ Registry<Injector>& Injector::registry() {
     register_normalization_injectors(all);
     register_shape_injectors(all);
     register_source_injectors(all);
+    register_style_injectors(all);
     return all;
   }();
   return types;
