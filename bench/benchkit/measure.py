@@ -99,7 +99,8 @@ class Training:
         self.recipe: dict[str, Any] = {}  # As resolved by the last call, for the peer to follow.
         self.arguments = ["train", ROOT / "configs" / f"{recipe}.toml", "--run", self.run]
         fixed = [f"run.steps={steps.total}", "run.threads=1", "run.device=cpu", "log.every=1"]
-        for setting in (*fixed, *settings):
+        # A last validation would follow the timed steps, and only lengthen the wait.
+        for setting in (*fixed, "validation.every=0", *settings):
             self.arguments += ["--set", setting]
 
     def __call__(self) -> Measurement:

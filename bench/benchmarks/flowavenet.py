@@ -1,7 +1,6 @@
 """FloWaveNet at the published size and crop, with a batch of 4 in micro-batches of 2."""
 
 import functools
-import inspect
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -39,7 +38,7 @@ def prepare_clip(path: Path, peak: float) -> tuple[Tensor, Tensor]:
 
 def build_model(recipe: dict[str, Any]) -> FloWaveNet:
     options = recipe["networks"]["vocoder"]
-    return FloWaveNet(**{name: options[name] for name in inspect.signature(FloWaveNet).parameters})
+    return FloWaveNet(**{name: value for name, value in options.items() if name != "type"})
 
 
 def negative_likelihood(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
@@ -88,4 +87,4 @@ def compare_recipe(
 def run(context: Context) -> Result:
     # Two steps of warm-up, since DDP rebuilds its buckets in the second.
     settings = ["run.batch=4", "run.micro_batch=2"]
-    return compare_recipe(context, "flowavenet", settings, Steps(warm_up=2, timed=1), rounds=3)
+    return compare_recipe(context, "flowavenet", settings, Steps(warm_up=2, timed=1), rounds=2)

@@ -6,4 +6,4 @@ from benchmarks.flowavenet import compare_recipe
 
 
 def run(context: Context) -> Result:
-    return compare_recipe(context, "flowavenet-small", [], Steps(warm_up=3, timed=12), rounds=3)
+    return compare_recipe(context, "flowavenet-small", [], Steps(warm_up=2, timed=10), rounds=3)
