@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Packs a store as a job array. From the checkout:
+# Packs a store as a job array:
 #
 #   sbatch [--array=0-31] slurm/pack.sbatch audio|images|arrays SOURCE STORE [OPTIONS...]
 #
@@ -33,11 +33,19 @@ if [[ -n ${LOCKSTEP_SITE:-} ]]; then
   source "$LOCKSTEP_SITE"
 fi
 
-# Slurm runs a copy of this script, so its own place says nothing of the checkout's.
-binary=${LOCKSTEP_BINARY:-}
-[[ -n $binary || ! -x build/bin/lockstep ]] || binary=$PWD/build/bin/lockstep
-[[ -n $binary ]] || binary=$(command -v lockstep) ||
-  refuse "lockstep is not found; submit from the built checkout, or set LOCKSTEP_BINARY"
+# Slurm runs a copy of this script, but remembers where the original is.
+find_binary() {
+  local script candidate
+  [[ -z ${LOCKSTEP_BINARY:-} ]] || { printf '%s\n' "$LOCKSTEP_BINARY" && return; }
+  [[ -z ${SLURM_JOB_ID:-} ]] || script=$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%o)
+  script=${script:-$0}
+  for candidate in "${script%%/slurm/pack.sbatch*}" "$PWD"; do
+    type -P -- "$candidate/build/bin/lockstep" && return
+  done
+  type -P lockstep
+}
+binary=$(find_binary) ||
+  refuse "lockstep is not found; submit the script of a built checkout, or set LOCKSTEP_BINARY"
 read -ra wrapper <<<"${LOCKSTEP_WRAPPER:-}"
 
 first=${SLURM_ARRAY_TASK_MIN:-0}
