@@ -19,10 +19,8 @@ log.every = 1
 """
 
 
-@pytest.fixture(scope="session")
-def speech(tmp_path_factory):
-    """A folder that holds wavs/, their store/, and tiny.toml."""
-    folder = tmp_path_factory.mktemp("speech")
+def make_speech(folder):
+    """Fills a folder with wavs/, their store/, and tiny.toml."""
     (folder / "wavs").mkdir()
     random = np.random.default_rng(0)
     for number in range(10):
@@ -32,6 +30,11 @@ def speech(tmp_path_factory):
     lockstep("pack", "audio", folder / "wavs", folder / "store")
     (folder / "tiny.toml").write_text(TINY)
     return folder
+
+
+@pytest.fixture(scope="session")
+def speech(tmp_path_factory):
+    return make_speech(tmp_path_factory.mktemp("speech"))
 
 
 def train(recipe, run, *overrides, flags=(), **options):
