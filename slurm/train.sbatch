@@ -85,7 +85,8 @@ find_binary() {
 
 # Sets `start` to the words that start the program on every rank.
 choose_launcher() {
-  local launcher=${LOCKSTEP_LAUNCHER:-} ranks=${SLURM_NTASKS:-$SLURM_JOB_NUM_NODES} options place
+  local launcher=${LOCKSTEP_LAUNCHER:-} options place
+  local ranks=${SLURM_NTASKS:-$((SLURM_JOB_NUM_NODES * ${SLURM_NTASKS_PER_NODE:-1}))}
   ((${SLURM_GPUS_ON_NODE:-0} * SLURM_JOB_NUM_NODES <= ranks)) ||
     say "warning: the job has more GPUs than tasks; use --ntasks-per-node=$SLURM_GPUS_ON_NODE"
   if [[ -z $launcher ]]; then

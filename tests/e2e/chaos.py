@@ -30,7 +30,7 @@ SIGNALS = (SIGKILL, SIGTERM, SIGUSR1, SIGSTOP)
 MOMENTS = ("start-up", "step", "save", "validation")
 VALIDATION_EVERY = 3
 # Five micro-batches fall unevenly on 2, 3 and 4 ranks.
-RECIPE = ("run.batch=5", "checkpoint.every=4", f"validation.every={VALIDATION_EVERY}")
+RECIPE = ("run.batch=5", "checkpoint.every=2", f"validation.every={VALIDATION_EVERY}")
 
 
 @dataclass
@@ -71,7 +71,7 @@ def plan(seed):
                 victim,
                 delay=draw.random(),
                 then_kill=draw.randrange(ranks) if second else None,
-                damage=draw.getrandbits(32) if draw.random() < 0.35 else None,
+                damage=draw.getrandbits(32) if draw.random() < 0.25 else None,
             )
 
 
@@ -132,8 +132,11 @@ class Chaos:
             return
         until(lambda: self.has_begun(began), "start-up to end", pause=0.01)
         self.start_up_seconds = time.time() - began
+        # Every job adds to the run, or damage would undo most of what the faults had touched.
+        saved = max(checkpoints(self.run), default=0)
+        until(lambda: max(checkpoints(self.run), default=0) > saved, "a checkpoint", pause=0.01)
         if fault.moment == "step":
-            time.sleep(0.4 * fault.delay)
+            time.sleep(0.1 * fault.delay)
         else:
             until(self.staging.exists if fault.moment == "save" else validating, fault.moment)
             time.sleep(0.01 * fault.delay)

@@ -18,7 +18,7 @@ class Cluster:
         self.folder = folder
 
     def run(self, *words, cwd=None, **variables):
-        foreign = ("SLURM", "SBATCH_", "SQUEUE_", "LOCKSTEP_")
+        foreign = ("SLURM", "SBATCH_", "SQUEUE_", "LOCKSTEP_SITE", "LOCKSTEP_WRAPPER")
         own = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
         result = subprocess.run(
             [LOCAL_CLUSTER, "run", self.folder, *map(str, words)],

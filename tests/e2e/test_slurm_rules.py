@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from cluster import LOCAL_CLUSTER, local_cluster
 from continuity import wait_for
+from harness import LAUNCHER
 
 # Called as `train RECIPE --run RUN ...`. Line N of RECIPE is what try N does.
 ACTOR = """#!/bin/bash
@@ -80,6 +81,16 @@ def test_the_program_learns_when_the_job_ends(cluster, tmp_path):
     job = submit(cluster, tmp_path, ["echo $SLURM_JOB_END_TIME > end"], options=["--time=7"])
     assert job.end() == ("COMPLETED", 0, 0), job.log()
     assert int((tmp_path / "end").read_text()) == int(job.ask("StartTime")[0]) + 7 * 60
+
+
+@pytest.mark.parametrize("launcher", ["srun", "mpirun"])
+def test_each_task_becomes_a_rank_on_its_node(cluster, tmp_path, launcher):
+    options = ["--nodes=2", "--ntasks-per-node=2", "--cpus-per-task=3"]
+    (tmp_path / "lockstep-run").symlink_to(LAUNCHER)
+    tries = ["hostname >> hosts"]
+    job = submit(cluster, tmp_path, tries, options=options, LOCKSTEP_LAUNCHER=launcher)
+    assert job.end() == ("COMPLETED", 0, 0), job.log()
+    assert sorted((tmp_path / "hosts").read_text().split()) == ["node1", "node1", "node2", "node2"]
 
 
 def test_a_job_that_may_not_be_requeued_says_so(cluster, tmp_path):
