@@ -83,7 +83,7 @@ class CanvasNetwork final : public NativeNetwork {
     const Image image = read_image(file);
     const at::Tensor rgb =
         at::tensor(image.pixels).view({image.height, image.width, 3}).permute({2, 0, 1});
-    const at::Tensor values = from_bytes(rgb.to(at::kDouble));
+    at::Tensor values = from_bytes(rgb.to(at::kDouble));
     if (options_.shape.size() == 3 && options_.shape[0] == 3) return values;
     return 0.299 * values[0] + 0.587 * values[1] + 0.114 * values[2];  // ITU-R BT.601
   }
