@@ -64,7 +64,7 @@ class NormalisedVgg(nn.ModuleDict):
 
 def matched_distance(fake: Tensor, real: Tensor) -> Tensor:
     """As the original has it: each value is compared with the other map's of the same rank."""
-    fake, real = fake.flatten(2), real.flatten(2)
+    fake, real = fake.flatten(2).contiguous(), real.flatten(2).contiguous()
     ranks = fake.argsort().argsort()
     return F.mse_loss(fake, real.sort().values.gather(-1, ranks))
 

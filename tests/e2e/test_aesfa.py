@@ -13,7 +13,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 RECIPE = CONFIGS / "aesfa-small.toml"
-SHAPE = {"channels": 8, "alpha": 0.375}
+SHAPE = {"channels": 8, "alpha": 0.375, "style_kernel": 3}
 SIDE = 32
 
 
@@ -100,7 +100,7 @@ def test_every_content_meets_every_style_at_its_own_size(run, tmp_path):
 
 def test_both_of_the_benchmarks_peers_compute_the_recipes_loss(data, tmp_path):
     torch.manual_seed(1)
-    model = Objective({"networks": {"netG": {**SHAPE, "style_kernel": 3}}}, sort_once=False)
+    model = Objective({"networks": {"netG": SHAPE}}, sort_once=False)
     save_file(model.state_dict(), file := tmp_path / "all.safetensors")
     more = ["run.steps=1", "run.batch=4", "run.micro_batch=4", "validation.every=0"]
     more += ["shared.pictures.shuffle=false"]

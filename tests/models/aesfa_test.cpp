@@ -76,6 +76,15 @@ TEST(Aesfa, EveryValidShapeTrains) {
   }
 }
 
+TEST(Aesfa, ACentredStartIgnoresTheStyleAndKeepsTheSignalsSize) {
+  const StyleTransfer transfer("channels = 16\nstart = 'centred'");
+  const at::Tensor x = some_pictures(1, 32, 32);
+  const at::Tensor y = transfer(x, x);
+  EXPECT_TRUE(y.equal(transfer(x, 1 - x)));
+  EXPECT_GT(y[0][0].std().item<double>(), 0.01);
+  EXPECT_GT(transfer.content(x).list()[0].tensor().std().item<double>(), 0.1);
+}
+
 TEST(Aesfa, TheMergedStemEqualsItsLayers) {
   struct Holder : NativeNetwork {
     using NativeNetwork::NativeNetwork;

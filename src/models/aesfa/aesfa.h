@@ -18,6 +18,7 @@ class Shape : public Architecture {
   int64_t channels = 64;
   double alpha = 0.5;
   int64_t style_kernel = 3;
+  std::string start = "uniform";
 
   void declare(Options& options) override;
   void validate() override;
@@ -25,6 +26,10 @@ class Shape : public Architecture {
   OctaveWidths widths(int64_t factor) const {
     return OctaveWidths::split(factor * channels, alpha);
   }
+
+ protected:
+  /// A new network, with its random weights changed as `start` says.
+  std::unique_ptr<Network> started(std::unique_ptr<Network> network) const;
 };
 
 /// Methods, all of pictures: `forward` gives the content code, `style` the style code, and

@@ -156,7 +156,7 @@ class Decoder final : public NativeNetwork {
 }  // namespace
 
 std::unique_ptr<Network> DecoderOptions::build(const Init& init) const {
-  return std::make_unique<Decoder>(*this, init);
+  return started(std::make_unique<Decoder>(*this, init));
 }
 
 }  // namespace lockstep::aesfa

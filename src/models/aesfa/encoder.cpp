@@ -82,7 +82,7 @@ class Encoder final : public NativeNetwork {
 }  // namespace
 
 std::unique_ptr<Network> EncoderOptions::build(const Init& init) const {
-  return std::make_unique<Encoder>(*this, init);
+  return started(std::make_unique<Encoder>(*this, init));
 }
 
 }  // namespace lockstep::aesfa
