@@ -153,6 +153,7 @@ class Encoder(nn.Module):
     def forward(self, pictures: Tensor) -> tuple[Bands, Bands]:
         """The maps after each of the two stages; the second are the content code."""
         x = self.conv((pictures - MEAN.to(pictures)) / DEVIATION.to(pictures))
+        layer: nn.Module
         for layer in (self.OctConv1_1, self.OctConv1_2, self.OctConv1_3):
             x = activate(layer(x))
         first = x
