@@ -1,8 +1,8 @@
 """How long a save of the full FloWaveNet stalls training, against `torch.save` and a sync.
 
-lockstep trains on one rank, so that its writer has a core to itself as it would beside a GPU. A step
-is one sample of the published crop. The stall is how much longer the steps that overlap a save take
-than the others, or the time that the training thread itself spent on the save, if that is more.
+lockstep trains on one rank, so that its writer has a core to itself as it would beside a GPU. A
+step is one sample of the published crop. The stall is how much longer the steps that overlap a save
+take than the others, or the time that the training thread itself spent on the save, if more.
 """
 
 import json

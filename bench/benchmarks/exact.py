@@ -3,12 +3,17 @@
 from benchkit.measure import Context, Result, Steps, Training, compare, lockstep
 
 
-def run(context: Context) -> Result:
+def compare_setting(context: Context, setting: str, without: str) -> Result:
+    """The speed of `flowavenet-small` with one setting, over that without it."""
     store = context.work / "speech"
     lockstep("pack", "audio", context.folder("speech"), store)
 
-    def side(exact: str) -> Training:
-        settings = [f"data.speech.store={store}", "validation.every=0", f"run.exact={exact}"]
+    def side(*extra: str) -> Training:
+        settings = [f"data.speech.store={store}", "validation.every=0", *extra]
         return Training(context, "flowavenet-small", settings, Steps(warm_up=3, timed=20))
 
-    return compare(side("true"), side("false"), context.rounds or 3, peer_name="ordinary mode")
+    return compare(side(setting), side(), context.rounds or 3, peer_name=without)
+
+
+def run(context: Context) -> Result:
+    return compare_setting(context, "run.exact=true", "ordinary mode")

@@ -8,6 +8,7 @@ void add_dit(Registry<Architecture>& all);
 void add_aesfa(Registry<Architecture>& all);
 void add_features(Registry<Architecture>& all);
 void add_flowavenet(Registry<Architecture>& all);
+void add_mlp(Registry<Architecture>& all);
 void add_srgan(Registry<Architecture>& all);
 
 Registry<Architecture>& Architecture::registry() {
@@ -18,6 +19,7 @@ Registry<Architecture>& Architecture::registry() {
     add_aesfa(all);
     add_features(all);
     add_flowavenet(all);
+    add_mlp(all);
     add_srgan(all);
     return all;
   }();

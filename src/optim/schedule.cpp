@@ -163,6 +163,50 @@ class CosineRestartsSchedule final : public Schedule {
   double min_factor_ = 0;
 };
 
+class PlateauSchedule final : public Schedule {
+ public:
+  void declare(Options& options) override {
+    options.add("metric", metric_, "A key of the validation lines in metrics.jsonl.");
+    options.add("mode", mode_, "Whether its least or its greatest value is best.")
+        .one_of({"min", "max"});
+    options.add("factor", factor_, "Each drop multiplies the rate by this.").above(0).below(1);
+    options.add("patience", patience_, "How many validations without a gain pass before a drop.")
+        .at_least(0);
+    options.add("threshold", threshold_, "A gain must exceed this share of the best value's size.")
+        .at_least(0);
+    options.add("cooldown", cooldown_, "How many validations after a drop are not counted.")
+        .at_least(0);
+    declare_min_factor(options, min_factor_);
+    Schedule::declare(options);
+  }
+
+  std::optional<std::string> metric() const override { return metric_; }
+
+  void follow(double value, PlateauState& state) const override {
+    // By the size of the best value, since a likelihood's is negative.
+    const double sign = mode_ == "min" ? 1 : -1;
+    const bool gain =
+        std::isfinite(value) &&
+        (!state.best || sign * (*state.best - value) > threshold_ * std::abs(*state.best));
+    if (gain) state.best = value;
+    state.stale = gain || state.resting > 0 ? 0 : state.stale + 1;
+    if (state.resting > 0) --state.resting;
+    if (state.stale <= patience_) return;
+    state = {std::max(state.factor * factor_, min_factor_), state.best, 0, cooldown_};
+  }
+
+ private:
+  double factor(double /*position*/) const override { return 1; }
+
+  std::string metric_ = "validation/loss";
+  std::string mode_ = "min";
+  double factor_ = 0.1;
+  int64_t patience_ = 10;
+  double threshold_ = 1e-4;
+  int64_t cooldown_ = 0;
+  double min_factor_ = 0;
+};
+
 }  // namespace
 
 void Schedule::declare(Options& options) {
@@ -221,6 +265,8 @@ Registry<Schedule>& Schedule::registry() {
                             "Lowers the rate along half a cosine, and then stays at the minimum.");
     all.add<CosineRestartsSchedule>("cosine_restarts",
                                     "Repeats half cosines (Loshchilov and Hutter, 2017).");
+    all.add<PlateauSchedule>("plateau",
+                             "Drops the rate when a validation metric has stopped improving.");
     return all;
   }();
   return types;

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "core/registry.h"
+#include "optim/plateau.h"
 
 namespace lockstep {
 
@@ -26,6 +27,11 @@ class Schedule : public Component {
   void fit(const RunShape& run);
   /// The rate at `step`, counted from 0, of an optimiser whose own rate is `base`.
   double rate(double base, int64_t step) const;
+
+  /// The validation metric that it follows, if it is a plateau schedule. The rate is then
+  /// multiplied by the factor of a `PlateauState`, which `follow` moves after each validation.
+  virtual std::optional<std::string> metric() const { return std::nullopt; }
+  virtual void follow(double /*value*/, PlateauState& /*state*/) const {}
 
   static Registry<Schedule>& registry();
 

@@ -1,9 +1,10 @@
 #include "optim/update_kernel.h"
 
-#include <cmath>
+#include <algorithm>
 
-#ifdef __x86_64__
-#define LOCKSTEP_VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
+// `flatten` inlines the loops into each clone, so that they are compiled for its instructions.
+#if defined(__x86_64__) && !defined(__clang__)
+#define LOCKSTEP_VECTORISED __attribute__((flatten, target_clones("avx512f", "avx2", "default")))
 #else
 #define LOCKSTEP_VECTORISED
 #endif
@@ -11,63 +12,119 @@
 namespace lockstep::kernels {
 namespace {
 
+// Absent arrays are stood in for a chunk at a time, which keeps the loops free of branches.
+constexpr int64_t kChunk = 512;
+
 template <class T>
-[[gnu::always_inline]] inline double squares(const T* values, int64_t count) {
+double inner_product(const T* a, const T* b, int64_t count) {
   constexpr int64_t kLanes = 32;
   double lanes[kLanes] = {};
   int64_t i = 0;
   for (; i + kLanes <= count; i += kLanes) {
-    for (int64_t j = 0; j < kLanes; ++j) lanes[j] += double{values[i + j]} * values[i + j];
+    for (int64_t j = 0; j < kLanes; ++j) lanes[j] += double{a[i + j]} * b[i + j];
   }
   double total = 0;
-  for (; i < count; ++i) total += double{values[i]} * values[i];
+  for (; i < count; ++i) total += double{a[i]} * b[i];
   for (const double lane : lanes) total += lane;
   return total;
 }
 
-template <class T>
-[[gnu::always_inline]] inline void adam(const AdamStep& step, T* __restrict weights,
-                                        const T* __restrict gradient, T* __restrict mean,
-                                        T* __restrict square, int64_t count) {
-  const T scale = step.gradient_scale, l2 = step.l2, shrink = step.shrink, eps = step.eps;
-  const T beta1 = step.beta1, rest1 = 1 - step.beta1, beta2 = step.beta2, rest2 = 1 - step.beta2;
-  const T step_size = step.step_size, root_correction = step.root_correction;
-  for (int64_t i = 0; i < count; ++i) {
-    const T g = (gradient[i] * scale) + (l2 * weights[i]);
-    mean[i] = (beta1 * mean[i]) + (rest1 * g);
-    square[i] = (beta2 * square[i]) + (rest2 * g * g);
-    weights[i] = (weights[i] * shrink) -
-                 (step_size * mean[i] / ((std::sqrt(square[i]) * root_correction) + eps));
+template <class T, class Work>
+void for_each_chunk(const RuleState<T*>& state, int64_t count, const Work& work) {
+  T stand_ins[3][kChunk];
+  for (int64_t begin = 0; begin < count; begin += kChunk) {
+    const int64_t size = std::min(kChunk, count - begin);
+    const auto part = [&](T* array, T* stand_in) {
+      if (array != nullptr) return array + begin;
+      std::fill_n(stand_in, size, T{0});
+      return stand_in;
+    };
+    work(RuleState<T*>{state.weight + begin, part(state.first, stand_ins[0]),
+                       part(state.second, stand_ins[1]), part(state.extra, stand_ins[2])},
+         begin, size);
   }
 }
 
-LOCKSTEP_VECTORISED double squares_float(const float* values, int64_t count) {
-  return squares(values, count);
+template <class T>
+void update_elements(const RuleSettings& settings, const RuleState<T*>& state, const T* gradient,
+                     int64_t count) {
+  rules::with_rule<T>(settings, [&](const auto rule) {
+    for_each_chunk(state, count, [&](const RuleState<T*> at, int64_t begin, int64_t size) {
+#pragma GCC ivdep
+      for (int64_t i = 0; i < size; ++i) {
+        RuleState<T> x{at.weight[i], at.first[i], at.second[i], 0};
+        rule.update(x, gradient[begin + i]);
+        at.weight[i] = x.weight;
+        at.first[i] = x.first;
+        at.second[i] = x.second;
+        at.extra[i] = x.extra;
+      }
+    });
+  });
 }
 
-LOCKSTEP_VECTORISED void adam_float(const AdamStep& step, float* weights, const float* gradient,
-                                    float* mean, float* square, int64_t count) {
-  adam(step, weights, gradient, mean, square, count);
+template <class T>
+Slopes<double> multiply_slopes(const RuleSettings& settings, const RuleState<T*>& state,
+                               const T* gradient, int64_t count) {
+  Slopes<double> totals = {};
+  rules::with_rule<T>(settings, [&](const auto rule) {
+    for_each_chunk(state, count, [&](const RuleState<T*> at, int64_t begin, int64_t size) {
+      T slopes[kHyperCount][kChunk];
+#pragma GCC ivdep
+      for (int64_t i = 0; i < size; ++i) {
+        const Slopes<T> found =
+            rule.slopes(RuleState<T>{at.weight[i], at.first[i], at.second[i], at.extra[i]});
+        for (size_t h = 0; h < kHyperCount; ++h) slopes[h][i] = found[h];
+      }
+      for (size_t h = 0; h < kHyperCount; ++h)
+        totals[h] += inner_product(slopes[h], gradient + begin, size);
+    });
+  });
+  return totals;
+}
+
+LOCKSTEP_VECTORISED double float_squares(const float* values, int64_t count) {
+  return inner_product(values, values, count);
+}
+
+LOCKSTEP_VECTORISED void float_update(const RuleSettings& settings, RuleState<float*> state,
+                                      const float* gradient, int64_t count) {
+  update_elements(settings, state, gradient, count);
+}
+
+LOCKSTEP_VECTORISED Slopes<double> float_products(const RuleSettings& settings,
+                                                  RuleState<float*> state, const float* gradient,
+                                                  int64_t count) {
+  return multiply_slopes(settings, state, gradient, count);
 }
 
 }  // namespace
 
 double sum_of_squares(const float* values, int64_t count) {
-  return squares_float(values, count);
+  return float_squares(values, count);
 }
-
 double sum_of_squares(const double* values, int64_t count) {
-  return squares(values, count);
+  return inner_product(values, values, count);
 }
 
-void adam_update(const AdamStep& step, float* weights, const float* gradient, float* mean,
-                 float* square, int64_t count) {
-  adam_float(step, weights, gradient, mean, square, count);
+void update(const RuleSettings& settings, RuleState<float*> state, const float* gradient,
+            int64_t count) {
+  float_update(settings, state, gradient, count);
 }
 
-void adam_update(const AdamStep& step, double* weights, const double* gradient, double* mean,
-                 double* square, int64_t count) {
-  adam(step, weights, gradient, mean, square, count);
+void update(const RuleSettings& settings, RuleState<double*> state, const double* gradient,
+            int64_t count) {
+  update_elements(settings, state, gradient, count);
+}
+
+Slopes<double> slope_products(const RuleSettings& settings, RuleState<float*> state,
+                              const float* gradient, int64_t count) {
+  return float_products(settings, state, gradient, count);
+}
+
+Slopes<double> slope_products(const RuleSettings& settings, RuleState<double*> state,
+                              const double* gradient, int64_t count) {
+  return multiply_slopes(settings, state, gradient, count);
 }
 
 }  // namespace lockstep::kernels

@@ -105,6 +105,14 @@ class RecipeCheck {
            format_count(elements_of(network.network().parameters())),
            format_count(recipe_.trains(name) ? elements_of(network.trainable()) : 0));
     }
+    for (const PhaseSpec& phase : recipe_.phases) {
+      NamedTensors stand_ins;  // The optimiser's patterns need only the names.
+      for (const std::string& name : phase.trains) {
+        for (const auto& [key, tensor] : networks_.at(name).trainable())
+          stand_ins.push_back({name + '.' + key, tensor.new_empty({0})});
+      }
+      if (phase.optimizer) build_optimizer(phase, stand_ins);
+    }
     for (const InjectorSpec* spec : recipe_.all_injectors()) {
       try {
         for (const NetworkCall& call : spec->injector->calls())

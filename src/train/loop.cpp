@@ -100,6 +100,8 @@ bool TrainingLoop::run_validation() {
     }
   }
   progress_.validation_seconds = watch.seconds();
+  // Not after a run's last step alone: extending the run would then differ from never stopping.
+  if (divides(with_.recipe.validation.every, step)) follow_plateaus();
 
   const auto& wanted = with_.recipe.checkpoint.best;
   auto& best = progress_.best;
@@ -117,6 +119,30 @@ bool TrainingLoop::run_validation() {
     return false;
   best = {wanted->metric, wanted->mode, step, value};
   return true;
+}
+
+void TrainingLoop::follow_plateaus() {
+  for (const PhaseSpec& phase : with_.recipe.phases) {
+    const auto metric = phase.schedule ? phase.schedule->metric() : std::nullopt;
+    if (!metric || progress_.step <= phase.gate.after) continue;
+    const auto found = progress_.validation.find(*metric);
+    if (found == progress_.validation.end()) {
+      log::warning("this validation has no {} for the schedule of phase {} to follow", *metric,
+                   phase.name);
+      continue;
+    }
+    // Rank 0's value decides for all.
+    const double value =
+        std::strtod(with_.ranks.broadcast(fmt::format("{}", found->second)).c_str(), nullptr);
+    PlateauState& state = progress_.plateaus[phase.name];
+    const double before = state.factor;
+    phase.schedule->follow(value, state);
+    if (state.factor == before) continue;
+    log::info("{} has stopped improving: phase {} goes on at {:.3g} of its rate", *metric,
+              phase.name, state.factor);
+    with_.reporter.event(progress_.step, "plateau",
+                         {{"phase", phase.name}, {"factor", state.factor}});
+  }
 }
 
 void TrainingLoop::end_if_diverged() {

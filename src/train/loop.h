@@ -36,6 +36,7 @@ class TrainingLoop {
   bool validation_due(int64_t step) const;
   /// Whether the step is the best so far.
   bool run_validation();
+  void follow_plateaus();
   void end_if_diverged();
   std::string agree_to_stop(double step_seconds);
   void save();

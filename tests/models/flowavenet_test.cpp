@@ -10,7 +10,7 @@
 #include "core/tensor/noise.h"
 #include "models/architecture.h"
 #include "nn/kernel_choice.h"
-#include "optim/adam.h"
+#include "optim/optimizer.h"
 #include "support/golden.h"
 
 namespace lockstep::flowavenet {
@@ -97,7 +97,8 @@ TEST_P(FloWaveNetGolden, ActNormStartsFromUnequalMicroBatches) {
 }
 
 TEST_P(FloWaveNetGolden, FiveAdamUpdates) {
-  const auto adam = AdamType().build(network.parameters());
+  const auto adam = from_toml<std::shared_ptr<OptimizerType>>("type = 'adam'\nlr = 1e-4")
+                        ->build(network.parameters());
   for (int step = 0; step < 5; ++step) {
     const at::Tensor loss = loss_of(network.call("forward", {audio, mel}));
     golden.expect_value("adam", "loss", loss.item<double>(), step);
@@ -108,7 +109,7 @@ TEST_P(FloWaveNetGolden, FiveAdamUpdates) {
       gradients.push_back(gradient.tensor);
     const UpdateGate gate = gate_update(gradients, 1.0, at::kCPU);
     golden.expect_value("adam_gradient_norm", "gradient_norm", gate.norm.item<double>(), step);
-    adam->step(gradients, 1e-4, gate);
+    adam->step(gradients, 1, gate);
     refresh_derived_weights(network);
   }
   golden.expect_value("adam", "final_loss",

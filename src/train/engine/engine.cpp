@@ -47,7 +47,7 @@ Engine::Engine(const Recipe& recipe, const DataSet& data, Communicator& ranks,
     if (phase.trains.empty()) continue;
     learn_only(networks_, phase.trains);
     PhaseGradients gradients(phase, networks_, ranks, options);
-    auto optimizer = phase.optimizer->build(gradients.parameters());
+    auto optimizer = build_optimizer(phase, gradients.parameters());
     learners_.emplace(phase.name, Learner{std::move(gradients), std::move(optimizer), {}});
   }
   load_state(checkpoint);
@@ -86,6 +86,7 @@ void Engine::load_state(const std::optional<Checkpoint>& checkpoint) {
     for (const auto& [name, tensor] : learner.optimizer->state()) {
       if (file.has(name)) file.read_into(name, tensor);
     }
+    learner.optimizer->finish_loading();
   }
 }
 

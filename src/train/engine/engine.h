@@ -26,7 +26,7 @@ struct Skip {
 };
 
 struct StepResult {
-  std::map<std::string, double> rates;  ///< "PHASE/lr".
+  std::map<std::string, double> rates;  ///< "PHASE/lr", and what towers have learned.
   std::vector<Skip> skips;
 };
 

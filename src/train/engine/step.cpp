@@ -152,12 +152,14 @@ UpdateGate Engine::update(const PhaseSpec& phase, Learner& learner, Work& work) 
   const std::vector<at::Tensor> gradients = learner.gradients.finish();
   report_unused(phase.name, learner.gradients.parameters(), gradients, learner.reported_unused);
   UpdateGate gate = gate_update(gradients, phase.clip_norm, ranks_.device());
-  const double base = phase.optimizer->base_lr();
-  const double lr = phase.schedule ? phase.schedule->rate(base, progress_.step) : base;
+  double factor = phase.schedule ? phase.schedule->rate(1, progress_.step) : 1;
+  if (phase.schedule && phase.schedule->metric()) factor *= progress_.plateaus[phase.name].factor;
   if (before_update) before_update();
-  learner.optimizer->step(gradients, lr, gate);
+  learner.optimizer->step(gradients, factor, gate);
 
-  work.result.rates[phase.name + "/lr"] = lr;
+  work.result.rates[phase.name + "/lr"] = learner.optimizer->rate() * factor;
+  for (const auto& [name, value] : learner.optimizer->learned())
+    work.result.rates[phase.name + '/' + name] = value;
   if (ranks_.rank() == 0) work.meter.add(phase.name + "/grad_norm", gate.norm, 1, 1);
   if (gate.skip.item<bool>()) {
     ++progress_.skips_in_a_row[phase.name];

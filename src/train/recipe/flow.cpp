@@ -187,19 +187,27 @@ std::vector<Moment> check_recipe_on_data(const Recipe& recipe, const DataSet& da
   fit_schedules(recipe, recipe.data.empty() ? std::nullopt : std::optional(data.training_items()));
   const bool enabled = recipe.validation.every > 0;
   const bool held_out = data.validation_micro_batches(recipe.run.micro_batch) > 0;
-  if (const auto& best = recipe.checkpoint.best) {
-    const std::string& place = recipe.tree.find("checkpoint")->find("best")->origin.place;
+  Problems problems;
+  const auto need_validation = [&](const std::string& where, const std::string& metric) {
     if (!enabled || !held_out) {
-      fail_input(
-          "{}: checkpoint.best: needs a validation; give a data table 'validation', and keep "
-          "validation.every above 0",
-          place);
+      problems.add(where +
+                   ": needs a validation; give a data table 'validation', and keep "
+                   "validation.every above 0");
+    } else if (!metric.starts_with("validation/")) {
+      problems.add(
+          fmt::format(R"({}.metric: must start with "validation/", but is "{}")", where, metric));
     }
-    if (!best->metric.starts_with("validation/")) {
-      fail_input("{}: checkpoint.best.metric: must start with \"validation/\", but is \"{}\"",
-                 place, best->metric);
-    }
+  };
+  if (const auto& best = recipe.checkpoint.best) {
+    need_validation(
+        recipe.tree.find("checkpoint")->find("best")->origin.place + ": checkpoint.best",
+        best->metric);
   }
+  for (const PhaseSpec& phase : recipe.phases) {
+    if (phase.schedule && phase.schedule->metric())
+      need_validation(phase.where + ".schedule", *phase.schedule->metric());
+  }
+  problems.throw_if_any();
   return check_data_flow(recipe, data.keys(), enabled && (held_out || !recipe.samples.empty()));
 }
 

@@ -116,6 +116,14 @@ void PhaseSpec::read(Node& node, const Place& place) {
   locate(*this, node, place);
 }
 
+std::unique_ptr<Optimizer> build_optimizer(const PhaseSpec& phase, const NamedTensors& parameters) {
+  try {
+    return phase.optimizer->build(parameters);
+  } catch (const InputError& error) {
+    fail_input("{}: {}", phase.where, error.what());
+  }
+}
+
 void check_plain_name(const std::string& name) {
   const bool plain = !name.empty() && std::ranges::all_of(name, [](unsigned char c) {
     return std::isalnum(c) != 0 || c == '_' || c == '-';

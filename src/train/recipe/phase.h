@@ -78,6 +78,9 @@ struct PhaseSpec : Placed {
   void read(Node& node, const Place& place);
 };
 
+/// The phase's optimiser over `parameters`, named NETWORK.PARAMETER. An error names the phase.
+std::unique_ptr<Optimizer> build_optimizer(const PhaseSpec& phase, const NamedTensors& parameters);
+
 /// Throws unless `name` can stand in a file's name and in a dotted key.
 void check_plain_name(const std::string& name);
 

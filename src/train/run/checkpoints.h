@@ -8,6 +8,7 @@
 
 #include "core/error.h"
 #include "core/files.h"
+#include "optim/plateau.h"
 
 namespace lockstep {
 
@@ -38,8 +39,9 @@ struct Progress {
   std::map<std::string, Mean> unlogged;       ///< Training metrics since the last line.
   std::map<std::string, double> validation;   ///< The metrics of this step, if it was validated.
   std::optional<Best> best;
-  std::string platform;  ///< The kind of device, the build and the threads.
-  bool exact = false;    ///< Every step so far ran in exact mode, on this platform.
+  std::map<std::string, PlateauState> plateaus;  ///< By phase.
+  std::string platform;                          ///< The kind of device, the build and the threads.
+  bool exact = false;  ///< Every step so far ran in exact mode, on this platform.
   double save_seconds = 0;
   double validation_seconds = 0;
 };

@@ -45,6 +45,12 @@ Progress progress_from(const nlohmann::json& json) {
   for (const auto& [name, value] : json.at("validation").items()) {
     progress.validation[name] = number_or_nan(value);
   }
+  for (const auto& [phase, state] : json.at("plateaus").items()) {
+    const auto& best = state.at("best");
+    progress.plateaus[phase] = {state.at("factor"),
+                                best.is_null() ? std::nullopt : std::optional(best.get<double>()),
+                                state.at("stale"), state.at("resting")};
+  }
   if (const auto& best = json.at("best"); !best.is_null()) {
     progress.best =
         Progress::Best{best.at("metric"), best.at("mode"), best.at("step"), best.at("value")};
@@ -65,6 +71,7 @@ std::string Checkpoint::manifest() const {
                          {"validation", progress.validation},
                          {"unlogged", nlohmann::json::object()},
                          {"best", nullptr},
+                         {"plateaus", nlohmann::json::object()},
                          {"platform", progress.platform},
                          {"exact", progress.exact},
                          {"save_seconds", progress.save_seconds},
@@ -72,6 +79,12 @@ std::string Checkpoint::manifest() const {
                          {"files", nlohmann::json::object()}};
   for (const auto& [name, mean] : progress.unlogged) {
     json["unlogged"][name] = {{"sum", mean.sum}, {"count", mean.count}};
+  }
+  for (const auto& [phase, state] : progress.plateaus) {
+    json["plateaus"][phase] = {{"factor", state.factor},
+                               {"best", state.best.value_or(NAN)},
+                               {"stale", state.stale},
+                               {"resting", state.resting}};
   }
   if (const auto& best = progress.best) {
     json["best"] = {{"metric", best->metric},

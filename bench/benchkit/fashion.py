@@ -1,0 +1,24 @@
+"""Fashion-MNIST, for the benchmarks of optimisers."""
+
+from pathlib import Path
+
+from benchkit.measure import BenchError, Context, lockstep
+
+DEBIAN = Path("/usr/share/datasets/fashion-mnist")
+
+
+def idx_files(context: Context, split: str) -> tuple[Path, Path]:
+    """The images and the labels of "train" or "t10k"."""
+    folder = context.data / "mnist" if (context.data / "mnist").is_dir() else DEBIAN
+    if not folder.is_dir():
+        raise BenchError(
+            "install Debian's dataset-fashion-mnist, or give --data DIR, "
+            "where DIR/mnist holds the four gzipped IDX files of an MNIST-like set"
+        )
+    return folder / f"{split}-images-idx3-ubyte.gz", folder / f"{split}-labels-idx1-ubyte.gz"
+
+
+def pack_split(context: Context, split: str) -> Path:
+    images, labels = idx_files(context, split)
+    lockstep("pack", "arrays", images, context.work / split, "--labels", labels)
+    return context.work / split

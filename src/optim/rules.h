@@ -1,0 +1,188 @@
+#pragma once
+
+// The arithmetic of each optimiser, for one element. It is written once, for T = float or double in
+// the CPU's kernels and for T = at::Tensor on other devices; S is the type of the constants.
+//
+// Note [closed-form towers]. A tower needs the derivative of the last update by each
+// hyperparameter, with all earlier state held constant (Chandra et al., 2022). `slopes` gives those
+// from the state that the update left, so no graph is kept. Where the state alone is not enough,
+// the update leaves one more value in `extra`.
+
+#include <array>
+#include <cmath>
+#include <cstdint>
+#include <type_traits>
+
+namespace lockstep {
+
+enum class Rule : uint8_t { kSgd, kAdam, kRmsProp, kAdaGrad };
+
+/// The hyperparameters that a tower can learn, as indices of `Slopes`.
+enum Hyper : uint8_t { kRate, kFirstDecay, kSecondDecay, kEpsilon, kHyperCount };
+template <class T>
+using Slopes = std::array<T, kHyperCount>;
+
+/// All that one update of one tensor depends on.
+struct RuleSettings {
+  Rule rule = Rule::kSgd;
+  /// The rate; the momentum or beta1; beta2 or RMSProp's alpha; epsilon.
+  std::array<double, kHyperCount> hyper = {};
+  double gradient_scale = 1;  ///< From clipping.
+  double l2 = 0;              ///< This times the weight is added to the gradient.
+  double decay = 0;           ///< Decoupled: the weight shrinks by this times the rate.
+  double dampening = 0;
+  bool nesterov = false;
+  double count = 1;  ///< Of this tensor's updates, this one included.
+};
+
+template <class T>
+struct RuleState {
+  T weight;
+  T first;   ///< The momentum, or the gradient's mean.
+  T second;  ///< The gradient's mean square, or its sum of squares.
+  T extra;
+};
+
+namespace rules {
+
+using std::sqrt;
+
+/// `top / bottom`, or 0 where a mean square has underflowed to zero.
+template <class T>
+T over_positive(const T& top, const T& bottom) {
+  if constexpr (std::is_floating_point_v<T>) {
+    return bottom > 0 ? top / bottom : T{0};
+  } else {
+    return (top / bottom).where(bottom > 0, 0);
+  }
+}
+
+template <class S>
+struct Constants {
+  explicit Constants(const RuleSettings& s)
+      : rate(s.hyper[kRate]),
+        first(s.hyper[kFirstDecay]),
+        second(s.hyper[kSecondDecay]),
+        rest_first(1 - s.hyper[kFirstDecay]),
+        rest_second(1 - s.hyper[kSecondDecay]),
+        eps(s.hyper[kEpsilon]),
+        scale(s.gradient_scale),
+        l2(s.l2),
+        over_first(first == 0 ? 0 : 1 / s.hyper[kFirstDecay]),
+        over_second(second == 0 ? 0 : 1 / s.hyper[kSecondDecay]) {}
+
+  template <class T>
+  T gradient_of(const RuleState<T>& state, const T& raw) const {
+    return (raw * scale) + (state.weight * l2);
+  }
+
+  S rate, first, second, rest_first, rest_second, eps, scale, l2, over_first, over_second;
+};
+
+/// `extra` is the momentum before the update.
+template <class S>
+struct Sgd : Constants<S> {
+  explicit Sgd(const RuleSettings& s)
+      : Constants<S>(s), fresh(s.count == 1 ? 1 : 1 - s.dampening), ahead(s.nesterov ? 1 : 0) {}
+
+  template <class T>
+  void update(RuleState<T>& x, const T& raw) const {
+    x.extra = x.first;
+    x.first = (x.extra * this->first) + (this->gradient_of(x, raw) * fresh);
+    x.weight = x.weight - (direction(x) * this->rate);
+  }
+  template <class T>
+  Slopes<T> slopes(const RuleState<T>& x) const {
+    const T by_momentum = (x.extra * (1 - ahead)) + ((x.first + (x.extra * this->first)) * ahead);
+    return {-direction(x), by_momentum * -this->rate, x.first * S{0}, x.first * S{0}};
+  }
+  // Nesterov's is the gradient plus momentum times the new buffer.
+  template <class T>
+  T direction(const RuleState<T>& x) const {
+    return x.first + ((x.first - x.extra) * (ahead * this->first));
+  }
+
+  S fresh, ahead;
+};
+
+/// `extra` is the gradient.
+template <class S>
+struct Adam : Constants<S> {
+  explicit Adam(const RuleSettings& s)
+      : Constants<S>(s),
+        unbias_first(1 / (1 - std::pow(s.hyper[kFirstDecay], s.count))),
+        unbias_second(1 / (1 - std::pow(s.hyper[kSecondDecay], s.count))),
+        drift_first(s.count * std::pow(s.hyper[kFirstDecay], s.count - 1)),
+        drift_second(s.count * std::pow(s.hyper[kSecondDecay], s.count - 1)),
+        shrink(1 - (s.hyper[kRate] * s.decay)),
+        decay_of_shrunk(shrink == 0 ? 0 : s.decay / (1 - (s.hyper[kRate] * s.decay))) {}
+
+  template <class T>
+  void update(RuleState<T>& x, const T& raw) const {
+    x.extra = this->gradient_of(x, raw);
+    x.first = (x.first * this->first) + (x.extra * this->rest_first);
+    x.second = (x.second * this->second) + (x.extra * x.extra * this->rest_second);
+    x.weight = (x.weight * shrink) - (x.first * (this->rate * unbias_first) /
+                                      (sqrt(x.second * unbias_second) + this->eps));
+  }
+  template <class T>
+  Slopes<T> slopes(const RuleState<T>& x) const {
+    const T mean = x.first * unbias_first;
+    const T square = x.second * unbias_second;
+    const T root = sqrt(square);
+    const T inverse = S{1} / (root + this->eps);
+    const T direction = mean * inverse;
+    const T by_root = direction * inverse * this->rate;
+    const T mean_by_first =
+        (((x.first - x.extra) * this->over_first) + (mean * drift_first)) * unbias_first;
+    const T square_by_second =
+        (((x.second - (x.extra * x.extra)) * this->over_second) + (square * drift_second)) *
+        unbias_second;
+    return {-direction - ((x.weight + (direction * this->rate)) * decay_of_shrunk),
+            mean_by_first * inverse * -this->rate,
+            by_root * over_positive<T>(square_by_second, root * S{2}), by_root};
+  }
+
+  S unbias_first, unbias_second, drift_first, drift_second, shrink, decay_of_shrunk;
+};
+
+/// AdaGrad is this with nothing forgotten and no momentum. `extra` is the gradient.
+template <class S>
+struct RmsProp : Constants<S> {
+  explicit RmsProp(const RuleSettings& s)
+      : Constants<S>(s),
+        keep(s.rule == Rule::kAdaGrad ? 1 : this->second),
+        take(s.rule == Rule::kAdaGrad ? 1 : this->rest_second) {}
+
+  template <class T>
+  void update(RuleState<T>& x, const T& raw) const {
+    x.extra = this->gradient_of(x, raw);
+    x.second = (x.second * keep) + (x.extra * x.extra * take);
+    x.first = (x.first * this->first) + (x.extra / (sqrt(x.second) + this->eps));
+    x.weight = x.weight - (x.first * this->rate);
+  }
+  template <class T>
+  Slopes<T> slopes(const RuleState<T>& x) const {
+    const T root = sqrt(x.second);
+    const T inverse = S{1} / (root + this->eps);
+    const T scaled = x.extra * inverse;
+    const T by_root = scaled * inverse * this->rate;
+    const T square_by_second = (x.second - (x.extra * x.extra)) * this->over_second;
+    return {-((x.first - scaled) * S(this->first != 0)) - scaled,
+            (x.first - scaled) * (this->over_first * -this->rate),
+            by_root * over_positive<T>(square_by_second, root * S{2}), by_root};
+  }
+
+  S keep, take;
+};
+
+/// Calls `use` with the rule that `settings` name.
+template <class S, class Use>
+[[gnu::always_inline]] inline auto with_rule(const RuleSettings& settings, const Use& use) {
+  if (settings.rule == Rule::kSgd) return use(Sgd<S>(settings));
+  if (settings.rule == Rule::kAdam) return use(Adam<S>(settings));
+  return use(RmsProp<S>(settings));
+}
+
+}  // namespace rules
+}  // namespace lockstep
