@@ -17,7 +17,8 @@ target_precompile_headers(lockstep_test_support PRIVATE
   <ATen/ATen.h> <torch/csrc/autograd/custom_function.h> <fmt/format.h> <fmt/ranges.h>
   <filesystem> <gtest/gtest.h> <gmock/gmock.h> <nlohmann/json.hpp>)
 
-set(test_environment LOCKSTEP_SOURCE_DIR=${PROJECT_SOURCE_DIR} RC_PARAMS=seed=1 OMP_NUM_THREADS=1)
+set(test_environment LOCKSTEP_SOURCE_DIR=${PROJECT_SOURCE_DIR} RC_PARAMS=seed=1 OMP_NUM_THREADS=1
+  UCX_MEM_EVENTS=no)
 
 function(lockstep_test_program name library)
   add_executable(${name} ${ARGN})

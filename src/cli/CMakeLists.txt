@@ -1,8 +1,6 @@
 lockstep_library(cli PLAIN parser.cpp TORCH commands/*.cpp DEPENDS train)
 target_link_libraries(lockstep_cli_plain PRIVATE CLI11::CLI11)
 target_compile_definitions(lockstep_cli_plain PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
-# Runs once, and takes three times as long to compile when optimised.
-set_source_files_properties(parser.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 add_executable(lockstep main.cpp)
 target_link_libraries(lockstep PRIVATE lockstep_cli)

@@ -13,6 +13,9 @@ LAUNCHER = ROOT / "launch" / "run"
 CONFIGS = ROOT / "configs"
 SHARED_DATA = ROOT.parent / "shared" / "data"
 
+# UCX would spend 0.4 s of every start on memory hooks, which only a fabric needs.
+os.environ.setdefault("UCX_MEM_EVENTS", "no")
+
 needs_shared = pytest.mark.skipif(
     not SHARED_DATA.is_dir(), reason="needs the real data in ../shared"
 )
