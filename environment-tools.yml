@@ -8,6 +8,7 @@ dependencies:
   - torchvision=0.25
   - clang-format=22
   - clang-tools=22
+  - clang-22 # Has the built-in headers that clang-tidy needs.
   - h5py=3
   - hypothesis=6
   - matplotlib-base=3
@@ -16,6 +17,7 @@ dependencies:
   - pillow=12
   - pysoundfile=0.14
   - pytest=9
+  - pytest-xdist=3
   - ruff=0.16
   - safetensors=0.8
   - scipy=1

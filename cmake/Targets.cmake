@@ -15,13 +15,15 @@ target_precompile_headers(lockstep_pch PRIVATE
   <ATen/ATen.h> <torch/csrc/autograd/custom_function.h> <fmt/format.h> <fmt/ranges.h> <filesystem>)
 set_target_properties(lockstep_pch PROPERTIES UNITY_BUILD OFF)
 
-# lockstep_library(NAME [PLAIN globs...] [TORCH globs...] [DEPENDS folders...] [LINKS libraries...])
+# lockstep_library(NAME [COLD] [PLAIN globs...] [TORCH globs...] [DEPENDS folders...]
+#                  [LINKS libraries...])
 #
 # Makes lockstep_NAME. PLAIN sources include no LibTorch header, and also stand alone as
 # lockstep_NAME_plain. Those named *_kernel.cpp are inner loops: they are always fully optimised
-# and stay out of unity files, so that each may choose its instruction set.
+# and stay out of unity files, so that each may choose its instruction set. A COLD library only
+# directs the work of others, and is optimised lightly, which shortens the build.
 function(lockstep_library name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "PLAIN;TORCH;DEPENDS;LINKS")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "COLD" "" "PLAIN;TORCH;DEPENDS;LINKS")
   set(target lockstep_${name})
   foreach(part PLAIN TORCH)
     set(${part}_sources)
@@ -46,6 +48,10 @@ function(lockstep_library name)
   target_link_libraries(${target}_plain PUBLIC lockstep_settings ${arg_LINKS})
   target_link_libraries(${target} PUBLIC ${target}_plain torch)
   target_precompile_headers(${target} REUSE_FROM lockstep_pch)
+  if(arg_COLD)
+    target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1>)
+    target_compile_options(${target}_plain PRIVATE $<$<CONFIG:Release>:-O1>)
+  endif()
   foreach(folder IN LISTS arg_DEPENDS)
     target_link_libraries(${target}_plain PUBLIC lockstep_${folder}_plain)
     target_link_libraries(${target} PUBLIC lockstep_${folder})

@@ -1,4 +1,4 @@
-lockstep_library(cli PLAIN parser.cpp TORCH commands/*.cpp DEPENDS train)
+lockstep_library(cli COLD PLAIN parser.cpp TORCH commands/*.cpp DEPENDS train)
 target_link_libraries(lockstep_cli_plain PRIVATE CLI11::CLI11)
 target_compile_definitions(lockstep_cli_plain PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
 

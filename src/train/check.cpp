@@ -34,12 +34,19 @@ int64_t elements_of(const NamedTensors& tensors) {
 
 std::string describe_gate(const Gate& gate) {
   std::vector<std::string> parts;
-  if (gate.after > 0) parts.push_back(fmt::format("from step {}", gate.after));
-  if (gate.before) parts.push_back(fmt::format("before step {}", *gate.before));
+  if (gate.after > 0) parts.push_back(fmt::format("from step {}", format_count(gate.after)));
+  if (gate.before) parts.push_back(fmt::format("before step {}", format_count(*gate.before)));
   if (gate.every > 1) parts.push_back(fmt::format("every {} steps", gate.every));
   if (gate.in_training() != gate.in_eval())
     parts.emplace_back(gate.in_eval() ? "not in training" : "in training only");
   return parts.empty() ? "" : fmt::format("  ({})", fmt::join(parts, ", "));
+}
+
+std::string describe_calls(const Operation& operation) {
+  std::string text;
+  for (const NetworkCall& call : operation.calls())
+    text += fmt::format("{}.{} -> ", call.network, call.method);
+  return text;
 }
 
 class RecipeCheck {
@@ -176,10 +183,8 @@ class RecipeCheck {
       line("Phase {}{}{}{}", phase.name, phase.trains.empty() ? "" : " trains ",
            fmt::join(phase.trains, ", "), describe_gate(phase.gate));
       for (const InjectorSpec& spec : phase.injectors) {
-        std::string through;
-        for (const NetworkCall& call : spec.injector->calls())
-          through += fmt::format("{}.{} -> ", call.network, call.method);
-        line("  {} -> {}{}{}", fmt::join(spec.injector->inputs(spec.gate.after), ", "), through,
+        line("  {} -> {}{}{}", fmt::join(spec.injector->inputs(spec.gate.after), ", "),
+             describe_calls(*spec.injector),
              fmt::join(
                  dry_.outputs.contains(&spec) ? dry_.outputs.at(&spec) : spec.injector->outputs(),
                  ", "),
@@ -187,8 +192,9 @@ class RecipeCheck {
       }
       for (const LossSpec& spec : phase.losses) {
         const auto [low, high] = spec.weight.range();
-        line("  {} -> loss {}, weight {}{}", fmt::join(spec.loss->inputs(spec.gate.after), ", "),
-             spec.name, low == high ? fmt::format("{}", low) : fmt::format("{} to {}", low, high),
+        line("  {} -> {}loss {}, weight {}{}", fmt::join(spec.loss->inputs(spec.gate.after), ", "),
+             describe_calls(*spec.loss), spec.name,
+             low == high ? fmt::format("{}", low) : fmt::format("{} to {}", low, high),
              describe_gate(spec.gate));
       }
     }

@@ -14,7 +14,7 @@ namespace lockstep {
 
 void Reporter::step_done(Progress& progress, const StepResult& result, const StepTimes& times) {
   ++steps_;
-  ++steps_since_start_;
+  ++steps_since_shown_;
   times_.seconds += times.seconds;
   times_.waiting_for_data += times.waiting_for_data;
   times_.waiting_for_ranks += times.waiting_for_ranks;
@@ -76,11 +76,19 @@ MetricFields Reporter::gather_speed() const {
 }
 
 void Reporter::show_progress(const Progress& progress) {
+  // From the latest steps alone, since a gate that opens changes the pace.
+  const double seconds_a_step = since_shown_.value_or(since_start_).seconds() /
+                                static_cast<double>(std::exchange(steps_since_shown_, 0));
   since_shown_.emplace();
-  const double seconds_a_step = since_start_.seconds() / static_cast<double>(steps_since_start_);
+  std::string losses;
+  for (const PhaseSpec& phase : recipe_.phases) {
+    const auto total = progress.unlogged.find(phase.name + "/loss");
+    if (total != progress.unlogged.end())
+      losses += fmt::format("  {} {:.4f}", phase.name, total->second.value());
+  }
+  if (losses.empty()) losses = fmt::format("  loss {:.4f}", progress.unlogged.at("loss").value());
   log::progress(fmt::format(
-      "step {}/{}  loss {:.4f}  {:.1f} samples/s  {} left", progress.step, recipe_.run.steps,
-      progress.unlogged.at("loss").value(),
+      "step {}/{}{}  {:.1f} samples/s  {} left", progress.step, recipe_.run.steps, losses,
       static_cast<double>(steps_ * recipe_.run.batch) / times_.seconds,
       format_duration(seconds_a_step * static_cast<double>(recipe_.run.steps - progress.step))));
 }

@@ -43,7 +43,7 @@ class Reporter {
   StepTimes times_;               // Since the last line.
   int64_t steps_ = 0;
   Stopwatch since_start_;
-  int64_t steps_since_start_ = 0;
+  int64_t steps_since_shown_ = 0;
   std::optional<Stopwatch> since_shown_;
 };
 

@@ -130,7 +130,8 @@ ExitCode train(const TrainRequest& request, Communicator& ranks) {
   describe_run(recipe, data, engine, machine, ranks);
   MetricFields facts = {{"ranks", int64_t{ranks.size()}}};
   if (start.checkpoint) {
-    log::info("Resuming after step {}, from {}", progress.step, start.checkpoint->folder.string());
+    log::info("{} after step {}, from {}", start.from_another_run ? "Starting" : "Resuming",
+              progress.step, start.checkpoint->folder.string());
     facts.emplace_back("from", start.checkpoint->folder.string());
   }
   reporter.event(progress.step, start.checkpoint ? "resume" : "start", facts);

@@ -169,7 +169,7 @@ def test_one_bad_file_does_not_stop_inference(speech, tmp_path):
         ("data.speech.crop=1000", 2, "1000"),
         ("run.batch=2", 3, "3 ranks are more than the 2 micro-batches"),
         ("networks.vocoder.weights=/no/such/file", 2, "no weights file"),
-        ("networks.vocoder.upsample=[16,8]", 2, "phases.likelihood.injectors.log_p"),
+        ("networks.vocoder.upsample=[16,8]", 2, "hop must be the product of upsample"),
     ],
 )
 def test_a_mistake_is_one_message_and_code_2(speech, tmp_path, override, ranks, message):

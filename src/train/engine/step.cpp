@@ -144,6 +144,7 @@ at::Tensor Engine::run_micro_batch(const PhaseSpec& phase, size_t index, Work& w
   if (total.defined()) {
     at::Tensor& sum = work.totals[index];
     sum = sum.defined() ? sum + total.detach() : total.detach();
+    if (recipe_.phases.size() > 1) work.meter.add(phase.name + "/loss", total, 1, 1);
   }
   return total;
 }
