@@ -9,11 +9,16 @@ target_link_libraries(lockstep_settings INTERFACE fmt::fmt Threads::Threads)
 
 # LibTorch's headers take longer to parse than most files take to compile, so they are parsed once.
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/empty.cpp CONTENT "")
-add_library(lockstep_pch OBJECT ${PROJECT_BINARY_DIR}/empty.cpp)
-target_link_libraries(lockstep_pch PRIVATE lockstep_settings torch)
-target_precompile_headers(lockstep_pch PRIVATE
-  <ATen/ATen.h> <torch/csrc/autograd/custom_function.h> <fmt/format.h> <fmt/ranges.h> <filesystem>)
-set_target_properties(lockstep_pch PROPERTIES UNITY_BUILD OFF)
+foreach(pch lockstep_pch lockstep_cold_pch)
+  add_library(${pch} OBJECT ${PROJECT_BINARY_DIR}/empty.cpp)
+  target_link_libraries(${pch} PRIVATE lockstep_settings torch)
+  target_precompile_headers(${pch} PRIVATE
+    <ATen/ATen.h> <torch/csrc/autograd/custom_function.h> <fmt/format.h> <fmt/ranges.h> <filesystem>)
+  set_target_properties(${pch} PROPERTIES UNITY_BUILD OFF)
+endforeach()
+# GCC takes a precompiled header only at the level of optimisation that made it.
+set(cold_options $<$<CONFIG:Release>:-O1>)
+target_compile_options(lockstep_cold_pch PRIVATE ${cold_options})
 
 # lockstep_library(NAME [COLD] [PLAIN globs...] [TORCH globs...] [DEPENDS folders...]
 #                  [LINKS libraries...])
@@ -47,10 +52,12 @@ function(lockstep_library name)
   add_library(${target} STATIC ${TORCH_sources})
   target_link_libraries(${target}_plain PUBLIC lockstep_settings ${arg_LINKS})
   target_link_libraries(${target} PUBLIC ${target}_plain torch)
-  target_precompile_headers(${target} REUSE_FROM lockstep_pch)
   if(arg_COLD)
-    target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1>)
-    target_compile_options(${target}_plain PRIVATE $<$<CONFIG:Release>:-O1>)
+    target_compile_options(${target} PRIVATE ${cold_options})
+    target_compile_options(${target}_plain PRIVATE ${cold_options})
+    target_precompile_headers(${target} REUSE_FROM lockstep_cold_pch)
+  else()
+    target_precompile_headers(${target} REUSE_FROM lockstep_pch)
   endif()
   foreach(folder IN LISTS arg_DEPENDS)
     target_link_libraries(${target}_plain PUBLIC lockstep_${folder}_plain)

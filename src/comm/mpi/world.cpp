@@ -18,18 +18,19 @@
 #include "core/text.h"
 
 namespace lockstep {
+
+// What each rank gives to the first round of every control collective. Most need no second.
+struct ControlSlot {
+  uint64_t length = 0;
+  Collective kind{};
+  std::array<char, 503> text{};
+};
+
 namespace {
 
 using namespace std::chrono_literals;
 
 constexpr size_t kAlarmBytes = size_t{1} << 15;
-
-// What each rank gives to the first round of every control collective. Most need no second.
-struct Slot {
-  uint64_t length = 0;
-  Collective kind{};
-  std::array<char, 503> text{};
-};
 
 // What ranks tell each other once.
 struct Introduction {
@@ -113,7 +114,7 @@ class World::Implementation {
   MPI_Comm control_ = MPI_COMM_NULL;
   MPI_Comm alarms_ = MPI_COMM_NULL;
   std::optional<SumQueue> sums_;
-  std::vector<Slot> slots_;
+  std::vector<ControlSlot> slots_;
   std::string long_bytes_;
   std::vector<int> long_counts_;
   std::vector<int> long_offsets_;
@@ -213,19 +214,19 @@ void World::Implementation::run_control(Post post) {
 
 std::vector<std::string> World::Implementation::exchange(Collective kind, std::string_view bytes) {
   watchdog_.check();
-  Slot& mine = slots_[rank];
+  ControlSlot& mine = slots_[rank];
   mine.length = bytes.size();
   mine.kind = kind;
   bytes.copy(mine.text.data(), mine.text.size());
   run_control([&](MPI_Request* request) {
-    return MPI_Iallgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, slots_.data(), sizeof(Slot), MPI_BYTE,
-                          control_, request);
+    return MPI_Iallgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, slots_.data(), sizeof(ControlSlot),
+                          MPI_BYTE, control_, request);
   });
 
   std::vector<std::string> all(size);
   bool complete = true;
   for (int other = 0; other < size; ++other) {
-    const Slot& slot = slots_[other];
+    const ControlSlot& slot = slots_[other];
     if (slot.kind != slots_[0].kind) {
       constexpr const char* kNames[] = {"an all-gather", "a broadcast", "a barrier", "the end"};
       fail("the ranks are out of step: rank 0 has reached {}, and rank {} {}",
@@ -244,7 +245,7 @@ void World::Implementation::exchange_long(Collective kind, std::string_view byte
   long_counts_.clear();
   long_offsets_.clear();
   uint64_t total = 0;
-  for (const Slot& slot : slots_) {
+  for (const ControlSlot& slot : slots_) {
     long_offsets_.push_back(static_cast<int>(total));
     long_counts_.push_back(static_cast<int>(slot.length));
     total += slot.length;

@@ -120,8 +120,8 @@ class WaveNetPass {
     const int64_t both = 2 * shape_.width;
     at::Tensor gated = rows_of(shape_.width);
     gates_[n] = rows_of(both);
-    const ProductTerm conditioning{{condition_},
-                                   weights_.condition.weight.narrow(0, n * both, both).t()};
+    const at::Tensor condition_weight = weights_.condition.weight.narrow(0, n * both, both).t();
+    const ProductTerm conditioning{{condition_}, condition_weight};
     const auto activate = [&](int64_t begin, int64_t end) {
       kernels_for(gated).gate(as_matrix(gates_[n], begin, end), as_matrix(gated, begin, end));
     };
