@@ -53,8 +53,8 @@ endforeach()
 
 # The golden cases of some networks include optimiser steps.
 target_link_libraries(models_test PRIVATE lockstep_optim)
-# This test compiles AVX-512's loops for any processor, whose calling convention then differs.
-set_source_files_properties(nn/kernels_test.cpp PROPERTIES COMPILE_OPTIONS -Wno-psabi)
+# These tests compile AVX-512's loops for any processor, whose calling convention then differs.
+target_compile_options(nn_test PRIVATE -Wno-psabi)
 
 # Five ranks split seven and twelve micro-batches into the most subtrees.
 add_test(NAME comm_on_5_ranks COMMAND ${PROJECT_SOURCE_DIR}/launch/run -n 5

@@ -12,15 +12,6 @@ namespace {
 
 constexpr double kSrganLeak = 0.2;
 
-const at::Tensor& only_pictures(const Values& arguments) {
-  if (arguments.size() == 1 && arguments[0].is_tensor()) {
-    const at::Tensor& x = arguments[0].tensor();
-    if (x.is_floating_point() && x.dim() == 4 && x.size(1) == 3 && x.numel() > 0) return x;
-  }
-  fail_input("takes one argument, float pictures [B, 3, H, W], but was given {}",
-             Value(arguments).describe());
-}
-
 /// Around zero, so that padding is grey, and in the layout that convolutions are fastest in.
 at::Tensor centred_pictures(const at::Tensor& pictures) {
   return (pictures * 2 - 1).contiguous(at::MemoryFormat::ChannelsLast);
@@ -50,7 +41,7 @@ class Upscaler final : public NativeNetwork {
   }
 
   Values call(const std::string& /*method*/, const Values& arguments) override {
-    const at::Tensor& small = only_pictures(arguments);
+    const at::Tensor& small = sole_pictures(arguments);
     const bool fits = std::max(small.size(2), small.size(3)) <= options_.tile + (2 * reach());
     return {fits || c10::GradMode::is_enabled() ? enlarge(small) : enlarge_in_tiles(small)};
   }
@@ -127,7 +118,7 @@ class PatchCritic final : public NativeNetwork {
 
   Values call(const std::string& method, const Values& arguments) override {
     const auto leaky = [](at::Tensor x) { return at::leaky_relu_(x, kSrganLeak); };
-    at::Tensor x = centred_pictures(only_pictures(arguments));
+    at::Tensor x = centred_pictures(sole_pictures(arguments));
     Values maps;
     for (const Stage& stage : stages_) {
       x = leaky(stage.down(leaky(stage.conv(x))));
