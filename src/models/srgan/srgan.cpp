@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "models/pictures.h"
 #include "nn/layers.h"
 
 namespace lockstep {

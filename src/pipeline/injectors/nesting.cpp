@@ -59,7 +59,8 @@ class StepInterleave final : public Injector {
     std::vector<at::Tensor> sums;
     for (const auto& child : children_) {
       if (!child->needs_statistics()) continue;
-      if (sums.emplace_back(child->measure(state)).sizes() == sums.front().sizes()) continue;
+      sums.push_back(child->measure(state));
+      if (sums.back().sizes() == sums.front().sizes()) continue;
       fail_input("the subinjectors that measure statistics must read tensors of one shape");
     }
     return sums.size() == 1 ? sums.front() : at::stack(sums);
