@@ -62,7 +62,7 @@ def main() -> int:
             groups[name, flags_of(entry)].append(source)
 
     (BUILD / "tidy").mkdir(exist_ok=True)
-    jobs = []
+    jobs: list[tuple[Path, tuple[str, ...]]] = []
     for (name, flags), sources in sorted(groups.items(), key=lambda group: -len(group[1])):
         file = BUILD / "tidy" / f"{len(jobs):02}-{name}.cpp"
         file.write_text("".join(f'#include "{source}"\n' for source in sources))

@@ -55,7 +55,8 @@ def shape_spectrum(source: Signal, response: NDArray[np.complex128]) -> Signal:
 
 def resonance(centres: Signal, bandwidth: float) -> NDArray[np.complex128]:
     hertz = np.fft.rfftfreq(2 * FRAME, 1 / RATE)
-    return centres[:, None] ** 2 / (centres[:, None] ** 2 - hertz**2 + 1j * bandwidth * hertz)
+    squares = centres[:, None].astype(np.complex128) ** 2
+    return squares / (squares - hertz**2 + 1j * bandwidth * hertz)
 
 
 def make_clip(random: np.random.Generator, seconds: float) -> Signal:

@@ -54,7 +54,7 @@ class GraphAdam:
             self.moments[name] = mean.detach(), square.detach()
             root = (square / (1 - beta2**self.count)).sqrt()
             direction = mean / (1 - beta1**self.count) / (root + 1e-8)
-            values[name] = value.detach() - self.hyper["lr"] * direction
+            values[name] = (value.detach() - self.hyper["lr"] * direction).requires_grad_()
 
 
 def train_step(

@@ -11,7 +11,7 @@ namespace {
 
 constexpr double kInstanceNormEpsilon = 1e-5;
 
-const KernelPredictor::Shape& checked_shape(const KernelPredictor::Shape& shape) {
+KernelPredictor::Shape checked_shape(const KernelPredictor::Shape& shape) {
   require_odd_kernel(shape.kernel);
   if (shape.group < 1 || shape.channels % shape.group != 0) {
     fail_input("{} channels cannot be divided into groups of {}", shape.channels, shape.group);

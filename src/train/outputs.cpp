@@ -36,7 +36,7 @@ std::string npy_of(const at::Tensor& tensor) {
 
 Shown show_key(const Recipe& recipe, const std::string& name, const OutputSpec& spec,
                const State& state) {
-  const std::string& key = spec.key_or(name);
+  const std::string key = spec.key_or(name);
   const Value& value = state.at(key);
   at::Tensor tensor =
       value.is_number() ? at::full({1}, value.number()) : state.tensor(key).detach();

@@ -25,6 +25,8 @@ def start(*args, ranks=3, launcher=None, env=None):
         stderr=subprocess.PIPE,
         text=True,
         env={**os.environ, **(env or {})},
+        # A shell's background jobs inherit an ignored SIGINT, which no script can trap.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
 
 

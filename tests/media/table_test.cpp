@@ -30,8 +30,8 @@ class Tables : public ::testing::Test {
 TEST_F(Tables, HoweverItWasSavedATableReadsTheSame) {
   for (const std::string_view text : {
            "a/é.jpg,x\n\"b, c.jpg\",y\nclip07.jpg,z",
-           "\xef\xbb\xbf"
-           "a\\é.jpg;x\r\nb, c.jpg;y\r\nclip07.jpg;z\r\n;\r\n",
+           ("\xef\xbb\xbf"
+            "a\\é.jpg;x\r\nb, c.jpg;y\r\nclip07.jpg;z\r\n;\r\n"),
            "sep=;\nPets, 2024;;\n\nfile;kind;\na/\xe9.jpg;x;\n\nb, c.jpg; y ;\nclip07.jpg;z;\n",
            "kind\tfile\rx\tC:\\data\\a\\é.jpg\ry\t./b, c.jpg\rz\t=\"clip07\"\r",
            ",file,note,label\n0,é,\"two\nlines\",x\n1,\"b, c\",,y\n2,clip07,,z\n3,other,,w\n",

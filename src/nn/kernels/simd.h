@@ -30,9 +30,9 @@ struct Simd {
 
   /// Asks for the line `offset` elements after `base`, which need not exist.
   [[gnu::always_inline]] static void prefetch(const T* base, int64_t offset) {
+    const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset * sizeof(T);
     // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer may not leave its array.
-    __builtin_prefetch(
-        reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(base) + offset * sizeof(T)), 0, 2);
+    __builtin_prefetch(reinterpret_cast<void*>(address), 0, 2);
   }
 
   static Vector all(T value) { return value - Vector{}; }

@@ -49,7 +49,7 @@ struct PackTeam {
   /// The members are tasks of a job array: they cannot talk, and may start hours apart.
   bool independent = false;
   /// Collective, unless `independent`: rank 0's bytes.
-  std::function<std::string(std::string)> broadcast = [](std::string bytes) { return bytes; };
+  std::function<std::string(std::string)> broadcast = std::identity();
   std::function<void()> barrier = [] {};
 
   /// Whether this member lists the source, prepares the folder and writes the manifest.

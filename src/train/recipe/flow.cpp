@@ -108,7 +108,7 @@ class FlowCheck {
       keys_ = after_phases;
       follow(sample.injectors, 0, {});
       // A sample whose key is gated is written whenever the key is there.
-      const std::string& key = sample.key_or(name);
+      const std::string key = sample.key_or(name);
       if (maker_of(key) == nullptr) need_key(sample.where, key, 0);
     }
   }

@@ -19,7 +19,7 @@ struct OutputSpec {
 
   void declare(Options& options);
   void validate() const;
-  const std::string& key_or(const std::string& name) const { return key.empty() ? name : key; }
+  std::string key_or(const std::string& name) const { return key.empty() ? name : key; }
 };
 
 /// One [samples.NAME] table.
@@ -29,7 +29,7 @@ struct SampleSpec : OutputSpec {
   int64_t columns = 0;
   std::vector<InjectorSpec> injectors;
 
-  void declare(Options& options);
+  void declare(Options& options);  // NOLINT(bugprone-derived-method-shadowing-base-method)
   static std::string type_name() { return "table"; }
   void read(Node& node, const Place& place);
 };

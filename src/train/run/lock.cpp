@@ -93,16 +93,17 @@ void refuse_if_held(const fs::path& file, const SeenLock& seen, double stale_sec
   nlohmann::json holder = nlohmann::json::parse(seen.text, nullptr, false);
   if (!holder.is_object()) holder = nlohmann::json::object();
   const auto same = [&](const char* key) { return holder[key] == self[key]; };
-  if (self["job"] != "" && same("job") && !same("restart")) return;
+  if (!environment_text("SLURM_JOB_ID").empty() && same("job") && !same("restart")) return;
 
   const bool visible =
       same("host") && same("pid_namespace") && same("user") && holder["pid"].is_number();
   const bool alive = visible ? holder["started"] == process_start(holder["pid"])
                              : shows_life(file, seen, stale_seconds);
   if (!alive) return;
+  const std::string job = holder["job"].is_string() ? holder["job"].get<std::string>() : "";
   fail_input("{} is in use by process {} on host {}{}; stop that job, or use another --run",
              file.parent_path().string(), holder["pid"].dump(), holder["host"].dump(),
-             holder["job"] == "" ? "" : fmt::format(" (Slurm job {})", holder["job"].dump()));
+             job.empty() ? "" : fmt::format(" (Slurm job {})", job));
 }
 
 }  // namespace
