@@ -61,10 +61,10 @@ def run(context: Context) -> Result:
         towers = (f"{{type='sgd', lr={rate}, height={height}}}" for height in range(4))
         result["loss"][rate] = row(rate, [classify(tower, "loss") for tower in towers])
 
-    say("Held-out loss of flowavenet-small after 100 steps")
+    say("Held-out loss of flowavenet-small after 60 steps")
     lockstep("pack", "audio", context.folder("speech"), context.work / "speech")
     for name, optimizer in VOCODER.items():
-        settings = [f"data.speech.store={context.work / 'speech'}", "run.steps=100"]
+        settings = [f"data.speech.store={context.work / 'speech'}", "run.steps=60"]
         settings.append(f"phases.likelihood.optimizer={optimizer}")
         loss = final(context, "flowavenet-small", settings, "validation/loss")
         result["vocoder"][name] = row(name, [loss])

@@ -9,7 +9,7 @@ import subprocess
 import numpy as np
 import pytest
 from harness import command, lockstep, metrics, sets
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 from vocoder import Running, all_files, checkpoints, newest, tensor_files, train
 
 
@@ -207,3 +207,32 @@ def test_bad_items_are_skipped_named_and_replayed(tmp_path):
     assert np.array_equal(saved[0], np.load(tmp_path / "items" / "13.npy"))
     assert "is finite" in lockstep("replay", run, "--step", 3, ranks=2, cwd=tmp_path).stderr
     assert all_files(run) == before
+
+
+def test_validation_leaves_training_as_it_was(speech, finished, tmp_path):
+    train(speech / "tiny.toml", tmp_path, "validation.every=0")
+    assert tensor_files(tmp_path) == tensor_files(finished)
+
+
+def test_first_weights_must_fit_outside_prefix_and_skip(speech, finished, tmp_path):
+    name = "network.vocoder.safetensors"
+    trained = load_file(newest(finished) / name)
+    foreign = {f"module.{key}": value for key, value in trained.items()}
+    foreign["module.extra"] = foreign.pop("module.upsample_conv.0.bias")
+    foreign["module.upsample_conv.2.bias"] = np.zeros(2, np.float32)
+    save_file(foreign, tmp_path / "foreign.safetensors")
+    weights = f"networks.vocoder.weights={{from='{tmp_path}/foreign.safetensors',prefix='module.'}}"
+
+    refused = train(speech / "tiny.toml", tmp_path / "run", weights, code=2).stderr
+    for kind in (
+        "missing: upsample_conv.0.bias",
+        "unexpected: extra",
+        "misshapen: upsample_conv.2",
+    ):
+        assert kind in refused
+    skip = "networks.vocoder.weights.skip=['extra', 'upsample_conv.?.bias']"
+    still = ["phases.likelihood.optimizer.lr=0", "run.steps=1"]
+    train(speech / "tiny.toml", tmp_path / "run", weights, skip, *still)
+    for key, value in load_file(newest(tmp_path / "run") / name).items():
+        skipped = key.startswith("upsample_conv") and key.endswith("bias")
+        assert np.array_equal(value, trained[key]) != skipped, key
