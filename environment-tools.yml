@@ -10,6 +10,7 @@ dependencies:
   - clang-tools=22
   - clang-22 # Has the built-in headers that clang-tidy needs.
   - compiler-rt22 # libFuzzer and the sanitizers' runtimes.
+  - llvm-tools-22 # Names the lines in their reports.
   - h5py=3
   - hypothesis=6
   - matplotlib-base=3

@@ -15,6 +15,8 @@ build_with_clang() {
   flags+=" --sysroot=$envs/cpu/$triple/sysroot -fclang-abi-compat=17"
   flags+=" -Wno-unknown-warning-option -Wno-unused-command-line-argument"
   export CC="$envs/tools/bin/clang-22 $flags" CXX="$envs/tools/bin/clang++-22 $flags"
+  export ASAN_SYMBOLIZER_PATH=$envs/tools/bin/llvm-symbolizer-22
+  export TSAN_SYMBOLIZER_PATH=$ASAN_SYMBOLIZER_PATH
   if [[ ! -f $folder/build.ninja ]]; then
     mkdir -p "$folder"
     cmake -S "$root" --preset "$1" --fresh >"$folder/configure.log" 2>&1 || {

@@ -55,7 +55,7 @@ ensure_cuda_environment() {
 # ensure_cuda_tools VERSION: makes $envs/tools-cuda-VERSION, which has a PyTorch for GPUs.
 ensure_cuda_tools() {
   mkdir -p "$envs"
-  sed "/- clang\|- compiler-rt/d; s/=cpu_mkl\*/=cuda${1/./}*\n  - cuda-version=$1/" \
+  sed "/- clang\|- compiler-rt\|- llvm/d; s/=cpu_mkl\*/=cuda${1/./}*\n  - cuda-version=$1/" \
     "$root/environment-tools.yml" >"$envs/tools-cuda-$1.yml"
   CONDA_OVERRIDE_CUDA=$1 ensure_environment "tools-cuda-$1" "$envs/tools-cuda-$1.yml"
 }
