@@ -10,6 +10,7 @@
 #include "comm/launcher.h"
 #include "comm/mpi/world.h"
 #include "comm/parcels.h"
+#include "core/host.h"
 #include "core/log.h"
 
 namespace lockstep {
@@ -199,7 +200,7 @@ void refuse_lonely_processes(const World& world) {
   if (launcher.processes <= world.size()) return;
   fail_input(
       "{} started {} processes, but MPI sees {}, so they would not work together; start them "
-      "with launch/run or with `srun --mpi=pmix`",
+      "with launch/run (lockstep-run, once installed) or with `srun --mpi=pmix`",
       launcher.name, launcher.processes, world.size());
 }
 

@@ -3,11 +3,11 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cerrno>
 #include <chrono>
 #include <csignal>
 
+#include "core/host.h"
 #include "core/log.h"
 #include "core/text.h"
 
@@ -35,11 +35,6 @@ std::string comma_before(const std::string& text) {
 }
 
 }  // namespace
-
-std::string host_name() {
-  std::array<char, 256> name{};
-  return ::gethostname(name.data(), name.size() - 1) == 0 ? name.data() : "unknown";
-}
 
 Watchdog::Watchdog()
     : members_{{host_name()}}, answers_(1), unwound_(1), thread_([this] { watch(); }) {}

@@ -132,7 +132,4 @@ class Watchdog {
   std::thread thread_;
 };
 
-/// This machine's name.
-std::string host_name();
-
 }  // namespace lockstep

@@ -3,8 +3,8 @@
 #include <ATen/ATen.h>
 
 #include "core/error.h"
+#include "core/tensor/full_precision.h"
 #include "nn/convolution.h"
-#include "nn/full_precision.h"
 #include "nn/octave.h"
 
 namespace lockstep {

@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
+#include "core/tensor/full_precision.h"
 #include "core/tensor/parallel.h"
-#include "nn/full_precision.h"
 #include "nn/image_window.h"
 #include "nn/kernel_choice.h"
 

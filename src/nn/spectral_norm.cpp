@@ -3,8 +3,8 @@
 #include <ATen/ATen.h>
 #include <c10/core/GradMode.h>
 
+#include "core/tensor/full_precision.h"
 #include "core/tensor/noise.h"
-#include "nn/full_precision.h"
 
 namespace lockstep {
 namespace {

@@ -11,6 +11,7 @@
 #include <fstream>
 
 #include "core/checksum.h"
+#include "core/host.h"
 #include "core/log.h"
 #include "core/tensor/cpu_memory.h"
 #include "nn/kernel_choice.h"
@@ -20,9 +21,7 @@ namespace {
 
 // Collective. The cores that this rank may run on, over the ranks that may run on the same ones.
 int64_t own_cores(Communicator& ranks) {
-  cpu_set_t mask;
-  CPU_ZERO(&mask);
-  ::sched_getaffinity(0, sizeof mask, &mask);
+  const cpu_set_t mask = allowed_cores();
   const std::string place = ranks.host() + to_hex(checksum(&mask, sizeof mask));
   return std::max<int64_t>(CPU_COUNT(&mask) / std::ranges::count(ranks.all_gather(place), place),
                            1);

@@ -49,11 +49,13 @@ TEST(RunLock, RefusesALiveHolderAndReplacesADeadOne) {
   {
     const RunLock lock(run.path());
     EXPECT_INPUT_ERROR(RunLock{run.path()}, "is in use by process");
+    EXPECT_TRUE(live_job(run.path()));
     holder = nlohmann::json::parse(read_file(run / "lock"));
   }
   EXPECT_FALSE(fs::exists(run / "lock"));
   holder["started"] = "1";  // Its process id has been reused.
   write_file(run / "lock", holder.dump());
+  EXPECT_FALSE(live_job(run.path()));
   EXPECT_NO_THROW(RunLock{run.path()});
 }
 

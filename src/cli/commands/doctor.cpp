@@ -15,6 +15,7 @@
 #include "comm/launch.h"
 #include "comm/launcher.h"
 #include "comm/mpi/world.h"
+#include "core/host.h"
 #include "core/log.h"
 #include "core/text.h"
 
@@ -57,8 +58,7 @@ void print_ranks(Communicator& world) {
     device = fmt::format("{} ({}, {}, {})", world.device().str(), gpu.name,
                          format_bytes(static_cast<double>(gpu.memory_bytes)), gpu.id);
   }
-  cpu_set_t allowed{};
-  ::sched_getaffinity(0, sizeof allowed, &allowed);
+  const cpu_set_t allowed = allowed_cores();
   const int cores = CPU_COUNT(&allowed);
   const auto lines = world.all_gather(
       fmt::format("{}, local rank {} of {}, {}, may use {} core{}", world.host(),
@@ -68,8 +68,8 @@ void print_ranks(Communicator& world) {
   }
   if (std::ranges::count(world.all_gather(std::to_string(cores)), "1") > 0) {
     log::warning(
-        "a rank is bound to one core, which its loader must share; use launch/run, mpirun "
-        "--bind-to none or srun --cpus-per-task");
+        "a rank is bound to one core, which its loader must share; use launch/run "
+        "(lockstep-run, once installed), mpirun --bind-to none or srun --cpus-per-task");
   }
 }
 

@@ -12,6 +12,7 @@
 #include "cli/command.h"
 #include "comm/communicator.h"
 #include "comm/launch.h"
+#include "core/host.h"
 
 namespace lockstep {
 namespace {
@@ -62,9 +63,8 @@ ShardSize parse_shard_size(const std::string& text) {
 int64_t default_pack_threads(int ranks_on_host) {
   constexpr int kMost = 32;  // The one thread that writes keeps up with no more.
   const auto all = static_cast<int>(std::thread::hardware_concurrency());
-  cpu_set_t allowed;
-  const int cores =
-      ::sched_getaffinity(0, sizeof(allowed), &allowed) == 0 ? CPU_COUNT(&allowed) : all;
+  const cpu_set_t allowed = allowed_cores();
+  const int cores = CPU_COUNT(&allowed);
   return std::clamp(std::min(cores, all / ranks_on_host), 1, kMost);
 }
 

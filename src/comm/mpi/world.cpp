@@ -15,6 +15,7 @@
 #include "comm/launcher.h"
 #include "comm/mpi/requests.h"
 #include "comm/mpi/sum_queue.h"
+#include "core/host.h"
 #include "core/text.h"
 
 namespace lockstep {
@@ -69,7 +70,7 @@ Introduction introduce_self() {
   host_name().copy(self.host.data(), self.host.size() - 1);
   process_space().copy(self.process_space.data(), self.process_space.size() - 1);
   self.process = ::getpid();
-  ::sched_getaffinity(0, sizeof self.cores, &self.cores);
+  self.cores = allowed_cores();
   return self;
 }
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/error.h"
+#include "core/tensor/full_precision.h"
 #include "core/tensor/value.h"
 
 namespace lockstep {
@@ -39,7 +40,7 @@ at::Tensor at_least_float32(const at::Tensor& signal) {
   if (!signal.is_floating_point()) {
     fail_input("needs floating-point values, but found {}", Value(signal).describe());
   }
-  return signal.scalar_type() == at::kDouble ? signal : signal.to(at::kFloat);
+  return widened(signal);
 }
 
 }  // namespace lockstep

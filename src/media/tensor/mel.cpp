@@ -6,6 +6,7 @@
 #include <cmath>
 #include <numbers>
 #include <vector>
+#include "core/tensor/full_precision.h"
 
 namespace lockstep {
 namespace {
@@ -164,7 +165,7 @@ MelTransform::MelTransform(const MelSettings& settings)
 }
 
 at::Tensor MelTransform::operator()(const at::Tensor& audio) const {
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const FullPrecision no_autocast;
   const int64_t bins = filters_.values().size(1);
   at::Tensor spectrum;
   if (settings_.epsilon > 0) {

@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "core/error.h"
+#include "core/tensor/full_precision.h"
 #include "core/tensor/value.h"
 
 namespace lockstep {
@@ -58,7 +59,7 @@ at::Tensor SincResampler::operator()(const at::Tensor& audio) const {
     fail_input("audio of shape {} has no samples to resample", format_shape(audio.sizes()));
   }
   if (in_ == out_) return audio;
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const FullPrecision no_autocast;
   const int64_t count = length(audio.size(-1));
   const int64_t cycles = (count + out_ - 1) / out_;
   const int64_t right = (cycles * in_) + reach_ + 1 - audio.size(-1);

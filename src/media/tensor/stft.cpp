@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/tensor/full_precision.h"
 #include "core/tensor/value.h"
 
 namespace lockstep {
@@ -51,7 +52,7 @@ at::Tensor Stft::power(const at::Tensor& audio, int64_t bins) const {
         "longer clip or crop, or pad it",
         format_shape(audio.sizes()), settings_.fft_size, shortest());
   }
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const FullPrecision no_autocast;
   const at::Tensor signal = padded(at_least_float32(audio));
   const at::Tensor frames = signal.unfold(-1, settings_.fft_size, settings_.hop);
   at::Tensor parts = at::view_as_real(at::fft_rfft(frames * window_.like(signal)));

@@ -4,9 +4,9 @@
 
 #include <optional>
 
+#include "core/tensor/full_precision.h"
 #include "models/aesfa/aesfa.h"
 #include "nn/convolution.h"
-#include "nn/full_precision.h"
 
 namespace lockstep::aesfa {
 

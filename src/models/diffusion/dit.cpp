@@ -6,7 +6,7 @@
 #include <cmath>
 #include <map>
 
-#include "nn/full_precision.h"
+#include "core/tensor/full_precision.h"
 #include "nn/recompute.h"
 #include "nn/transformer_block.h"
 

@@ -3,8 +3,8 @@
 #include <ATen/ATen.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include "core/tensor/full_precision.h"
 #include "core/tensor/parallel.h"
-#include "nn/full_precision.h"
 #include "nn/kernel_choice.h"
 #include "nn/weight_norm.h"
 

@@ -4,9 +4,9 @@
 
 #include <numbers>
 
+#include "core/tensor/full_precision.h"
 #include "models/flowavenet/fused_wavenet.h"
 #include "nn/device/flow_operators.h"
-#include "nn/full_precision.h"
 #include "nn/kernel_choice.h"
 #include "nn/merged_weight.h"
 #include "nn/weight_norm.h"

@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
+#include "core/tensor/full_precision.h"
 #include "models/pictures.h"
-#include "nn/full_precision.h"
 #include "nn/layers.h"
 #include "nn/recompute.h"
 

@@ -2,11 +2,11 @@
 
 #include <ATen/ATen.h>
 #include <ATen/core/grad_mode.h>
-#include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <limits>
 #include <numeric>
 
+#include "core/tensor/full_precision.h"
 #include "media/tensor/constant_tensor.h"
 #include "nn/sorting.h"
 #include "pipeline/injectors/common.h"
@@ -115,7 +115,7 @@ class NearestOther final : public Injector {
 
   void run(State& state, const Context& context) const override {
     const at::NoGradGuard no_grad;
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const FullPrecision no_autocast;
     const Operand fake(state, fake_);
     const Operand real(state, real_);
     fake.require_dims(2, "[B, C, ...]");

@@ -1,8 +1,8 @@
 // Losses that compare what a network sees in two inputs.
 
 #include <ATen/ATen.h>
-#include <c10/core/impl/LocalDispatchKeySet.h>
 
+#include "core/tensor/full_precision.h"
 #include "pipeline/losses/operands.h"
 
 namespace lockstep {
@@ -59,7 +59,7 @@ class GramLoss final : public FeatureLoss {
   Operand compared(Operand maps) const override {
     maps.require_dims(3, "[B, C, ...]");
     // A sum over all pixels overflows half precision.
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const FullPrecision no_autocast;
     for (at::Tensor& map : maps.tensors) {
       const at::Tensor rows = map.flatten(2);
       map = rows.bmm(rows.mT()) / (rows.size(1) * rows.size(2));

@@ -1,16 +1,9 @@
 #include "train/run/history.h"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <array>
-#include <cerrno>
-#include <chrono>
 #include <cmath>
 #include <deque>
 #include <fstream>
-
-#include "core/error.h"
 
 namespace lockstep {
 namespace {
@@ -19,15 +12,6 @@ using LineJson = nlohmann::ordered_json;
 
 double field_of(const MetricLine& line, const char* name) {
   return number_or_nan(line.fields.value(name, LineJson()));
-}
-
-bool is_dead_process_here(LineJson& holder) {
-  std::array<char, 256> host{};
-  ::gethostname(host.data(), host.size() - 1);
-  std::error_code unknown;
-  return holder["host"] == host.data() && holder["pid"].is_number_integer() &&
-         holder["pid_namespace"] == fs::read_symlink("/proc/self/ns/pid", unknown).string() &&
-         ::getpgid(holder["pid"].get<pid_t>()) < 0 && errno == ESRCH;
 }
 
 }  // namespace
@@ -81,24 +65,6 @@ History read_history(const fs::path& run, std::optional<int64_t> best_step) {
     }
   });
   return history;
-}
-
-std::optional<std::string> live_job(const fs::path& run) {
-  // As long as a second job would wait for a heartbeat.
-  constexpr std::chrono::seconds kSilence{30};
-  // Read first: opening it makes NFS ask its server for the time.
-  std::ifstream file(run / "lock");
-  LineJson holder = LineJson::parse(file, nullptr, false);
-  std::error_code gone;
-  const auto touched = fs::last_write_time(run / "lock", gone);
-  if (gone || !holder.is_object() || fs::file_time_type::clock::now() - touched > kSilence ||
-      is_dead_process_here(holder))
-    return std::nullopt;
-  const auto text = [&](const char* key) {
-    return holder[key].is_string() ? holder[key].get<std::string>() : holder[key].dump();
-  };
-  return text("job").empty() ? fmt::format("process {} on {}", text("pid"), text("host"))
-                             : fmt::format("Slurm job {} on {}", text("job"), text("host"));
 }
 
 }  // namespace lockstep

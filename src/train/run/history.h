@@ -10,7 +10,7 @@
 #include "core/files.h"
 #include "train/run/curve.h"
 
-/// Reads a run's metrics.jsonl and lock, which may be being written. Changes nothing.
+/// Reads a run's metrics.jsonl, which may be being written. Changes nothing.
 namespace lockstep {
 
 struct MetricLine {
@@ -37,8 +37,5 @@ struct History {
 
 /// The best validation is that of `best_step`; with none, the one with the lowest loss.
 History read_history(const fs::path& run, std::optional<int64_t> best_step);
-
-/// The job that is training the run, in words, if its lock shows life. Never waits.
-std::optional<std::string> live_job(const fs::path& run);
 
 }  // namespace lockstep

@@ -14,6 +14,7 @@
 #include <sstream>
 
 #include "core/error.h"
+#include "core/host.h"
 #include "core/log.h"
 #include "train/run/clock.h"
 
@@ -39,10 +40,8 @@ std::string process_start(int64_t pid) {
 }
 
 nlohmann::json describe_this_process() {
-  std::array<char, 256> host{};
-  ::gethostname(host.data(), host.size() - 1);
   std::error_code unknown;
-  return {{"host", host.data()},
+  return {{"host", host_name()},
           {"pid", ::getpid()},
           {"started", process_start(::getpid())},
           // Containers on one host share its name, but not its process ids.
@@ -88,18 +87,29 @@ bool shows_life(const fs::path& file, const SeenLock& seen, double stale_seconds
   return false;
 }
 
-void refuse_if_held(const fs::path& file, const SeenLock& seen, double stale_seconds) {
-  const nlohmann::json self = describe_this_process();
+nlohmann::json holder_of(const SeenLock& seen) {
   nlohmann::json holder = nlohmann::json::parse(seen.text, nullptr, false);
-  if (!holder.is_object()) holder = nlohmann::json::object();
-  const auto same = [&](const char* key) { return holder[key] == self[key]; };
-  if (!environment_text("SLURM_JOB_ID").empty() && same("job") && !same("restart")) return;
+  return holder.is_object() ? holder : nlohmann::json::object();
+}
 
-  const bool visible =
-      same("host") && same("pid_namespace") && same("user") && holder["pid"].is_number();
-  const bool alive = visible ? holder["started"] == process_start(holder["pid"])
-                             : shows_life(file, seen, stale_seconds);
-  if (!alive) return;
+// Nothing, if the holder is not among the processes that this one can see.
+std::optional<bool> runs_here(nlohmann::json& holder) {
+  const nlohmann::json self = describe_this_process();
+  for (const char* key : {"host", "pid_namespace", "user"}) {
+    if (holder[key] != self[key]) return std::nullopt;
+  }
+  if (!holder["pid"].is_number()) return std::nullopt;
+  return holder["started"] == process_start(holder["pid"]);
+}
+
+void refuse_if_held(const fs::path& file, const SeenLock& seen, double stale_seconds) {
+  nlohmann::json holder = holder_of(seen);
+  const std::string own_job = environment_text("SLURM_JOB_ID");
+  const bool earlier_try = !own_job.empty() && holder["job"] == own_job &&
+                           holder["restart"] != environment_text("SLURM_RESTART_COUNT");
+  if (earlier_try) return;
+  const std::optional<bool> known = runs_here(holder);
+  if (!(known ? *known : shows_life(file, seen, stale_seconds))) return;
   const std::string job = holder["job"].is_string() ? holder["job"].get<std::string>() : "";
   fail_input("{} is in use by process {} on host {}{}; stop that job, or use another --run",
              file.parent_path().string(), holder["pid"].dump(), holder["host"].dump(),
@@ -161,6 +171,19 @@ void RunLock::beat(const std::stop_token& stop) {
     }
     ::utimensat(AT_FDCWD, file_.c_str(), nullptr, 0);
   }
+}
+
+std::optional<std::string> live_job(const fs::path& run) {
+  const auto seen = look_at_lock(run / "lock");
+  if (!seen) return std::nullopt;
+  nlohmann::json holder = holder_of(*seen);
+  const bool beats = unix_time() - seen->modified <= RunLock::kStaleSeconds;
+  if (holder.empty() || !runs_here(holder).value_or(beats)) return std::nullopt;
+  const auto text = [&](const char* key) {
+    return holder[key].is_string() ? holder[key].get<std::string>() : holder[key].dump();
+  };
+  return text("job").empty() ? fmt::format("process {} on {}", text("pid"), text("host"))
+                             : fmt::format("Slurm job {} on {}", text("job"), text("host"));
 }
 
 }  // namespace lockstep

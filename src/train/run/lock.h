@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <optional>
 #include <string>
 #include <thread>
 
@@ -15,8 +16,10 @@ namespace lockstep {
 /// One on another host is watched until it shows life or has been silent for `stale_seconds`.
 class RunLock {
  public:
+  static constexpr double kStaleSeconds = 30;
+
   /// Throws an `InputError` that names a live holder.
-  explicit RunLock(const fs::path& run, double stale_seconds = 30);
+  explicit RunLock(const fs::path& run, double stale_seconds = kStaleSeconds);
   RunLock(const RunLock&) = delete;
   RunLock& operator=(const RunLock&) = delete;
   ~RunLock();
@@ -33,5 +36,8 @@ class RunLock {
   std::atomic<bool> lost_ = false;
   std::jthread heart_;
 };
+
+/// The job that is training the run, in words, if its lock shows life. Never waits.
+std::optional<std::string> live_job(const fs::path& run);
 
 }  // namespace lockstep

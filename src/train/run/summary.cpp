@@ -6,6 +6,7 @@
 #include "core/options.h"
 #include "train/run/folder.h"
 #include "train/run/history.h"
+#include "train/run/lock.h"
 #include "train/run/summary_text.h"
 
 namespace lockstep {

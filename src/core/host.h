@@ -1,0 +1,15 @@
+#pragma once
+
+#include <sched.h>
+
+#include <string>
+
+namespace lockstep {
+
+/// This machine's name.
+std::string host_name();
+
+/// The cores on which the calling thread may run; all of them, if the system will not say.
+cpu_set_t allowed_cores();
+
+}  // namespace lockstep
