@@ -94,11 +94,21 @@ def lockstep(*arguments: object, ranks: int | None = None) -> str:
     return done.stdout
 
 
-def training_rate(lines: Sequence[dict[str, Any]], steps: Steps, batch: int) -> Measurement:
-    """Samples a second after the warm-up, from the lines of a metrics.jsonl with every step."""
+def metric_lines(run: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def trained_steps(lines: Sequence[dict[str, Any]]) -> dict[int, dict[str, Any]]:
+    """The lines of training steps, by step."""
     trained = {line["step"]: line for line in lines if line["kind"] == "train"}
     if any(line["loss"] is None for line in trained.values()):
         raise BenchError("lockstep's loss is not finite, so its steps cannot be timed", code=1)
+    return trained
+
+
+def training_rate(lines: Sequence[dict[str, Any]], steps: Steps, batch: int) -> Measurement:
+    """Samples a second after the warm-up, from the lines of a metrics.jsonl with every step."""
+    trained = trained_steps(lines)
     first, last = trained[steps.warm_up], trained[steps.total]
     return Measurement(steps.timed * batch / (last["time"] - first["time"]), last["peak_memory"])
 
@@ -126,10 +136,14 @@ class Training:
 
     def __call__(self) -> Measurement:
         lockstep(*self.arguments, ranks=self.ranks)
+        return training_rate(self.collect(), self.steps, self.recipe["run"]["batch"])
+
+    def collect(self) -> list[dict[str, Any]]:
+        """After a run with `arguments`: keeps its recipe, removes it, and returns its metrics."""
         self.recipe = tomllib.loads((self.run / "recipe.toml").read_text())
-        lines = [json.loads(line) for line in (self.run / "metrics.jsonl").read_text().splitlines()]
+        lines = metric_lines(self.run)
         shutil.rmtree(self.run)
-        return training_rate(lines, self.steps, self.recipe["run"]["batch"])
+        return lines
 
 
 def compare(
@@ -157,8 +171,7 @@ def compare(
         }
 
     result = {
-        "ratio": significant(statistics.median(ratios)),
-        "spread": [significant(min(ratios)), significant(max(ratios))],
+        **ratio_of(ratios),
         "rounds": rounds,
         "unit": unit,
         "lockstep": summary(0),
@@ -166,6 +179,14 @@ def compare(
     }
     counted = [(mine, theirs, theirs.arithmetic) for mine, theirs in pairs if theirs.arithmetic]
     return {**result, "sgemm": _shares(counted)} if counted else result
+
+
+def ratio_of(ratios: Sequence[float]) -> Result:
+    """The median and the range of the rounds' ratios."""
+    return {
+        "ratio": significant(statistics.median(ratios)),
+        "spread": [significant(min(ratios)), significant(max(ratios))],
+    }
 
 
 def _shares(rounds: Sequence[tuple[Measurement, Measurement, Arithmetic]]) -> Result:

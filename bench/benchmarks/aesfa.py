@@ -24,10 +24,11 @@ from benchkit.measure import (
     Training,
     add_compiled,
     compare,
-    lockstep,
+    ratio_of,
     say,
     significant,
 )
+from benchkit.recipes import packed
 from lockstep.models.aesfa import Decoder, Encoder, conv
 from PIL import Image
 from torch import Tensor, nn
@@ -178,8 +179,7 @@ def run(context: Context) -> Result:
     files = []
     for key, name in (("content", "photos"), ("style", "paintings")):
         files.append(pictures_in(context.folder(name)))
-        lockstep("pack", "images", context.folder(name), context.work / name)
-        settings += [f"data.{key}.store={context.work / name}"]
+        settings += [f"data.{key}.store={packed(context, 'images', name)}"]
     ours = Training(context, "aesfa", settings, Steps(warm_up=2, timed=4))
     rates: list[float] = []
     others: list[Measurement] = []
@@ -206,8 +206,7 @@ def run(context: Context) -> Result:
     result = compare(measure_ours, measure_peers, context.rounds or 2)
     ratios = [rate / other.rate for rate, other in zip(rates, others, strict=True)]
     result["sorted_once"] = {
-        "ratio": significant(statistics.median(ratios)),
-        "spread": [significant(min(ratios)), significant(max(ratios))],
+        **ratio_of(ratios),
         "rate": significant(statistics.median(other.rate for other in others)),
         "peak_memory": max(other.peak_memory for other in others),
     }

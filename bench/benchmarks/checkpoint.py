@@ -5,7 +5,6 @@ step is one sample of the published crop. The stall is how much longer the steps
 take than the others, or the time that the training thread itself spent on the save, if more.
 """
 
-import json
 import os
 import shutil
 import statistics
@@ -14,7 +13,8 @@ from itertools import pairwise
 from pathlib import Path
 
 import torch
-from benchkit.measure import Context, Result, lockstep, say, significant
+from benchkit.measure import Context, Result, lockstep, metric_lines, ratio_of, say, significant
+from benchkit.recipes import packed
 from safetensors.torch import load_file
 
 EVERY = 3
@@ -22,17 +22,15 @@ EVERY = 3
 
 def train(context: Context, run: Path, saves: int) -> list[float]:
     """The stall of each save that training went on through."""
-    store = context.work / "speech"
-    lockstep("pack", "audio", context.folder("speech"), store)
     settings = [
-        f"data.speech.store={store}",
+        f"data.speech.store={packed(context, 'audio', 'speech')}",
         f"run={{steps={EVERY * saves + 2},batch=1,micro_batch=1,threads=1,device='cpu'}}",
         f"checkpoint={{every={EVERY},keep=1}}",
         "validation.every=0",
         "log.every=1",
     ]
     lockstep("train", "flowavenet", "--run", run, *(f"--set={text}" for text in settings))
-    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    lines = metric_lines(run)
     steps = [line for line in lines if line["kind"] == "train"]
     seconds = {b["step"]: b["time"] - a["time"] for a, b in pairwise(steps)}
     events = [line for line in lines if line.get("event") == "checkpoint"][:saves]
@@ -70,8 +68,7 @@ def run(context: Context) -> Result:
         say(f"lockstep stalled for {mine:.3f} s, and torch.save for {peer:.3f} s")
     ratios = [peer / mine for mine, peer in zip(ours, theirs, strict=True)]
     return {
-        "ratio": significant(statistics.median(ratios)),
-        "spread": [significant(min(ratios)), significant(max(ratios))],
+        **ratio_of(ratios),
         "rounds": rounds,
         "unit": "seconds stalled",
         "bytes": sum(tensor.nbytes for file in state.values() for tensor in file.values()),

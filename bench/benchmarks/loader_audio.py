@@ -6,7 +6,8 @@ from pathlib import Path
 import soundfile
 import torch
 from benchkit.loaders import Pipeline, compare_loaders
-from benchkit.measure import BenchError, Context, Result, lockstep
+from benchkit.measure import BenchError, Context, Result
+from benchkit.recipes import packed
 from torch import Tensor
 
 CROP = 15872
@@ -25,12 +26,12 @@ def reading_whole(path: Path) -> Tensor:
 
 
 def run(context: Context) -> Result:
-    speech, store = context.folder("speech"), context.work / "speech"
+    speech = context.folder("speech")
     found = {path: soundfile.info(path) for path in sorted(speech.rglob("*.wav"))}
     files = [path for path, info in found.items() if info.frames >= CROP]
     if not files or any(info.channels != 1 for info in found.values()):
         raise BenchError(f"{speech} must hold mono .wav files of at least {CROP} samples")
-    lockstep("pack", "audio", speech, store)
+    store = packed(context, "audio", "speech")
     peers = {
         "DataLoader that seeks with soundfile": [Pipeline(seeking)],
         "DataLoader that reads whole files": [Pipeline(reading_whole)],

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import torch
 from benchkit.loaders import Pipeline, compare_loaders
-from benchkit.measure import BenchError, Context, Result, lockstep
+from benchkit.measure import BenchError, Context, Result
+from benchkit.recipes import packed
 from PIL import Image
 from torch import Tensor
 from torchvision.io import ImageReadMode, decode_image
@@ -59,12 +60,12 @@ def pipelines(load: Callable[[Path], Tensor]) -> list[Pipeline]:
 
 
 def run(context: Context) -> Result:
-    photos, store = context.folder("photos"), context.work / "photos"
+    photos = context.folder("photos")
     suffixes = {".jpg", ".jpeg", ".png", ".webp"}
     files = sorted(path for path in photos.rglob("*") if path.suffix.lower() in suffixes)
     if not files:
         raise BenchError(f"{photos} holds no picture; give --data DIR, with some in DIR/photos")
-    lockstep("pack", "images", photos, store)
+    store = packed(context, "images", "photos")
     peers = {
         "DataLoader with torchvision": pipelines(with_torchvision),
         "DataLoader with Pillow": pipelines(with_pillow),

@@ -12,7 +12,6 @@ import re
 import statistics
 import subprocess
 import time
-import tomllib
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -21,7 +20,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from benchkit.hosts import ADDRESSES, Hosts, why_no_hosts
-from benchkit.measure import BenchError, Context, Result, Steps, Training, say, significant
+from benchkit.measure import (
+    BenchError,
+    Context,
+    Result,
+    Steps,
+    Training,
+    say,
+    significant,
+    trained_steps,
+)
 from benchkit.recipes import random_maps
 from benchkit.step_model import Link, buckets_of, exposed_seconds
 from benchkit.watch import reductions
@@ -117,11 +125,7 @@ def measure_ours(
                 size = sum(bucket["bytes"] for bucket in line["buckets"])
                 backward = statistics.median(step["backward"] for step in calibration)
             hosts.limit(rate_for(share, size, backward))
-    ours.recipe = tomllib.loads((ours.run / "recipe.toml").read_text())
-    metrics = map(json.loads, (ours.run / "metrics.jsonl").read_text().splitlines())
-    trained = [line for line in metrics if line["kind"] == "train"]
-    if any(line["loss"] is None for line in trained):
-        raise BenchError("lockstep's loss is not finite, so its steps cannot be timed", code=1)
+    trained = trained_steps(ours.collect()).values()
     steps = [ours.recipe["run"]["batch"] / line["samples_per_second"] for line in trained]
     free, half = (time_all_reduce(hosts, size, rate_for(it, size, backward)) for it in (FREE, HALF))
     return Timings(size, backward, (free, half), steps), calibration

@@ -7,7 +7,6 @@ the program's start, so 1 is linear growth.
 import io
 import os
 import shutil
-import statistics
 import struct
 import subprocess
 import time
@@ -16,7 +15,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
-from benchkit.measure import BINARY, BenchError, Context, Result, say
+from benchkit.measure import BINARY, BenchError, Context, Result, ratio_of, say
 from PIL import Image
 
 SIZES = (20_000, 200_000)
@@ -103,8 +102,7 @@ def run(context: Context) -> Result:
         small, large = (size / (costs[size].cpu_seconds - start.cpu_seconds) for size in SIZES)
         ratios.append(round(large / small, 3))
     return {
-        "ratio": statistics.median(ratios),
-        "spread": [min(ratios), max(ratios)],
+        **ratio_of(ratios),
         "start": asdict(start),
         "packs": {size: asdict(cost) for size, cost in costs.items()},
         "refusals": {name: asdict(cost) for name, cost in refused.items()},

@@ -1,12 +1,9 @@
 """From the launch of two ranks to the end of `flowavenet-small`'s first step, against torchrun."""
 
-import json
 import os
-import shutil
 import subprocess
 import sys
 import time
-import tomllib
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +18,7 @@ from benchkit.measure import (
     compare,
     lockstep,
     significant,
+    trained_steps,
 )
 from benchkit.recipes import packed
 
@@ -32,10 +30,7 @@ RANKS = 2
 def start_ours(ours: Training) -> Measurement:
     launched = time.time()
     lockstep(*ours.arguments, ranks=RANKS)
-    ours.recipe = tomllib.loads((ours.run / "recipe.toml").read_text())
-    lines = map(json.loads, (ours.run / "metrics.jsonl").read_text().splitlines())
-    first = next(line for line in lines if line["kind"] == "train")
-    shutil.rmtree(ours.run)
+    first = trained_steps(ours.collect())[1]
     return Measurement(1 / (first["time"] - launched), first["peak_memory"])
 
 

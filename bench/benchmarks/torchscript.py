@@ -1,7 +1,8 @@
 """torchvision's ResNet-18 as a scripted module: 224x224 crops, 8 a rank, SGD with momentum.
 
 lockstep decodes and crops JPEGs as it goes. The peer runs the eager module on crops that are ready
-in memory, in the faster of the two memory layouts.
+in memory, in the faster of the two memory layouts. The recipe has `convolutions = "winograd"`;
+`convolutions` in the result has the ratios with the option's other values.
 """
 
 import functools
@@ -12,11 +13,22 @@ from typing import Any
 
 import torch
 from benchkit.ddp import Peer, Workload
-from benchkit.measure import Context, Measurement, Result, Steps, Training, compare, lockstep, say
+from benchkit.measure import (
+    Context,
+    Measurement,
+    Result,
+    Steps,
+    Training,
+    compare,
+    lockstep,
+    ratio_of,
+    say,
+)
 from torch import Tensor, nn
 from torchvision.models import resnet18
 
 CLASSES = ("paintings", "photos")
+CONVOLUTIONS = ("winograd", "channels_last", "pytorch")
 
 
 def classification_loss(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
@@ -55,7 +67,16 @@ def run(context: Context) -> Result:
     settings += ["run.batch=16", "run.micro_batch=8", "data.image.validation=0"]
     # At the recipe's rate, so small a batch can saturate the softmax, and time subnormal numbers.
     settings += ["phases.classify.optimizer.lr=1e-4"]
-    ours = Training(context, "../examples/resnet/recipe", settings, Steps(warm_up=2, timed=4))
+    ours, *others = (
+        Training(
+            context,
+            "../examples/resnet/recipe",
+            [*settings, f"networks.classifier.convolutions={choice}"],
+            Steps(warm_up=2, timed=6),
+        )
+        for choice in CONVOLUTIONS
+    )
+    ratios: dict[str, list[float]] = {choice: [] for choice in CONVOLUTIONS[1:]}
     peers = {
         name: Peer(functools.partial(build_workload, name == "channels-last"), ours)
         for name in ("channels-first", "channels-last")
@@ -69,6 +90,9 @@ def run(context: Context) -> Result:
             say(f"the peer's samples/s by layout: {tried}")
         for name in found.keys() - {best}:
             del peers[name]
+        for choice, other in zip(ratios, others, strict=True):
+            ratios[choice].append(other().rate / found[best].rate)
         return found[best]
 
-    return compare(ours, peer, context.rounds or 3)
+    result = compare(ours, peer, context.rounds or 3)
+    return {**result, "convolutions": {key: ratio_of(found) for key, found in ratios.items()}}

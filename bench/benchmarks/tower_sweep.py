@@ -1,12 +1,12 @@
 """What towers learn, rather than how fast: prints the tables of docs/optimizers.md."""
 
-import json
 import shutil
 import statistics
 from collections.abc import Sequence
 
 from benchkit.fashion import pack_split
-from benchkit.measure import BenchError, Context, Result, lockstep, say
+from benchkit.measure import BenchError, Context, Result, lockstep, metric_lines, say
+from benchkit.recipes import packed
 
 PAPER = {
     "SGD(0.01)": "{type='sgd', lr=0.01}",
@@ -33,7 +33,7 @@ def final(context: Context, recipe: str, settings: Sequence[str], metric: str) -
         if "diverged" in str(error):
             return None
         raise
-    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    lines = metric_lines(run)
     return [line[metric] for line in lines if metric in line][-1]
 
 
@@ -62,9 +62,8 @@ def run(context: Context) -> Result:
         result["loss"][rate] = row(rate, [classify(tower, "loss") for tower in towers])
 
     say("Held-out loss of flowavenet-small after 60 steps")
-    lockstep("pack", "audio", context.folder("speech"), context.work / "speech")
     for name, optimizer in VOCODER.items():
-        settings = [f"data.speech.store={context.work / 'speech'}", "run.steps=60"]
+        settings = [f"data.speech.store={packed(context, 'audio', 'speech')}", "run.steps=60"]
         settings.append(f"phases.likelihood.optimizer={optimizer}")
         loss = final(context, "flowavenet-small", settings, "validation/loss")
         result["vocoder"][name] = row(name, [loss])
