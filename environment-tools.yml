@@ -13,6 +13,7 @@ dependencies:
   - llvm-tools-22 # Names the lines in their reports.
   - h5py=3
   - hypothesis=6
+  - libopenblas=0.3.*=pthreads* # For the benchmarks' peers, where MKL is slow.
   - matplotlib-base=3
   - mypy=1.20
   - numpy=2

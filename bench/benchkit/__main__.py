@@ -6,6 +6,7 @@ import json
 import pkgutil
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import benchmarks
@@ -28,6 +29,12 @@ def gpu_names() -> list[str]:
             "run this on a node that has one, through bench/run"
         )
     return [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+
+
+def choose_blas() -> str:
+    from benchkit.blas import faster_blas  # It imports torch too.
+
+    return faster_blas()
 
 
 def main() -> int:
@@ -53,6 +60,11 @@ def main() -> int:
         metavar="SECONDS",
         help="also run the peer under torch.compile, and give up after this long (default: 900)",
     )
+    parser.add_argument(
+        "--blas",
+        choices=("mkl", "openblas"),
+        help="the peer's library for matrix products on the CPU (default: the faster here)",
+    )
     arguments = parser.parse_args()
     try:
         if not BINARY.exists():
@@ -60,14 +72,20 @@ def main() -> int:
         benchmark = importlib.import_module("benchmarks." + arguments.name.replace("-", "_"))
         # A benchmark lists the flags that it honours in FLAGS.
         given = {"--device": arguments.device != "cpu", "--compile": arguments.compile}
-        for flag, value in given.items():
-            if value and flag not in getattr(benchmark, "FLAGS", ()):
+        honoured = getattr(benchmark, "FLAGS", ())
+        for flag, value in (given | {"--blas": arguments.blas}).items():
+            if value and flag not in honoured:
                 raise BenchError(f"the benchmark {arguments.name} takes no {flag}; leave it out")
         gpus = gpu_names() if arguments.device == "cuda" else []
         # Not in /tmp, which is often memory: a run can end with a checkpoint of gigabytes.
         with tempfile.TemporaryDirectory(prefix="bench-", dir=ROOT / "build") as work:
             data, rounds = arguments.data.resolve(), arguments.rounds
-            result = benchmark.run(Context(data, Path(work), rounds, len(gpus), arguments.compile))
+            context = Context(data, Path(work), rounds, len(gpus), arguments.compile)
+            if gpus or "--blas" not in honoured:
+                result = benchmark.run(context)
+            else:
+                blas = arguments.blas or choose_blas()
+                result = {**benchmark.run(replace(context, blas=blas)), "peer_blas": blas}
     except BenchError as error:
         print(f"error: {error}", file=sys.stderr)
         return error.code

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from benchkit.arithmetic import clock, count_flops, forbid_tf32, sgemm_rate
+from benchkit.blas import using_blas
 from benchkit.measure import (
     Arithmetic,
     BenchError,
@@ -95,7 +96,8 @@ class Peer:
                 ours.device,
                 compiled,
             )
-            reports = run_processes(_rank, job, ours.ranks, compile_limit)
+            with using_blas(ours.peer_blas):
+                reports = run_processes(_rank, job, ours.ranks, compile_limit)
         if not all(report["finite"] for report in reports):
             raise BenchError("the peer's loss is not finite, so its steps cannot be timed", code=1)
         flops, sgemm = (sum(report[key] for report in reports) for key in ("flops", "sgemm"))

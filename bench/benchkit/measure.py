@@ -37,6 +37,7 @@ class Context:
     rounds: int | None  # None leaves it to the benchmark.
     gpus: int = 0  # How many there are, if the benchmark is to run on them.
     compile_limit: int | None = None  # Seconds for a further peer under torch.compile, if wanted.
+    blas: str = "mkl"  # The peer's, by the names of benchkit.blas.
 
     @property
     def device(self) -> str:
@@ -124,6 +125,7 @@ class Training:
     ) -> None:
         self.run = context.work / "run"
         self.device = context.device
+        self.peer_blas = context.blas
         self.steps = GPU_STEPS if context.gpus else steps
         self.ranks = min(ranks, context.gpus or ranks)
         self.recipe: dict[str, Any] = {}  # As resolved by the last call, for the peer to follow.

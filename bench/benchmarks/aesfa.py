@@ -37,7 +37,7 @@ from torchvision.transforms.functional import pil_to_tensor
 
 type Maps = Sequence[Tensor]
 
-FLAGS = ("--device", "--compile")
+FLAGS = ("--device", "--compile", "--blas")
 LAYOUT = torch.channels_last
 
 

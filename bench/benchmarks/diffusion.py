@@ -14,7 +14,7 @@ from benchkit.recipes import random_maps
 from lockstep.models.diffusion import Denoiser, DiT, vp_loss, vp_sigma
 from torch import Tensor, nn
 
-FLAGS = ("--device", "--compile")
+FLAGS = ("--device", "--compile", "--blas")
 
 
 def build_model(recipe: dict[str, Any]) -> Denoiser:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torchaudio.functional import resample
 from torchaudio.transforms import MelSpectrogram
 
-FLAGS = ("--device", "--compile")
+FLAGS = ("--device", "--compile", "--blas")
 SAMPLE_RATE = 22050
 HOP = 256
 

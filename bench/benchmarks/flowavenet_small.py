@@ -4,7 +4,7 @@ from benchkit.measure import Context, Result, Steps
 
 from benchmarks.flowavenet import compare_recipe
 
-FLAGS = ("--device", "--compile")
+FLAGS = ("--device", "--compile", "--blas")
 
 
 def run(context: Context) -> Result:

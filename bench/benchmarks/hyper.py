@@ -8,14 +8,19 @@ import gzip
 import math
 import time
 import warnings
+from collections.abc import Sequence
+from pathlib import Path
 
 import torch
+from benchkit.blas import using_blas
 from benchkit.fashion import idx_files, pack_split
 from benchkit.measure import Context, Measurement, Result, Steps, Training, compare, own_peak_memory
+from benchkit.processes import run_processes
 from lockstep.models.mlp import Mlp
 from torch import Tensor
 from torch.func import functional_call
 
+FLAGS = ("--blas",)
 STEPS = Steps(warm_up=100, timed=600)
 BATCH = 300
 
@@ -68,21 +73,25 @@ def train_step(
     return loss
 
 
-def run(context: Context) -> Result:
+def measure_peer(_rank: int, files: Sequence[Path]) -> Measurement:
     images, labels = (
         torch.frombuffer(bytearray(gzip.decompress(path.read_bytes())), dtype=torch.uint8)
-        for path in idx_files(context, "train")
+        for path in files
     )
     xs, ys = (images[16:].view(-1, 784) / 255).split(BATCH), labels[8:].long().split(BATCH)
+    model, tower = Mlp(activate_output=True), GraphAdam(1e-3, GraphAdam(1e-3))
+    weights = {name: value.clone() for name, value in model.state_dict().items()}
+    for step in range(STEPS.total):
+        if step == STEPS.warm_up:
+            start = time.perf_counter()
+        train_step(model, weights, tower, xs[step % len(xs)], ys[step % len(ys)])
+    return Measurement(STEPS.timed * BATCH / (time.perf_counter() - start), own_peak_memory())
 
+
+def run(context: Context) -> Result:
     def peer() -> Measurement:
-        model, tower = Mlp(activate_output=True), GraphAdam(1e-3, GraphAdam(1e-3))
-        weights = {name: value.clone() for name, value in model.state_dict().items()}
-        for step in range(STEPS.total):
-            if step == STEPS.warm_up:
-                start = time.perf_counter()
-            train_step(model, weights, tower, xs[step % len(xs)], ys[step % len(ys)])
-        return Measurement(STEPS.timed * BATCH / (time.perf_counter() - start), own_peak_memory())
+        with using_blas(context.blas):
+            return run_processes(measure_peer, idx_files(context, "train"), 1)[0]
 
     settings = [f"data.image.store={pack_split(context, 'train')}", "data.image.validation=0"]
     settings += [f"run.micro_batch={BATCH}", f"log.every={STEPS.warm_up}", "run.loader_threads=0"]

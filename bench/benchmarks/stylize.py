@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 from benchkit.arithmetic import clock, count_flops, forbid_tf32, sgemm_rate
+from benchkit.blas import using_blas
 from benchkit.measure import (
     BINARY,
     ROOT,
@@ -32,7 +33,7 @@ from torchvision.transforms.functional import to_pil_image
 
 from benchmarks.aesfa import LAYOUT, pictures_in, read_picture
 
-FLAGS = ("--device", "--compile")
+FLAGS = ("--device", "--compile", "--blas")
 THREADS = 2
 
 
@@ -100,15 +101,20 @@ def with_pytorch(_rank: int, job: Job) -> Measurement:
 def run(context: Context) -> Result:
     pair = make_pair(context, 1024, 1024)
     job = Job(pair, context.work / "peer.png", torch.device(context.device))
+
+    def peer(limit: int | None = None) -> Measurement:
+        """With a `limit`, under torch.compile."""
+        with using_blas(context.blas):
+            return run_processes(with_pytorch, replace(job, compiled=bool(limit)), 1, limit)[0]
+
     result = compare(
         lambda: with_lockstep(pair, context),
-        lambda: run_processes(with_pytorch, job, 1)[0],
+        peer,
         context.rounds or 3,
         "PyTorch",
         "pairs/s",
     )
     if limit := context.compile_limit:
-        compiled = replace(job, compiled=True)
-        add_compiled(result, lambda: run_processes(with_pytorch, compiled, 1, limit)[0])
+        add_compiled(result, lambda: peer(limit))
     large = with_lockstep(make_pair(context, 3840, 2160), context)
     return {**result, "peak_memory_4k": large.peak_memory}

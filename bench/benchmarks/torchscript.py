@@ -19,6 +19,7 @@ from benchkit.measure import (
     Result,
     Steps,
     Training,
+    add_compiled,
     compare,
     lockstep,
     ratio_of,
@@ -27,6 +28,7 @@ from benchkit.measure import (
 from torch import Tensor, nn
 from torchvision.models import resnet18
 
+FLAGS = ("--compile", "--blas")
 CLASSES = ("paintings", "photos")
 CONVOLUTIONS = ("winograd", "channels_last", "pytorch")
 
@@ -95,4 +97,7 @@ def run(context: Context) -> Result:
         return found[best]
 
     result = compare(ours, peer, context.rounds or 3)
+    if limit := context.compile_limit:
+        (faster,) = peers.values()
+        add_compiled(result, lambda: faster.compiled(limit))
     return {**result, "convolutions": {key: ratio_of(found) for key, found in ratios.items()}}
