@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from benchkit.blas import using_blas
 from benchkit.measure import BenchError, Measurement, Steps, compare, training_rate
 from harness import ROOT
 
@@ -37,11 +38,24 @@ def test_the_rate_leaves_out_the_warm_up_and_refuses_a_diverged_run():
         training_rate(lines, Steps(warm_up=2, timed=2), batch=6)
 
 
+@pytest.mark.parametrize("name", ["mkl", "openblas"])
+def test_the_peer_multiplies_with_the_chosen_library(monkeypatch, name):
+    monkeypatch.setenv("MKL_VERBOSE", "1")  # MKL then reports each call.
+    before = dict(os.environ)
+    program = "import torch; x = torch.ones(64, 64); print(int((x @ x).sum()))"
+    with using_blas(name):
+        output = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert str(64**3) in output.splitlines()
+    assert ("MKL_VERBOSE SGEMM" in output) == (name == "mkl")
+    assert dict(os.environ) == before
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["nothing"], "flowavenet-small"),
         (["flowavenet-small", "--rounds", "0"], "positive whole number"),
+        (["startup", "--blas", "mkl"], "takes no --blas"),
         (["flowavenet-small", "--data", "missing"], "missing/speech is not a folder"),
     ],
 )
