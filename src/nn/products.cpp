@@ -165,8 +165,7 @@ void weight_gradients(const at::Tensor& weight, const at::Tensor& bias, const at
     kernels::Matrix part = as_matrix(gradient);
     part.data = static_cast<char*>(part.data) + offset;
     part.columns = end - begin;
-    const at::Tensor scratch =
-        at::empty({kernels::correlation_scratch(part.columns)}, gradient.options());
+    const at::Tensor scratch = at::empty({kernels::kCorrelationScratch}, gradient.options());
     loops.correlate(part, {segments.data(), std::ssize(segments), length},
                     as_matrix(weight, begin, end), sums == nullptr ? nullptr : sums + offset, add,
                     scratch.data_ptr());

@@ -154,7 +154,7 @@ struct WinogradBackward {
     const PlaneStack after(kWinogradPoints, rows, out, weight);
     const PlaneStack before(kWinogradPoints, rows, in, weight);
     const PlaneStack products(taps != nullptr ? kWinogradPoints : 0, out, in, weight);
-    const at::Tensor scratch = at::empty({kernels::correlation_scratch(out)}, weight.options());
+    const at::Tensor scratch = at::empty({kernels::kCorrelationScratch}, weight.options());
     for_each_block(tiles, limit, [&](const kernels::Tiles& block) {
       loops.image.winograd_output_backward(gradient(), address_of(output), {bias, slope}, block,
                                            after.from_column());

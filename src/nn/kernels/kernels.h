@@ -125,11 +125,10 @@ inline constexpr int64_t kTileRows = 6;  ///< Row ranges are best cut at multipl
 /// The largest block of a product's right-hand side that any instruction set keeps in the L2 cache.
 inline constexpr int64_t kBlockDepth = 384;
 inline constexpr int64_t kBlockColumns = 384;
-
-/// Elements of scratch memory for `correlate`, whose gradient has this many columns.
-constexpr int64_t correlation_scratch(int64_t columns) {
-  return (kBlockDepth + 1) * (kBlockColumns + columns + kTileRows);
-}
+/// `correlate` packs this many of the gradient's columns at a time.
+inline constexpr int64_t kBandColumns = 8 * kTileRows;
+/// Elements of scratch memory for `correlate`.
+inline constexpr int64_t kCorrelationScratch = (kBlockDepth + 1) * (kBlockColumns + kBandColumns);
 
 constexpr int64_t upsampling_scratch(int64_t bands, int64_t factor) {
   return (6 * factor + 9) * (bands + 2 * kMaxLanes);
@@ -140,7 +139,7 @@ constexpr int64_t attention_weights(int64_t tokens) {
 }
 
 constexpr int64_t attention_scratch(int64_t tokens, int64_t width) {
-  return attention_weights(tokens) + correlation_scratch(tokens) +
+  return attention_weights(tokens) + kCorrelationScratch +
          (tokens + kMaxLanes) * (width + kMaxLanes);
 }
 

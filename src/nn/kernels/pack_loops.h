@@ -85,16 +85,17 @@ class PackLoops : Simd<Target, T> {
     }
   }
 
-  /// Packs `count` rows of `matrix` from `begin` in strips of `kTileRows` columns. A spare row
-  /// follows each, so that rows can be copied as whole vectors, which overlap.
-  static void pack_strips(const Matrix& matrix, int64_t begin, int64_t count, T* strips) {
+  /// Packs `matrix` in strips of `kTileRows` columns. A spare row follows each, so that rows can be
+  /// copied as whole vectors, which overlap.
+  static void pack_strips(const Matrix& matrix, T* strips) {
     constexpr int64_t kCopied = 8;
     static_assert(kCopied >= kTileRows && kCopied <= 2 * kTileRows);
+    const int64_t count = matrix.rows;
     const int64_t stride = matrix.stride;
     const int64_t columns = matrix.columns;
     for (int64_t top = 0; top < count; top += kCopyRows) {
       const int64_t rows = min(kCopyRows, count - top);
-      const T* first = row(matrix, begin + top);
+      const T* first = row(matrix, top);
       for (int64_t column = 0; column < columns; column += kTileRows) {
         const T* from = first + column;
         T* to = strips + column * (count + 1) + top * kTileRows;
@@ -102,10 +103,13 @@ class PackLoops : Simd<Target, T> {
         if (column % kLine < kTileRows) {
           for (int64_t k = 0; k < kCopyRows; ++k) S::prefetch(from, (k + 2 * kCopyRows) * stride);
         }
-        if (last >= kCopied - 1 && rows == kCopyRows) {
+        const auto copy = [&](size_t elements) __attribute__((always_inline)) {
           for (int64_t k = 0; k < kCopyRows; ++k) {
-            std::memcpy(to + k * kTileRows, from + k * stride, kCopied * sizeof(T));
+            std::memcpy(to + k * kTileRows, from + k * stride, elements * sizeof(T));
           }
+        };
+        if (rows == kCopyRows && last >= kTileRows - 1) {
+          last >= kCopied - 1 ? copy(kCopied) : copy(kTileRows);
           continue;
         }
         for (int64_t k = 0; k < rows; ++k, from += stride, to += kTileRows) {

@@ -16,6 +16,7 @@ class ProductLoops : Simd<Target, T> {
   using S = Simd<Target, T>;
   using S::kLanes, S::kLine, S::max, S::min, S::round_up, S::row;
   using Packing = PackLoops<Target, T>;
+  using Queue = PrefetchQueue<Target, T>;
 
  public:
   static void multiply(const Segments& input, const Packed& weights, const Epilogue& epilogue,
@@ -47,19 +48,18 @@ class ProductLoops : Simd<Target, T> {
     if (sums != nullptr && !add) std::memset(sums, 0, gradient.columns * sizeof(T));
     for (int64_t begin = 0; begin < gradient.rows; begin += depth) {
       const int64_t count = min(depth, gradient.rows - begin);
-      Packing::pack_strips(gradient, begin, count, strips);
-      if (sums != nullptr) add_rows(gradient, begin, count, static_cast<T*>(sums));
       for (int64_t left = 0; left < output.columns; left += width) {
         const Packed block{scratch, count, min(width, output.columns - left)};
         Packing::pack_rows(input, begin, count, left, 0, block);
-        const Matrix part{row(output, 0) + left, output.rows, block.columns, output.stride};
-        const Epilogue step = partial({}, part, begin == 0 && !add, false);
-        for (int64_t top = 0; top < output.rows; top += kTileRows) {
-          for (int64_t column = 0; column < block.columns; column += kPanel) {
-            run_tile(Strip{strips + top * (count + 1), count}, Packing::panel(block, column, 0),
-                     step, part, top, min(kTileRows, output.rows - top), column,
-                     min(kPanel, block.columns - column));
-          }
+        // The gradient is packed a narrow band at a time, which never leaves the cache.
+        for (int64_t top = 0; top < output.rows; top += kBandColumns) {
+          const Matrix band{row(gradient, begin) + top, count, min(kBandColumns, output.rows - top),
+                            gradient.stride};
+          Packing::pack_strips(band, strips);
+          if (sums != nullptr && left == 0) add_rows(band, static_cast<T*>(sums) + top);
+          const Matrix part{row(output, top) + left, band.columns, block.columns, output.stride};
+          correlate_band(band, strips, block, part, begin == 0 && !add,
+                         top + kBandColumns < output.rows);
         }
       }
     }
@@ -127,13 +127,12 @@ class ProductLoops : Simd<Target, T> {
       }
     }
 
-    /// Starts to fetch some columns of the next tile's rows, so that the tiles of a row share the
-    /// wait.
-    [[gnu::always_inline]] void prefetch_next(int64_t first, int64_t columns) const {
+    /// Asks for some columns of the next tile's rows, so that the tiles of a row share the wait.
+    [[gnu::always_inline]] void prefetch_next(int64_t first, int64_t columns, Queue& queue) const {
       for (int p = 0; p < count; ++p) {
         const Matrix& matrix = pieces[p].segment.matrix;
         for (int64_t k = first; k < min(first + columns, matrix.columns); k += kLine) {
-          for (const T* row : pieces[p].rows) S::prefetch(row, kTileRows * matrix.stride + k);
+          for (const T* row : pieces[p].rows) queue.add(row, kTileRows * matrix.stride + k);
         }
       }
     }
@@ -194,9 +193,32 @@ class ProductLoops : Simd<Target, T> {
       if (time >= block.length) time %= block.length;
       block.point_at(top, rows, time);
       for (int64_t j = 0; j < width; j += kPanel) {
-        block.prefetch_next(j / kPanel * share, share);
+        Queue queue(block.end - block.begin);
+        block.prefetch_next(j / kPanel * share, share, queue);
         run_tile(block, Packing::panel(weights.packed, weights.column + j, weights.row), epilogue,
-                 output, top, rows, block.left + j, min(kPanel, width - j));
+                 output, top, rows, block.left + j, min(kPanel, width - j), queue);
+      }
+    }
+  }
+
+  /// `strips` holds `band`. With `more`, each tile asks for some rows of the band to its right.
+  static void correlate_band(const Matrix& band, const T* strips, const Packed& block,
+                             const Matrix& output, bool overwrite, bool more) {
+    const Epilogue step = partial({}, output, overwrite, false);
+    const int64_t tiles = kBandColumns / kTileRows * ((block.columns + kPanel - 1) / kPanel);
+    const int64_t share = more ? (band.rows + tiles - 1) / tiles : 0;
+    for (int64_t top = 0, ahead = 0; top < output.rows; top += kTileRows) {
+      for (int64_t column = 0; column < block.columns; column += kPanel) {
+        Queue queue(band.rows);
+        for (const int64_t stop = min(ahead + share, band.rows); ahead < stop; ++ahead) {
+          // By their last elements: the line in which this band ends is here already.
+          for (int64_t j = kLine - 1; j < kBandColumns; j += kLine) {
+            queue.add(row(band, ahead), kBandColumns + j);
+          }
+        }
+        run_tile(Strip{strips + top * (band.rows + 1), band.rows}, Packing::panel(block, column, 0),
+                 step, output, top, min(kTileRows, output.rows - top), column,
+                 min(kPanel, block.columns - column), queue);
       }
     }
   }
@@ -206,14 +228,15 @@ class ProductLoops : Simd<Target, T> {
                                                        const Epilogue& epilogue,
                                                        const Matrix& output, int64_t top,
                                                        int64_t rows, int64_t column,
-                                                       int64_t columns) {
+                                                       int64_t columns, Queue& queue) {
     if constexpr (kVectors > 1) {
       if (columns <= (kVectors - 1) * kLanes) {
-        return run_tile<kVectors - 1>(left, right, epilogue, output, top, rows, column, columns);
+        return run_tile<kVectors - 1>(left, right, epilogue, output, top, rows, column, columns,
+                                      queue);
       }
     }
     Tile<Target, T, kVectors> tile(output, top, rows, column, columns);
-    tile.prefetch(epilogue);
+    tile.prefetch(epilogue, queue);
     left.add_to(tile, right);
     tile.finish(epilogue);
   }
@@ -232,14 +255,13 @@ class ProductLoops : Simd<Target, T> {
     return step;
   }
 
-  /// Adds `count` rows of `matrix` from `begin` to `sums`.
-  static void add_rows(const Matrix& matrix, int64_t begin, int64_t count, T* sums) {
-    for (int64_t top = 0; top < count; top += 4 * Packing::kCopyRows) {
-      const int64_t bottom = min(top + 4 * Packing::kCopyRows, count);
+  static void add_rows(const Matrix& matrix, T* sums) {
+    for (int64_t top = 0; top < matrix.rows; top += 4 * Packing::kCopyRows) {
+      const int64_t bottom = min(top + 4 * Packing::kCopyRows, matrix.rows);
       for (int64_t j = 0; j < matrix.columns; j += kLanes) {
         const int64_t lanes = matrix.columns - j;
         typename S::Vector sum{};
-        for (int64_t k = top; k < bottom; ++k) sum += S::load(row(matrix, begin + k) + j, lanes);
+        for (int64_t k = top; k < bottom; ++k) sum += S::load(row(matrix, k) + j, lanes);
         S::store(sums + j, sum + S::load(sums + j, lanes), lanes);
       }
     }

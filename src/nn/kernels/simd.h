@@ -30,11 +30,17 @@ struct Simd {
     return static_cast<T*>(matrix.data) + index * matrix.stride;
   }
 
-  /// Asks for the line `offset` elements after `base`, which need not exist.
-  [[gnu::always_inline]] static void prefetch(const T* base, int64_t offset) {
-    const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset * sizeof(T);
+  /// Of the element `offset` after `base`, which need not exist.
+  [[gnu::always_inline]] static uintptr_t address(const T* base, int64_t offset) {
+    return reinterpret_cast<uintptr_t>(base) + offset * sizeof(T);
+  }
+  /// Asks for a line to be brought to the L2 cache.
+  [[gnu::always_inline]] static void prefetch(uintptr_t address) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer may not leave its array.
     __builtin_prefetch(reinterpret_cast<void*>(address), 0, 2);
+  }
+  [[gnu::always_inline]] static void prefetch(const T* base, int64_t offset) {
+    prefetch(address(base, offset));
   }
 
   static Vector all(T value) { return value - Vector{}; }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "nn/kernels/prefetch_queue.h"
 #include "nn/kernels/simd.h"
 
 namespace lockstep::kernels {
@@ -27,6 +28,7 @@ class Tile : Simd<Target, T> {
   using S = Simd<Target, T>;
   using S::kLanes;
   using typename S::Vector;
+  using Queue = PrefetchQueue<Target, T>;
 
  public:
   static constexpr int64_t kColumns = kVectors * kLanes;
@@ -38,14 +40,14 @@ class Tile : Simd<Target, T> {
     each([&](int i, int j) { sums_[i][j] = Vector{}; });
   }
 
-  /// Starts to fetch what `finish` will touch.
-  [[gnu::always_inline]] void prefetch(const Epilogue& epilogue) const {
+  /// Adds to `queue` what `finish` will touch, and has `add_products` work through it.
+  [[gnu::always_inline]] void prefetch(const Epilogue& epilogue, Queue& queue) {
     const auto fetch = [&](const Matrix& matrix) __attribute__((always_inline)) {
       const T* first = S::row(matrix, row_) + column_;
 #pragma GCC unroll 8
       for (int i = 0; i < kTileRows; ++i) {
 #pragma GCC unroll 4
-        for (int j = 0; j < kColumns; j += S::kLine) S::prefetch(first, i * matrix.stride + j);
+        for (int j = 0; j < kColumns; j += S::kLine) queue.add(first, i * matrix.stride + j);
       }
     };
     fetch(output_);
@@ -53,18 +55,32 @@ class Tile : Simd<Target, T> {
       fetch(epilogue.addend);
     }
     if (epilogue.mask.data != nullptr) fetch(epilogue.mask);
+    next_line_ = queue.begin();
+    lines_end_ = queue.end();
   }
 
   /// Adds left(i, k) * right[k][j] for k below `depth`. `right` has rows of `kColumns`.
   template <class Left>
   [[gnu::always_inline]] void add_products(const Left& left, const T* right, int64_t depth) {
-#pragma GCC unroll 4
-    for (int64_t k = 0; k < depth; ++k, right += kColumns) {
+    const auto step = [&](int64_t k) __attribute__((always_inline)) {
       Vector factors[kVectors];
 #pragma GCC unroll 4
       for (int j = 0; j < kVectors; ++j) factors[j] = S::load(right + j * kLanes);
       each([&](int i, int j) { sums_[i][j] += left(i, k) * factors[j]; });
+      right += kColumns;
+    };
+    // Asking for one line at several steps costs less than a branch, and GCC spills sums from a
+    // loop that is unrolled by hand.
+    const int64_t lines = S::min(depth / Queue::kStepsPerLine, lines_end_ - next_line_);
+    int64_t k = 0;
+#pragma GCC unroll 2
+    for (; k < lines * Queue::kStepsPerLine; ++k) {
+      S::prefetch(next_line_[k / Queue::kStepsPerLine]);
+      step(k);
     }
+    next_line_ += lines;
+#pragma GCC unroll 4
+    for (; k < depth; ++k) step(k);
   }
 
   [[gnu::always_inline]] void finish(const Epilogue& epilogue) {
@@ -119,6 +135,8 @@ class Tile : Simd<Target, T> {
   }
 
   Vector sums_[kTileRows][kVectors];
+  const uintptr_t* next_line_ = nullptr;
+  const uintptr_t* lines_end_ = nullptr;
   const Matrix& output_;
   int64_t row_;
   int64_t last_;
