@@ -143,6 +143,25 @@ TEST(Products, WeightGradientsEqualMatmul) {
   }));
 }
 
+TEST(Products, WeightGradientsAddUpOverEveryKindOfBlock) {
+  constexpr int64_t kRows = kernels::kBlockDepth + 19;
+  constexpr int64_t kInputs = kernels::kBlockColumns + 37;
+  constexpr int64_t kOutputs = 2 * kernels::kBandColumns + kernels::kTileRows;
+  const at::Tensor input = framed("x", kRows, kInputs, at::kFloat);
+  const at::Tensor gradient = framed("gradient", kRows, kOutputs, at::kFloat);
+  const at::Tensor precise = gradient.to(at::kDouble);
+  for (const kernels::KernelSet* set : tested_kernel_sets()) {
+    const KernelOverride choice(set);
+    const at::Tensor weight = framed("w", kOutputs, kInputs, at::kFloat);
+    const at::Tensor bias = at::ones({kOutputs});
+    const at::Tensor expected = weight + precise.t().mm(input.to(at::kDouble));
+    weight_gradients(weight, bias, gradient, {{input}}, 1, /*add=*/true);
+    EXPECT_LT(relative_error(weight, expected), 2e-6) << set->name;
+    EXPECT_LT(relative_error(bias, 1 + precise.sum(0)), 2e-6) << set->name;
+    EXPECT_TRUE(frame_is_intact(weight)) << set->name;
+  }
+}
+
 struct ConvolutionCase {
   int64_t inputs;
   int64_t outputs;
