@@ -45,7 +45,7 @@ void Profile::between_steps(int64_t done) {
   if (recording_from_ || done + 1 < steps_.first) return;
   namespace impl = torch::profiler::impl;
   // Errors only, or every rank would announce each stage.
-  ::setenv("KINETO_LOG_LEVEL", "3", 0);  // NOLINT(concurrency-mt-unsafe)
+  ::setenv("KINETO_LOG_LEVEL", "4", 0);  // NOLINT(concurrency-mt-unsafe)
   const impl::ProfilerConfig config(impl::ProfilerState::KINETO, /*report_input_shapes=*/true);
   std::set activities = {impl::ActivityType::CPU};
   if (ranks_.device().is_cuda()) activities.insert(impl::ActivityType::CUDA);

@@ -28,7 +28,8 @@ def test_each_rank_traces_just_those_steps(speech, tmp_path):
 
 def test_a_run_that_stops_writes_what_it_has_and_so_does_its_resume(speech, tmp_path):
     train(speech / "tiny.toml", tmp_path, flags=["--profile", "2:99", "--stop-at", 4], code=75)
-    train(speech / "tiny.toml", tmp_path, flags=["--profile", "2:99"])
+    resumed = train(speech / "tiny.toml", tmp_path, flags=["--profile", "2:99"])
+    assert "Completed Stage" not in resumed.stdout + resumed.stderr
     names = sorted(file.name for file in (tmp_path / "profile").iterdir())
     assert names == ["steps-2-4-rank-0.json", "steps-5-6-rank-0.json"]
 
