@@ -110,11 +110,11 @@ class Peer:
 
 
 def compare_with_ddp(context: Context, ours: Training, build: Build, rounds: int) -> Result:
-    """`rounds` is the default. With --compile, the peer then runs once more, compiled."""
+    """`rounds` is the default. With --compile, as many rounds follow with the peer compiled."""
     peer = Peer(build, ours)
     result = compare(ours, peer, context.rounds or rounds)
     if limit := context.compile_limit:
-        add_compiled(result, lambda: peer.compiled(limit))
+        add_compiled(result, ours, lambda: peer.compiled(limit))
     return {**result, "ranks": ours.ranks}
 
 

@@ -202,19 +202,29 @@ def _shares(rounds: Sequence[tuple[Measurement, Measurement, Arithmetic]]) -> Re
     return {name: significant(statistics.median(values)) for name, values in figures.items()}
 
 
-def add_compiled(result: Result, peer: Callable[[], Measurement]) -> None:
-    """Adds "compiled": lockstep's median rate over that of one run of `peer`, or why it failed."""
-    try:
-        found = peer()
-    except BenchError as error:
-        say(f"no ratio to torch.compile: {error}")
-        result["compiled"] = {"ratio": None, "reason": str(error)}
-        return
-    say(f"under torch.compile: {found.rate:.4g} {result['unit']}")
+def add_compiled(
+    result: Result, ours: Callable[[], Measurement], peer: Callable[[], Measurement]
+) -> None:
+    """Adds "compiled": as many rounds again against `peer`, or why that failed.
+
+    lockstep runs second, so that minutes of compiling do not come between a round's two timings.
+    """
+    ratios, peers = [], []
+    for _ in range(result["rounds"]):
+        try:
+            theirs = peer()
+        except BenchError as error:
+            say(f"no ratio to torch.compile: {error}")
+            result["compiled"] = {"ratio": None, "reason": str(error)}
+            return
+        mine = ours()
+        say(f"torch.compile: {theirs.rate:.4g}, lockstep: {mine.rate:.4g} {result['unit']}")
+        ratios.append(mine.rate / theirs.rate)
+        peers.append(theirs)
     result["compiled"] = {
-        "ratio": significant(result["lockstep"]["rate"] / found.rate),
-        "rate": significant(found.rate),
-        "peak_memory": found.peak_memory,
+        **ratio_of(ratios),
+        "rate": significant(statistics.median(found.rate for found in peers)),
+        "peak_memory": max(found.peak_memory for found in peers),
     }
 
 

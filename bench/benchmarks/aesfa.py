@@ -211,5 +211,5 @@ def run(context: Context) -> Result:
         "peak_memory": max(other.peak_memory for other in others),
     }
     if limit := context.compile_limit:
-        add_compiled(result, lambda: peer(sort_once=True).compiled(limit))
+        add_compiled(result, ours, lambda: peer(sort_once=True).compiled(limit))
     return {**result, "ranks": ours.ranks}

@@ -107,14 +107,11 @@ def run(context: Context) -> Result:
         with using_blas(context.blas):
             return run_processes(with_pytorch, replace(job, compiled=bool(limit)), 1, limit)[0]
 
-    result = compare(
-        lambda: with_lockstep(pair, context),
-        peer,
-        context.rounds or 3,
-        "PyTorch",
-        "pairs/s",
-    )
+    def ours() -> Measurement:
+        return with_lockstep(pair, context)
+
+    result = compare(ours, peer, context.rounds or 3, "PyTorch", "pairs/s")
     if limit := context.compile_limit:
-        add_compiled(result, lambda: peer(limit))
+        add_compiled(result, ours, lambda: peer(limit))
     large = with_lockstep(make_pair(context, 3840, 2160), context)
     return {**result, "peak_memory_4k": large.peak_memory}

@@ -99,5 +99,5 @@ def run(context: Context) -> Result:
     result = compare(ours, peer, context.rounds or 3)
     if limit := context.compile_limit:
         (faster,) = peers.values()
-        add_compiled(result, lambda: faster.compiled(limit))
+        add_compiled(result, ours, lambda: faster.compiled(limit))
     return {**result, "convolutions": {key: ratio_of(found) for key, found in ratios.items()}}

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from benchkit.blas import using_blas
-from benchkit.measure import BenchError, Measurement, Steps, compare, training_rate
+from benchkit.measure import BenchError, Measurement, Steps, add_compiled, compare, training_rate
 from harness import ROOT
 
 
@@ -24,6 +24,28 @@ def test_the_ratio_is_the_median_of_rounds_run_in_turn():
         "lockstep": {"rate": 6, "peak_memory": 12},
         "peer": {"name": "other", "rate": 4, "peak_memory": 31},
     }
+
+
+def test_a_machine_that_slows_while_the_peer_compiles_does_not_raise_the_ratio():
+    speed = 16
+
+    def compiled():
+        nonlocal speed
+        speed /= 2
+        return Measurement(speed, 7)
+
+    result = {"rounds": 3, "unit": "samples/s", "lockstep": {"rate": 1.5 * speed}}
+    add_compiled(result, lambda: Measurement(1.5 * speed, 5), compiled)
+    assert result["compiled"] == {"ratio": 1.5, "spread": [1.5, 1.5], "rate": 4, "peak_memory": 7}
+
+
+def test_a_peer_that_does_not_compile_gives_its_reason():
+    def compiled():
+        raise BenchError("out of time")
+
+    result = {"rounds": 2, "unit": "samples/s"}
+    add_compiled(result, lambda: Measurement(1, 1), compiled)
+    assert result["compiled"] == {"ratio": None, "reason": "out of time"}
 
 
 def test_the_rate_leaves_out_the_warm_up_and_refuses_a_diverged_run():
