@@ -58,7 +58,7 @@ def main() -> int:
         nargs="?",
         const=900,
         metavar="SECONDS",
-        help="also run the peer under torch.compile, and give up after this long (default: 900)",
+        help="add rounds with the peer under torch.compile, each at most this long (default: 900)",
     )
     parser.add_argument(
         "--blas",
