@@ -165,19 +165,12 @@ def compare(
             say(f"round {number} of {rounds}: {name}: {found.rate:.4g} {unit}, {memory}")
         pairs.append(pair)
     ratios = [mine.rate / theirs.rate for mine, theirs in pairs]
-
-    def summary(side: int) -> Result:
-        return {
-            "rate": significant(statistics.median(pair[side].rate for pair in pairs)),
-            "peak_memory": max(pair[side].peak_memory for pair in pairs),
-        }
-
     result = {
         **ratio_of(ratios),
         "rounds": rounds,
         "unit": unit,
-        "lockstep": summary(0),
-        "peer": {"name": peer_name, **summary(1)},
+        "lockstep": summary_of([mine for mine, _ in pairs]),
+        "peer": {"name": peer_name, **summary_of([theirs for _, theirs in pairs])},
     }
     counted = [(mine, theirs, theirs.arithmetic) for mine, theirs in pairs if theirs.arithmetic]
     return {**result, "sgemm": _shares(counted)} if counted else result
@@ -188,6 +181,14 @@ def ratio_of(ratios: Sequence[float]) -> Result:
     return {
         "ratio": significant(statistics.median(ratios)),
         "spread": [significant(min(ratios)), significant(max(ratios))],
+    }
+
+
+def summary_of(rounds: Sequence[Measurement]) -> Result:
+    """One side's median rate and largest memory."""
+    return {
+        "rate": significant(statistics.median(found.rate for found in rounds)),
+        "peak_memory": max(found.peak_memory for found in rounds),
     }
 
 
@@ -221,11 +222,7 @@ def add_compiled(
         say(f"torch.compile: {theirs.rate:.4g}, lockstep: {mine.rate:.4g} {result['unit']}")
         ratios.append(mine.rate / theirs.rate)
         peers.append(theirs)
-    result["compiled"] = {
-        **ratio_of(ratios),
-        "rate": significant(statistics.median(found.rate for found in peers)),
-        "peak_memory": max(found.peak_memory for found in peers),
-    }
+    result["compiled"] = {**ratio_of(ratios), **summary_of(peers)}
 
 
 def significant(number: float) -> float:

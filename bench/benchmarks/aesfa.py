@@ -8,7 +8,6 @@ which breaks the graph. VGG's weights are random on all sides.
 
 import copy
 import functools
-import statistics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -26,7 +25,7 @@ from benchkit.measure import (
     compare,
     ratio_of,
     say,
-    significant,
+    summary_of,
 )
 from benchkit.recipes import packed
 from lockstep.models.aesfa import Decoder, Encoder, conv
@@ -205,11 +204,7 @@ def run(context: Context) -> Result:
 
     result = compare(measure_ours, measure_peers, context.rounds or 2)
     ratios = [rate / other.rate for rate, other in zip(rates, others, strict=True)]
-    result["sorted_once"] = {
-        **ratio_of(ratios),
-        "rate": significant(statistics.median(other.rate for other in others)),
-        "peak_memory": max(other.peak_memory for other in others),
-    }
+    result["sorted_once"] = {**ratio_of(ratios), **summary_of(others)}
     if limit := context.compile_limit:
         add_compiled(result, ours, lambda: peer(sort_once=True).compiled(limit))
     return {**result, "ranks": ours.ranks}
