@@ -20,7 +20,7 @@ include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
 
 # Each folder uses only those before it.
-foreach(folder core comm media store nn models optim pipeline train cli)
+foreach(folder core device comm media store nn models optim pipeline train cli)
   add_subdirectory(src/${folder})
 endforeach()
 

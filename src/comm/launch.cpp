@@ -5,13 +5,14 @@
 #include <numeric>
 
 #include "comm/communicator.h"
-#include "comm/device_choice.h"
-#include "comm/gpu.h"
 #include "comm/launcher.h"
 #include "comm/mpi/world.h"
+#include "comm/nccl/group.h"
 #include "comm/parcels.h"
+#include "comm/take_gpu.h"
 #include "core/host.h"
 #include "core/log.h"
+#include "device/transfer.h"
 
 namespace lockstep {
 namespace {
@@ -39,24 +40,8 @@ class JobCommunicator : public Communicator {
   at::Device device() const override { return device_; }
 
   void use_device(const std::string& choice) override {
-    GpuSight mine{.host = host_, .local_rank = local_rank()};
-    if (choice != "cpu") {
-      const GpuSurvey survey = survey_gpus();
-      for (const Gpu& gpu : survey.gpus) mine.ids.push_back(gpu.id);
-      mine.why_none = survey.why_none;
-    }
-    std::vector<GpuSight> all;
-    for (const auto& bytes : all_gather(mine.encode())) all.push_back(GpuSight::decode(bytes));
-    const std::vector<int> indices = choose_gpus(choice, all);
-    if (indices.empty()) {
-      // Whoever built for GPUs did not mean to train on the CPU unawares.
-      if (choice == "auto" && !gpu_software().empty())
-        log::info("Using the CPU: {}", mine.why_none);
-      return;
-    }
-    device_ = at::Device(at::kCUDA, static_cast<at::DeviceIndex>(indices[rank()]));
-    const Watchdog::Waiting waiting(watchdog_);
-    gpus_ = join_gpus(*this, indices[rank()], watchdog_.timeout());
+    device_ = take_gpu(*this, choice);
+    if (!device_.is_cpu()) gpus_.emplace(*this, watchdog_, device_);
   }
 
   std::vector<std::string> all_gather(std::string_view bytes) override {
@@ -74,7 +59,7 @@ class JobCommunicator : public Communicator {
                                       const Reduction& reduction) override {
     check_parts(parts, reduction);
     watchdog_.check();
-    if (!parts[0].is_cpu()) return gpus_->all_reduce(std::move(parts), reduction);
+    if (!parts[0].is_cpu()) return gpus_->all_reduce(parts, reduction);
     auto sum = std::make_shared<HostSum>();
     for (const at::Tensor& part : parts) {
       sum->parts.push_back(static_cast<std::byte*>(part.data_ptr()));
@@ -125,13 +110,15 @@ class JobCommunicator : public Communicator {
       if (theirs[owner] == std::to_string(digests[owner])) continue;
       fail("rank {}'s tensors do not have the sizes that rank 0 expects", owner);
     }
+    std::vector<at::Tensor> sources;
+    for (const Owned& owned : moving) sources.push_back(owned.tensor);
+    const Download download(std::move(sources));
+    const std::vector<at::Tensor>& on_host = download.wait();
+    for (size_t i = 0; i < moving.size(); ++i) moving[i].tensor = on_host[i];
     carry_on_host(moving, 1);
   }
 
-  void set_timeout(double seconds) override {
-    watchdog_.set_timeout(seconds);
-    if (gpus_) gpus_->set_timeout(seconds);
-  }
+  void set_timeout(double seconds) override { watchdog_.set_timeout(seconds); }
   void set_activity(std::string activity) override { watchdog_.set_activity(std::move(activity)); }
   double seconds_waiting() const override { return world_.seconds_waiting(); }
 
@@ -191,7 +178,7 @@ class JobCommunicator : public Communicator {
   Watchdog& watchdog_;
   std::string host_ = host_name();
   at::Device device_ = at::kCPU;
-  std::unique_ptr<GpuGroup> gpus_;
+  std::optional<NcclGroup> gpus_;
 };
 
 // Each would train on everything, and all would write the same files.

@@ -91,20 +91,22 @@ void Watchdog::close(ExitCode code) {
   exit_at_ = now_ + kClosing;
 }
 
-// On the wire: the status, the code, the activity, a zero byte and the message.
+// On the wire: the status, the code, the device's state, the activity, a zero byte and the message.
 void Watchdog::announce(const Answer& answer) {
   record(rank_, answer);
   if (!send_) return;
-  std::string bytes = {static_cast<char>(answer.status), static_cast<char>(answer.code)};
+  std::string bytes = {static_cast<char>(answer.status), static_cast<char>(answer.code),
+                       static_cast<char>(answer.device)};
   bytes += answer.activity.substr(0, 200) + '\0' + answer.message.substr(0, kLongestMessage);
   send_(bytes);
 }
 
 void Watchdog::receive(int from, const std::string& bytes) {
   const std::scoped_lock lock(mutex_);
-  const size_t gap = bytes.find('\0', 2);
-  record(from, {static_cast<Status>(bytes[0]), static_cast<ExitCode>(bytes[1]),
-                bytes.substr(2, gap - 2), bytes.substr(gap + 1)});
+  const size_t gap = bytes.find('\0', 3);
+  record(from,
+         {static_cast<Status>(bytes[0]), static_cast<ExitCode>(bytes[1]), bytes.substr(3, gap - 3),
+          bytes.substr(gap + 1), static_cast<DeviceState>(bytes[2])});
 }
 
 void Watchdog::record(int rank, const Answer& answer) {
@@ -165,16 +167,23 @@ void Watchdog::look_for_trouble() {
   if (waits_open_ == 0 || begun != seen_waits_begun_) wait_began_ = now_;
   seen_waits_begun_ = begun;
   const double waited = now_ - wait_began_;
+  const double stalled = seconds_without_device_progress();
+  // A healthy GPU may be some way behind its host, but not by half of the timeout.
+  const DeviceState device = stalled <= timeout_ / 2 ? DeviceState::kAdvancing
+                             : in_collective_        ? DeviceState::kInCollective
+                                                     : DeviceState::kHung;
 
   const Status mine = answers_[rank_].status;
-  if (mine == Status::kSilent && waited > timeout_) {
+  if (mine == Status::kSilent && std::max(waited, stalled) > timeout_) {
     doomed_ = true;
-    announce({.status = Status::kTimedOut, .activity = activity_});
+    announce({.status = Status::kTimedOut, .activity = activity_, .device = device});
   } else if (alarm_began_ && mine < Status::kTimedOut) {
-    const Status status = waited > kBlockedAfter ? Status::kWaiting : Status::kBusy;
+    const bool blocked = waited > kBlockedAfter || device != DeviceState::kAdvancing;
+    const Status status = blocked ? Status::kWaiting : Status::kBusy;
     // After a timeout the first answer stands: a rank that arrives only now is still the cause.
     const bool stands = mine != Status::kSilent && ranks_with(Status::kFailed).empty();
-    if (status != mine && !stands) announce({.status = status, .activity = activity_});
+    if (status != mine && !stands)
+      announce({.status = status, .activity = activity_, .device = device});
   }
 }
 
@@ -184,6 +193,21 @@ std::vector<int> Watchdog::ranks_with(Status status) const {
     if (answers_[rank].status == status) ranks.push_back(rank);
   }
   return ranks;
+}
+
+std::vector<int> Watchdog::ranks_with(DeviceState device) const {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < std::ssize(answers_); ++rank) {
+    if (answers_[rank].device == device) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+double Watchdog::seconds_without_device_progress() {
+  const uint64_t advances = device_advances_;
+  if (!device_watched_ || advances != seen_device_advances_) device_advanced_at_ = now_;
+  seen_device_advances_ = advances;
+  return now_ - device_advanced_at_;
 }
 
 bool Watchdog::my_turn_to_judge() const {
@@ -251,10 +275,22 @@ std::string Watchdog::describe_stall() const {
         "down",
         name_ranks(silent), comma_before(activity), limit);
   }
+  if (const std::vector<int> hung = ranks_with(DeviceState::kHung); !hung.empty()) {
+    return fmt::format(
+        "{}{}: its GPU hangs, having finished no work in {}; look for Xid errors in that host's "
+        "kernel log",
+        name_ranks(hung), comma_before(answers_[hung[0]].activity), limit);
+  }
   if (const std::vector<int> busy = ranks_with(Status::kBusy); !busy.empty()) {
     return fmt::format(
         "{}{}: still busy after the others had waited for {}; unless it hangs, raise run.timeout",
         name_ranks(busy), comma_before(answers_[busy[0]].activity), limit);
+  }
+  if (const std::vector<int> inside = ranks_with(DeviceState::kInCollective); !inside.empty()) {
+    return fmt::format(
+        "{}{}: an NCCL collective has not ended in {}, though no rank is late; a link between the "
+        "GPUs is down or hangs, and NCCL_DEBUG=INFO lists the links",
+        name_ranks(inside), comma_before(activity), limit);
   }
   return fmt::format(
       "every rank{}: all have waited for each other for {}; if the network is that slow, raise "

@@ -18,7 +18,8 @@ namespace lockstep {
 // tells all the others, and each watchdog answers for its rank: failed too, waiting, or busy. Once
 // nobody is busy, or after a moment, the lowest rank that answered prints one verdict and sends it
 // round. So a rank that hangs is the one still busy, and one that is stopped or cut off is the one
-// that did not answer. The death of a process on the same host needs no roll call.
+// that did not answer. The death of a process on the same host needs no roll call. A rank whose GPU
+// makes no progress counts as waiting, and says whether that GPU is in a collective.
 
 /// One rank of the job, as the watchdog knows it.
 struct Member {
@@ -66,6 +67,12 @@ class Watchdog {
    private:
     Watchdog& watchdog_;
   };
+  /// While the device is watched, the timeout also applies between calls of `device_advanced`.
+  void watch_device(bool watched) { device_watched_ = watched; }
+  void device_advanced() { ++device_advances_; }
+  /// Says whether the device has reached a collective that has yet to end.
+  void set_in_collective(bool inside) { in_collective_ = inside; }
+
   /// Throws `JobEnded` if it has. After this rank's own timeout, awaits the verdict first.
   void check();
 
@@ -83,11 +90,13 @@ class Watchdog {
 
  private:
   enum class Status : char { kSilent, kBusy, kWaiting, kTimedOut, kFailed, kVerdict, kUnwound };
+  enum class DeviceState : char { kAdvancing, kHung, kInCollective };
   struct Answer {
     Status status = Status::kSilent;
     ExitCode code = ExitCode::kFailed;
     std::string activity;
     std::string message;
+    DeviceState device = DeviceState::kAdvancing;
   };
 
   void watch();
@@ -101,10 +110,15 @@ class Watchdog {
   std::string describe_stall() const;
   std::string name_ranks(const std::vector<int>& ranks) const;
   std::vector<int> ranks_with(Status status) const;
+  std::vector<int> ranks_with(DeviceState device) const;
+  double seconds_without_device_progress();
 
   std::atomic<double> timeout_ = 600;
   std::atomic<uint64_t> waits_begun_ = 0;
   std::atomic<int> waits_open_ = 0;
+  std::atomic<bool> device_watched_ = false;
+  std::atomic<uint64_t> device_advances_ = 0;
+  std::atomic<bool> in_collective_ = false;
   std::atomic<bool> doomed_ = false;
   std::atomic<bool> leaving_ = false;
 
@@ -124,6 +138,8 @@ class Watchdog {
   double now_ = 0;
   uint64_t seen_waits_begun_ = 0;
   double wait_began_ = 0;
+  uint64_t seen_device_advances_ = 0;
+  double device_advanced_at_ = 0;
   std::optional<double> alarm_began_;
   std::optional<double> death_seen_;
   double exit_at_ = 0;

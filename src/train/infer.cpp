@@ -66,11 +66,7 @@ at::Device set_up_inference(const RunOptions& run, Communicator* ranks) {
     set_up_machine(run, *ranks);
     return ranks->device();
   }
-  const bool has_gpu = at::getNumGPUs() > 0;
-  if (run.device == "cuda" && !has_gpu)
-    fail_input("run.device is \"cuda\", but there is no GPU; add --set run.device=cpu");
-  set_up_process(run, run.threads.value_or(run.exact ? 1 : at::get_num_threads()));
-  return run.device != "cpu" && has_gpu ? at::Device(at::kCUDA, 0) : at::kCPU;
+  return set_up_alone(run);
 }
 
 // Only those that the task calls, each with one set of weights.

@@ -14,6 +14,7 @@
 #include "core/host.h"
 #include "core/log.h"
 #include "core/tensor/cpu_memory.h"
+#include "device/gpus.h"
 #include "nn/kernel_choice.h"
 
 namespace lockstep {
@@ -37,11 +38,20 @@ std::string processor_name() {
   return name.empty() ? "unknown CPU" : "CPU" + name;
 }
 
+// The choice of algorithms in cuBLAS and cuDNN follows the model of GPU and their own versions.
 std::string gpu_name(at::Device device) {
-  const std::string config = at::detail::getCUDAHooks().showConfig();
-  const auto total = at::getDeviceAllocator(device.type())->getMemoryInfo(device.index()).second;
-  return fmt::format("GPU of {} GiB, CUDA build {}", total >> 30U,
-                     to_hex(checksum(config.data(), config.size())));
+  const Gpu gpu = survey_gpus().gpus.at(device.index());
+  const std::string libraries = device.is_cuda() ? at::detail::getCUDAHooks().showConfig() : "";
+  return fmt::format("{}, compute capability {}, CUDA build {}", gpu.name, gpu.compute_capability,
+                     to_hex(checksum(libraries.data(), libraries.size())));
+}
+
+// It must come before the first operator on the GPU, since cuBLAS reads its variable as it starts.
+void demand_deterministic_algorithms() {
+  ::setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 0);  // NOLINT(concurrency-mt-unsafe)
+  // With mere warnings, attention would keep its faster backward pass, which adds in any order.
+  at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
+  at::globalContext().setDeterministicFillUninitializedMemory(false);
 }
 
 }  // namespace
@@ -50,20 +60,29 @@ void set_up_process(const RunOptions& run, int64_t threads) {
   at::set_num_threads(static_cast<int>(threads));
   keep_cpu_pages(/*of_any_size=*/false);
   kernel_choice();  // A wrong one stops the run now.
+  // Under "fp32" these are PyTorch's own defaults.
   at::globalContext().setAllowTF32CuBLAS(run.precision == "tf32");
-  at::globalContext().setAllowTF32CuDNN(run.precision == "tf32");
-  at::globalContext().setBenchmarkCuDNN(!run.exact);
+  at::globalContext().setAllowTF32CuDNN(run.precision != "ieee");
+  at::globalContext().setBenchmarkCuDNN(run.cudnn_benchmark);
   at::globalContext().setDeterministicCuDNN(run.exact);
 }
 
+at::Device set_up_alone(const RunOptions& run) {
+  const GpuSurvey survey = run.device == "cpu" ? GpuSurvey() : survey_gpus();
+  if (run.device == "cuda" && survey.gpus.empty()) {
+    fail_input("run.device is \"cuda\", but there is no GPU: {}. Add --set run.device=cpu",
+               survey.why_none);
+  }
+  set_up_process(run, run.threads.value_or(run.exact ? 1 : at::get_num_threads()));
+  if (survey.gpus.empty()) return at::kCPU;
+  if (run.exact) demand_deterministic_algorithms();
+  return use_gpu(0);
+}
+
 Machine set_up_machine(const RunOptions& run, Communicator& ranks) {
-  // cuBLAS reads this when it starts, and is not deterministic without it.
-  if (run.exact)
-    ::setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 0);  // NOLINT(concurrency-mt-unsafe)
   ranks.use_device(run.device);
   const bool on_cpu = ranks.device().is_cpu();
-  if (run.exact && !on_cpu)
-    at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/true);
+  if (run.exact && !on_cpu) demand_deterministic_algorithms();
 
   const int64_t cores = own_cores(ranks);
   Machine machine;

@@ -18,6 +18,9 @@ struct Machine {
 /// Sets this process's threads, allocator and numerics for the run. Not collective.
 void set_up_process(const RunOptions& run, int64_t threads);
 
+/// For a process that has no other ranks: calls `set_up_process`, and returns the device to use.
+at::Device set_up_alone(const RunOptions& run);
+
 /// Collective. Chooses the device, shares the cores among the ranks that may use the same ones,
 /// and calls `set_up_process`.
 Machine set_up_machine(const RunOptions& run, Communicator& ranks);

@@ -1,5 +1,7 @@
 #include "train/saver.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include "core/tensor/safetensors.h"
 #include "train/run/clock.h"
 
@@ -7,7 +9,7 @@ namespace lockstep {
 namespace {
 
 at::Tensor host_copy(const at::Tensor& tensor) {
-  return tensor.detach().to(at::kCPU, tensor.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
+  return tensor.detach().clone();
 }
 
 }  // namespace
@@ -16,9 +18,19 @@ void Saver::start(const std::map<std::string, NamedTensors>& files, const Progre
                   const Retention& retention) {
   const Stopwatch watch;
   unwritten_.clear();
+  downloaded_.clear();
+  std::vector<at::Tensor> on_device;
   for (const auto& [file, tensors] : files) {
-    for (const auto& [name, tensor] : tensors) unwritten_[{file, name}] = tensor;
+    for (const auto& [name, tensor] : tensors) {
+      if (tensor.is_cpu()) {
+        unwritten_[{file, name}] = tensor;
+      } else {
+        downloaded_[{file, name}] = on_device.size();
+        on_device.push_back(tensor);
+      }
+    }
   }
+  download_.emplace(std::move(on_device));
   copied_ = false;
   writing_ = std::async(std::launch::async, &Saver::write, this, files,
                         Checkpoint{{}, progress, {}}, retention);
@@ -28,6 +40,7 @@ void Saver::start(const std::map<std::string, NamedTensors>& files, const Progre
 void Saver::protect() {
   if (copied_) return;
   const Stopwatch watch;
+  download_->release_sources();
   const std::scoped_lock lock(mutex_);
   for (auto& [key, tensor] : unwritten_) tensor = host_copy(tensor);
   copied_ = true;
@@ -36,6 +49,9 @@ void Saver::protect() {
 
 // Copied under the lock and written outside it, so that `protect` never waits for the disk.
 at::Tensor Saver::take(const std::string& file, const std::string& name) {
+  if (const auto found = downloaded_.find({file, name}); found != downloaded_.end()) {
+    return download_->wait()[found->second];
+  }
   const std::scoped_lock lock(mutex_);
   const at::Tensor tensor = std::move(unwritten_.extract({file, name}).mapped());
   return copied_ ? tensor : host_copy(tensor);
@@ -72,6 +88,12 @@ std::optional<Saver::Saved> Saver::collect(bool wait) {
   if (!writing_.valid()) return std::nullopt;
   if (!wait && writing_.wait_for(std::chrono::seconds(0)) != std::future_status::ready)
     return std::nullopt;
+  const auto free_copies = c10::make_scope_exit([&] {
+    download_->release_sources();  // A failed write may not have waited for them.
+    download_.reset();
+    unwritten_.clear();
+    copied_ = true;
+  });
   Saved saved = writing_.get();
   saved.stall_seconds = stall_seconds_;
   return saved;

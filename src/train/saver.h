@@ -7,6 +7,7 @@
 #include <string>
 
 #include "core/tensor/value.h"
+#include "device/transfer.h"
 #include "train/run/folder.h"
 
 namespace lockstep {
@@ -16,6 +17,7 @@ namespace lockstep {
 /// The snapshot is copy-on-write. Weights and optimiser state stand still from one update to the
 /// next, so the writer reads them where they are, and `protect` copies only what it has not reached
 /// by the next update. A save then costs no memory or time unless the disk is slower than a step.
+/// Tensors on a GPU are all copied to pinned memory, beside the next forward and backward pass.
 class Saver {
  public:
   struct Saved {
@@ -46,6 +48,8 @@ class Saver {
   double stall_seconds_ = 0;
   std::mutex mutex_;
   std::map<std::pair<std::string, std::string>, at::Tensor> unwritten_;
+  std::map<std::pair<std::string, std::string>, size_t> downloaded_;  // Positions in `download_`.
+  std::optional<Download> download_;
   bool copied_ = true;
   std::future<Saved> writing_;  // Last, so that it ends before what it uses.
 };

@@ -11,13 +11,15 @@
 
 #include "cli/command.h"
 #include "comm/communicator.h"
-#include "comm/gpu.h"
 #include "comm/launch.h"
 #include "comm/launcher.h"
 #include "comm/mpi/world.h"
+#include "comm/nccl/api.h"
 #include "core/host.h"
 #include "core/log.h"
 #include "core/text.h"
+#include "device/gpus.h"
+#include "device/transfer.h"
 
 namespace lockstep {
 namespace {
@@ -36,13 +38,15 @@ void print_versions(const Communicator& world) {
   unsigned minor = 0;
   unsigned patch = 0;
   H5get_libversion(&major, &minor, &patch);
-  print_finding(
-      world, "lockstep",
-      fmt::format("{}, {} build", program_version(), gpu_software().empty() ? "CPU" : "CUDA"));
+  print_finding(world, "lockstep",
+                fmt::format("{}, {} build", program_version(), built_for_gpus() ? "CUDA" : "CPU"));
   print_finding(world, "LibTorch", fmt::format("{}, {}", TORCH_VERSION, at::get_cpu_capability()));
   print_finding(world, "MPI", mpi_version());
   print_finding(world, "HDF5", fmt::format("{}.{}.{}", major, minor, patch));
-  for (const auto& [name, version] : gpu_software()) print_finding(world, name, version);
+  if (built_for_gpus()) {
+    print_finding(world, "CUDA", describe_cuda());
+    print_finding(world, "NCCL", nccl::describe_version());
+  }
   const GpuSurvey survey = survey_gpus();
   print_finding(world, "GPUs",
                 survey.gpus.empty() ? "none: " + survey.why_none
@@ -53,9 +57,10 @@ void print_versions(const Communicator& world) {
 
 void print_ranks(Communicator& world) {
   std::string device = "cpu";
-  if (world.device().is_cuda()) {
+  if (!world.device().is_cpu()) {
     const Gpu gpu = survey_gpus().gpus.at(world.device().index());
-    device = fmt::format("{} ({}, {}, {})", world.device().str(), gpu.name,
+    device = fmt::format("{} ({}, compute capability {}, {}, {})", world.device().str(), gpu.name,
+                         gpu.compute_capability,
                          format_bytes(static_cast<double>(gpu.memory_bytes)), gpu.id);
   }
   const cpu_set_t allowed = allowed_cores();
@@ -74,7 +79,7 @@ void print_ranks(Communicator& world) {
 }
 
 std::string describe_transport(const Communicator& world) {
-  if (world.device().is_cuda()) return "NCCL; NCCL_DEBUG=INFO shows its choice of links";
+  if (!world.device().is_cpu()) return "NCCL; NCCL_DEBUG=INFO shows its choice of links";
   if (world.size() == 1) return "none: one process";
   return world.local_size() == world.size() ? "MPI through shared memory" : "MPI between hosts";
 }
@@ -133,7 +138,7 @@ void test_all_reduce(Communicator& world, int64_t bytes, bool exact) {
 void test_sharding(Communicator& world, bool compress) {
   constexpr int64_t kRun = 1000;
   const int size = world.size();
-  const auto pinned = at::dtype(at::kFloat).pinned_memory(world.device().is_cuda());
+  const auto pinned = at::dtype(at::kFloat).pinned_memory(!world.device().is_cpu());
   // Only one term is not zero, so that bfloat16 holds the sum on any number of ranks.
   const at::Tensor source = at::empty({size, kRun}, pinned).fill_(world.rank() == size - 1 ? 3 : 0);
   const at::Tensor data = upload({source}, world.device())[0];
@@ -165,7 +170,7 @@ ExitCode examine(Communicator& world, const DoctorOptions& options) {
   world.set_activity("the all-reduce test");
   test_all_reduce(world, options.megabytes * 1'000'000, false);
   // On the CPU both modes move data in the same way.
-  if (world.device().is_cuda()) test_all_reduce(world, options.megabytes * 1'000'000, true);
+  if (!world.device().is_cpu()) test_all_reduce(world, options.megabytes * 1'000'000, true);
   world.set_activity("the sharding test");
   for (const bool compress : {false, true}) test_sharding(world, compress);
   world.barrier();

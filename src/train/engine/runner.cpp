@@ -7,8 +7,8 @@
 #include <array>
 #include <span>
 
-#include "comm/gpu.h"
 #include "core/tensor/noise.h"
+#include "device/transfer.h"
 
 namespace lockstep {
 namespace {

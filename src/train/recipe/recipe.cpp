@@ -123,8 +123,12 @@ void RunOptions::declare(Options& o) {
   o.add("exact", exact, "Gives the same bits on any number of ranks.");
   o.add("precision", precision,
         "What networks compute in. Weights, data and losses stay in float32, but for fp64, which "
-        "is for checking.")
-      .one_of({"fp32", "tf32", "bf16", "fp16", "fp64"});
+        "is for checking. On a GPU, fp32 lets convolutions use TF32, as PyTorch does; ieee forbids "
+        "that.")
+      .one_of({"fp32", "ieee", "tf32", "bf16", "fp16", "fp64"});
+  o.add("cudnn_benchmark", cudnn_benchmark,
+        "Lets cuDNN time its algorithms for each new shape, which pays where shapes do not vary.")
+      .on_resume(kFree);
   o.add("device", device, "\"auto\" takes GPUs where there are any.")
       .one_of({"auto", "cpu", "cuda"})
       .on_resume(kFree);
@@ -164,6 +168,11 @@ void RunOptions::validate() const {
   if (batch % micro_batch != 0) {
     fail_option("batch", "is {}, but must be a multiple of run.micro_batch, which is {}", batch,
                 micro_batch);
+  }
+  if (cudnn_benchmark && exact) {
+    fail_option(
+        "cudnn_benchmark",
+        "chooses algorithms by timing them, so the bits would vary; turn it off, or run.exact");
   }
   if (compress_gradients && exact) {
     fail_option("compress_gradients",

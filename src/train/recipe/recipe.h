@@ -19,6 +19,7 @@ struct RunOptions {
   int64_t micro_batch = 1;
   bool exact = false;
   std::string precision = "fp32";
+  bool cudnn_benchmark = false;
   std::string device = "auto";
   std::optional<int64_t> threads;
   std::optional<int64_t> loader_threads;
