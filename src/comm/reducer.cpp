@@ -7,6 +7,7 @@
 
 #include "comm/backward_pass.h"
 #include "comm/bucket_log.h"
+#include "comm/bucket_writes.h"
 #include "comm/buckets.h"
 #include "core/error.h"
 #include "core/tensor/gradient_buffer.h"
@@ -55,7 +56,7 @@ class Reducer::Implementation {
   void begin_step();
   void arrange();
   void settle(int leaf, const at::Tensor& gradient);
-  void add_to(int leaf, int level, const at::Tensor& term);
+  void add_to(int leaf, int level, const at::Tensor& term, int round);
   void launch(const Bucket& bucket);
   std::vector<bool> agree_on_used();
   void agree_on_order();
@@ -67,6 +68,7 @@ class Reducer::Implementation {
   Reduction reduction_;
   double scale_;
   BucketMemory memory_;
+  BucketWrites writes_;
   std::vector<Leaf> leaves_;
   BucketLog log_;
 
@@ -92,6 +94,7 @@ Reducer::Implementation::Implementation(Communicator& communicator, NamedTensors
       scale_(options.exact ? 1.0 : 1.0 / static_cast<double>(options.micro_batches)),
       memory_(tensors_, stack_size(folds_), options.bucket_bytes, options.owners,
               communicator.size()),
+      writes_(options.bucket_bytes),
       leaves_(tensors_.size()),
       log_(communicator.rank()),
       next_order_(std::in_place) {
@@ -160,6 +163,7 @@ void Reducer::Implementation::backward(const at::Tensor& loss) {
   for (const int leaf : pass.reached()) {
     if (!leaves_[leaf].settled) settle(leaf, {});
   }
+  writes_.flush();
   log_.end_pass();
   ++passes_;
 }
@@ -168,10 +172,12 @@ void Reducer::Implementation::settle(int leaf, const at::Tensor& gradient) {
   Leaf& state = leaves_[leaf];
   const Fold& fold = folds_[passes_];
   if (gradient.defined()) {
-    add_to(leaf, fold.target(), gradient.layout() == at::kStrided ? gradient : gradient.to_dense());
+    add_to(leaf, fold.target(), gradient.layout() == at::kStrided ? gradient : gradient.to_dense(),
+           0);
   }
   for (int level = fold.target(); level > fold.depth - fold.merges; --level) {
-    if (state.holds[level]) add_to(leaf, level - 1, memory_.view(leaf, level));
+    if (state.holds[level])
+      add_to(leaf, level - 1, memory_.view(leaf, level), 1 + fold.target() - level);
     state.holds[level] = false;
   }
   state.settled = true;
@@ -184,17 +190,16 @@ void Reducer::Implementation::settle(int leaf, const at::Tensor& gradient) {
   }
 }
 
-void Reducer::Implementation::add_to(int leaf, int level, const at::Tensor& term) {
+void Reducer::Implementation::add_to(int leaf, int level, const at::Tensor& term, int round) {
   const at::Tensor& sum = memory_.view(leaf, level);
-  if (leaves_[leaf].holds[level]) {
-    sum.add_(term);
-  } else if (term.const_data_ptr() != sum.const_data_ptr()) {  // Note [gradients in place]
-    sum.copy_(term);
-  }
+  const bool adds = leaves_[leaf].holds[level];
+  // The term may be there already; see Note [gradients in place].
+  if (adds || term.const_data_ptr() != sum.const_data_ptr()) writes_.write(sum, term, adds, round);
   leaves_[leaf].holds[level] = true;
 }
 
 void Reducer::Implementation::launch(const Bucket& bucket) {
+  writes_.flush();
   const int parts = reduction_.plan.parts_of(communicator_.rank());
   for (const int leaf : bucket.leaves) {
     for (int level = 0; level < parts; ++level) {

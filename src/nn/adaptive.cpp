@@ -49,15 +49,21 @@ AdaptiveConv::AdaptiveConv(const Scope& scope, int64_t channels, double slope)
     : conv_(scope / "conv", {channels, channels, 3, 3}, {}), slope_(slope) {}
 
 at::Tensor AdaptiveConv::operator()(at::Tensor x, const PredictedKernels& kernels) const {
-  // The norm's division is done on the kernels, which are far smaller than the maps.
   x = widened(x);
-  x = x - x.mean({2, 3}, /*keepdim=*/true);
-  const at::Tensor scale = x.square().mean({2, 3}).add(kInstanceNormEpsilon).rsqrt();
   const int64_t samples = x.size(0);
-  const int64_t group = kernels.weight.size(2);
-  const at::Tensor weight =
-      kernels.weight.unflatten(1, {-1, group}) * scale.view({samples, -1, 1, group, 1, 1});
-  x = convolve_groups(x, weight.flatten(1, 2), kernels.bias.expand({samples, -1}));
+  at::Tensor weight = kernels.weight;
+  if (x.is_cpu()) {
+    // The norm's division is done on the kernels, which are far smaller than the maps.
+    x = x - x.mean({2, 3}, /*keepdim=*/true);
+    const at::Tensor scale = x.square().mean({2, 3}).add(kInstanceNormEpsilon).rsqrt();
+    const int64_t group = weight.size(2);
+    weight = weight.unflatten(1, {-1, group}) * scale.view({samples, -1, 1, group, 1, 1});
+    weight = weight.flatten(1, 2);
+  } else {
+    x = at::group_norm(x, x.size(1), {}, {}, kInstanceNormEpsilon);
+    weight = weight.expand({samples, -1, -1, -1, -1});
+  }
+  x = convolve_groups(x, weight, kernels.bias.expand({samples, -1}));
   return convolve({{x}}, conv_.weight(), conv_.bias(), {.slope = slope_});
 }
 

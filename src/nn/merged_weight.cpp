@@ -1,5 +1,7 @@
 #include "nn/merged_weight.h"
 
+#include <ATen/ops/_foreach_add.h>
+#include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/empty.h>
 
 namespace lockstep {
@@ -19,32 +21,40 @@ MergedWeight::MergedWeight(std::vector<Part> parts) : parts_(std::move(parts)) {
 }
 
 void MergedWeight::refresh() {
-  for (const Part& part : parts_) part.weight->refresh();
+  refresh_in_batches({this});
 }
 
 std::vector<at::Tensor> MergedWeight::backward(const at::Tensor& gradient) {
-  std::vector<at::Tensor> gradients;
-  int64_t offset = 0;
-  for (const auto& [weight, size] : parts_) {
-    for (at::Tensor& part : weight->backward(gradient.narrow(0, offset, size))) {
-      gradients.push_back(std::move(part));
-    }
-    offset += size;
+  return backward_in_batches({this}, {gradient})[0];
+}
+
+void SummedWeight::refresh_batch(const Batch& batch) {
+  std::vector<at::Tensor> sums;
+  for (BatchedWeight* weight : batch) {
+    const at::Tensor& term = weight->sources[0];
+    if (!weight->value.defined()) weight->value = at::empty(term.sizes(), term.options());
+    sums.push_back(weight->value.view(term.sizes()));
   }
-  return gradients;
+  at::_foreach_copy_(sums, sources_at(batch, 0));
+  for (size_t i = 1; i < sources.size(); ++i) at::_foreach_add_(sums, sources_at(batch, i));
 }
 
-void SummedWeight::refresh() {
-  if (!value.defined()) value = at::empty(sources[0].sizes(), sources[0].options());
-  const at::Tensor sum = value.view(sources[0].sizes()).copy_(sources[0]);
-  for (size_t i = 1; i < sources.size(); ++i) sum.add_(sources[i]);
-}
-
-std::vector<at::Tensor> SummedWeight::backward(const at::Tensor& gradient) {
-  // Each gets memory of its own, since the caller may change a gradient in place.
-  std::vector<at::Tensor> gradients{gradient.view(sources[0].sizes())};
-  while (gradients.size() < sources.size()) gradients.push_back(gradients[0].clone());
-  return gradients;
+std::vector<BatchedWeight::SourceGradients> SummedWeight::backward_batch(
+    const Batch& batch, const std::vector<at::Tensor>& gradients) {
+  // Each source gets memory of its own, since the caller may change a gradient in place.
+  std::vector<SourceGradients> results;
+  std::vector<at::Tensor> originals;
+  std::vector<at::Tensor> copies;
+  for (size_t i = 0; i < batch.size(); ++i) {
+    const at::Tensor gradient = gradients[i].view(batch[i]->sources[0].sizes());
+    SourceGradients& result = results.emplace_back(1, gradient);
+    while (result.size() < sources.size()) {
+      originals.push_back(gradient);
+      copies.push_back(result.emplace_back(at::empty(gradient.sizes(), gradient.options())));
+    }
+  }
+  if (!copies.empty()) at::_foreach_copy_(copies, originals);
+  return results;
 }
 
 }  // namespace lockstep

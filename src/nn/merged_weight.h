@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "nn/network.h"
+#include "nn/batched_weight.h"
 
 namespace lockstep {
 
@@ -20,18 +20,21 @@ class MergedWeight : public DerivedWeight {
 
   void refresh() override;
   std::vector<at::Tensor> backward(const at::Tensor& gradient) override;
+  const std::vector<Part>& parts() const { return parts_; }
 
  private:
   std::vector<Part> parts_;
 };
 
 /// The sum of one or more parameters of one shape, such as the biases of layers that are added.
-class SummedWeight : public DerivedWeight {
+class SummedWeight : public BatchedWeight {
  public:
   explicit SummedWeight(std::vector<at::Tensor> terms) { sources = std::move(terms); }
 
-  void refresh() override;
-  std::vector<at::Tensor> backward(const at::Tensor& gradient) override;
+  std::optional<BatchKey> batch_key() override { return BatchKey{sources.size()}; }
+  void refresh_batch(const Batch& batch) override;
+  std::vector<SourceGradients> backward_batch(const Batch& batch,
+                                              const std::vector<at::Tensor>& gradients) override;
 };
 
 }  // namespace lockstep

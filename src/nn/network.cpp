@@ -4,12 +4,15 @@
 
 #include <algorithm>
 
+#include "nn/batched_weight.h"
+
 namespace lockstep {
 
 void refresh_derived_weights(const Network& network) {
   const c10::NoGradGuard no_grad;
-  for (DerivedWeight* weight : network.derived_weights()) {
-    weight->refresh();
+  const std::vector<DerivedWeight*> weights = network.derived_weights();
+  refresh_in_batches(weights);
+  for (DerivedWeight* weight : weights) {
     weight->value.requires_grad_(std::ranges::any_of(
         weight->sources, [](const at::Tensor& source) { return source.requires_grad(); }));
   }

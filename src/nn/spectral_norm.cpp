@@ -11,9 +11,11 @@ namespace {
 
 void power_iteration(const at::Tensor& matrix, const at::Tensor& u, const at::Tensor& v) {
   const c10::NoGradGuard no_grad;
-  const auto unit = [](const at::Tensor& x) { return x / x.norm().clamp_min(1e-12); };
-  v.copy_(unit(matrix.t().mv(u)));
-  u.copy_(unit(matrix.mv(v)));
+  const auto normalize_into = [](at::Tensor unit, const at::Tensor& x) {
+    at::div_out(unit, x, x.norm().clamp_min_(1e-12));
+  };
+  normalize_into(v, matrix.t().mv(u));
+  normalize_into(u, matrix.mv(v));
 }
 
 }  // namespace

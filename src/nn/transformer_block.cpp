@@ -27,7 +27,7 @@ at::Tensor composed_block(const TransformerBlock& block, const at::Tensor& token
                        .unflatten(2, {3, block.heads, -1})
                        .permute({2, 0, 3, 1, 4})
                        .unbind();
-  const at::Tensor mixed = device::attend(qkv[0], qkv[1], qkv[2]);
+  const at::Tensor mixed = at::scaled_dot_product_attention(qkv[0], qkv[1], qkv[2]);
   const at::Tensor middle =
       device::add_gated(tokens, parts[2], layers[kProjection](mixed.transpose(1, 2).flatten(2)));
   const at::Tensor hidden =

@@ -5,6 +5,7 @@
 
 #include <cmath>
 
+#include "core/checksum.h"
 #include "core/tensor/parallel.h"
 #include "nn/device/launch.h"
 #include "nn/kernel_choice.h"
@@ -54,7 +55,58 @@ WeightNorm::WeightNorm(const NormedParameters& parameters, at::Tensor order)
               "a weight's order must name each weight of an output once");
 }
 
+bool WeightNorm::uses_aten() const {
+  return !use_device_kernels() && !use_fused_kernels(sources[1]);
+}
+
+std::optional<BatchedWeight::BatchKey> WeightNorm::batch_key() {
+  if (!uses_aten()) return std::nullopt;
+  if (order_.defined() && !order_checksum_) {
+    const at::Tensor order = order_.cpu().contiguous();
+    order_checksum_ = checksum(order.const_data_ptr(), order.nbytes());
+  }
+  return BatchKey{static_cast<uint64_t>(row_length()), order_checksum_.value_or(0)};
+}
+
+// ATen's two weight-norm operators take each row by itself, so the batch never shows in the bits.
+void WeightNorm::refresh_batch(const Batch& batch) {
+  std::vector<at::Tensor> values;
+  for (BatchedWeight* weight : batch) {
+    const at::Tensor& direction = weight->sources[1];
+    if (!weight->value.defined()) weight->value = at::empty(direction.sizes(), direction.options());
+    values.push_back(weight->value);
+  }
+  const at::Tensor normed = std::get<0>(
+      at::_weight_norm_interface(StackedRows(sources_at(batch, 1), row_length()).stacked(),
+                                 StackedRows(sources_at(batch, 0), 1).stacked()));
+  StackedRows(values, row_length())
+      .assign(order_.defined() ? normed.index_select(1, order_) : normed);
+}
+
+std::vector<BatchedWeight::SourceGradients> WeightNorm::backward_batch(
+    const Batch& batch, const std::vector<at::Tensor>& gradients) {
+  const StackedRows rows(gradients, row_length());
+  at::Tensor given = rows.stacked();
+  if (order_.defined()) {
+    if (!inverse_order_.defined()) inverse_order_ = order_.argsort();
+    given = given.index_select(1, inverse_order_);
+  }
+  const at::Tensor directions = StackedRows(sources_at(batch, 1), row_length()).stacked();
+  const at::Tensor gains = StackedRows(sources_at(batch, 0), 1).stacked();
+  const at::Tensor norms = std::get<1>(at::_weight_norm_interface(directions, gains));
+  const auto [to_directions, to_gains] =
+      at::_weight_norm_interface_backward(given, directions, gains, norms, 0);
+  rows.assign(to_directions);
+  std::vector<SourceGradients> results;
+  for (const at::Tensor& to_gain : unstack_like(to_gains, sources_at(batch, 0))) {
+    const size_t i = results.size();
+    results.push_back({to_gain, gradients[i].view(batch[i]->sources[1].sizes())});
+  }
+  return results;
+}
+
 void WeightNorm::refresh() {
+  if (uses_aten()) return BatchedWeight::refresh();
   const at::Tensor& gain = sources[0];
   const at::Tensor direction = row_per_output(sources[1]);
   if (!value.defined()) value = at::empty(sources[1].sizes(), direction.options());
@@ -64,11 +116,6 @@ void WeightNorm::refresh() {
         device::NormWeight{normed_rows(gain, direction, order_), device::as_array(weight)}, weight);
     return;
   }
-  if (!use_fused_kernels(direction)) {
-    const at::Tensor normed = at::_weight_norm(direction, gain.view({-1, 1}));
-    weight.copy_(order_.defined() ? normed.index_select(1, order_) : normed);
-    return;
-  }
   for_normed_rows(gain, direction, order_,
                   [&](const kernels::WeightNorm& job, int64_t begin, int64_t end) {
                     kernels_for(weight).weight_norm(job, as_matrix(weight, begin, end));
@@ -76,6 +123,7 @@ void WeightNorm::refresh() {
 }
 
 std::vector<at::Tensor> WeightNorm::backward(const at::Tensor& gradient) {
+  if (uses_aten()) return BatchedWeight::backward(gradient);
   const at::Tensor& gain = sources[0];
   const at::Tensor direction = row_per_output(sources[1]);
   const at::Tensor rows = gradient.view(direction.sizes());
@@ -87,12 +135,6 @@ std::vector<at::Tensor> WeightNorm::backward(const at::Tensor& gradient) {
                                    device::as_array(rows), device::as_array(to_gain)},
         rows);
     return {to_gain.view(gain.sizes()), rows.view(sources[1].sizes())};
-  }
-  if (!use_fused_kernels(direction)) {
-    if (order_.defined()) rows.index_copy_(1, order_.to(at::kLong), rows.clone());
-    const auto [to_direction, to_gain] = at::_weight_norm_interface_backward(
-        rows, direction, gain.view({-1, 1}), at::norm_except_dim(direction), 0);
-    return {to_gain.view(gain.sizes()), rows.copy_(to_direction).view(sources[1].sizes())};
   }
   const at::Tensor to_gain = at::empty(gain.sizes(), gain.options());
   for_normed_rows(

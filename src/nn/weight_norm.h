@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "nn/batched_weight.h"
 #include "nn/module.h"
 
 namespace lockstep {
@@ -20,7 +21,7 @@ struct NormedParameters {
 };
 
 /// gain * direction / |direction|, with one norm an output, in the direction's shape.
-class WeightNorm : public DerivedWeight {
+class WeightNorm : public BatchedWeight {
  public:
   /// `order`, an int32 permutation on the weight's device, lays out each output's weights for a
   /// kernel: element i of its flattened row comes from element order[i] of the direction's.
@@ -30,8 +31,19 @@ class WeightNorm : public DerivedWeight {
   /// Gives the gain's gradient, and the direction's in the memory of `gradient`.
   std::vector<at::Tensor> backward(const at::Tensor& gradient) override;
 
+  /// ATen's operators work in batches. lockstep's own kernels take one weight at a time.
+  std::optional<BatchKey> batch_key() override;
+  void refresh_batch(const Batch& batch) override;
+  std::vector<SourceGradients> backward_batch(const Batch& batch,
+                                              const std::vector<at::Tensor>& gradients) override;
+
  private:
+  bool uses_aten() const;
+  int64_t row_length() const { return sources[1].numel() / sources[1].size(0); }
+
   at::Tensor order_;
+  at::Tensor inverse_order_;                // It is made when first needed.
+  std::optional<uint64_t> order_checksum_;  // So is this.
 };
 
 }  // namespace lockstep

@@ -26,8 +26,8 @@ class DeviceLevel final : public Level {
       last_factors_.copy_(at::where(gate.skip, last_factors_, factors));
     }
     flat_.counts().add_(active);
-    if (settings_.rule == Rule::kAdam && !tuner_) {
-      fused_adam(gradients, factor, gate);
+    if (has_fused_kernel()) {
+      fused_update(gradients, factor, gate);
     } else {
       passes_.update(settings_of(factor, gate.scale), gradients, active);
     }
@@ -94,8 +94,15 @@ class DeviceLevel final : public Level {
     }
   }
 
-  // LibTorch's kernel reads the gate where it is, and the counts as they are after the update.
-  void fused_adam(const std::vector<at::Tensor>& gradients, double factor, const UpdateGate& gate) {
+  // The fused SGD would have to be told on the host which update is the first, if it is dampened.
+  bool has_fused_kernel() const {
+    const bool plain_sgd = settings_.rule == Rule::kSgd && settings_.dampening == 0;
+    return !tuner_ && (settings_.rule == Rule::kAdam || plain_sgd);
+  }
+
+  // LibTorch's kernels read the gate where it is, and the counts as they are after the update.
+  void fused_update(const std::vector<at::Tensor>& gradients, double factor,
+                    const UpdateGate& gate) {
     std::map<std::tuple<size_t, double, double>, std::vector<size_t>> alike;
     for (size_t i = 0; i < gradients.size(); ++i) {
       if (gradients[i].defined() && gradients[i].numel() > 0)
@@ -111,13 +118,22 @@ class DeviceLevel final : public Level {
         return some;
       };
       const Member& member = members_[entry.second[0]];
+      const double rate = knobs_[member.rate_knob].start * factor;
+      if (settings_.rule == Rule::kSgd) {
+        const double momentum = settings_.hyper[kFirstDecay];
+        at::_fused_sgd_(chosen(arrays.weight), chosen(gradients),
+                        momentum != 0 ? chosen(arrays.first) : std::vector<at::Tensor>(), member.l2,
+                        momentum, rate, /*dampening=*/0, settings_.nesterov, /*maximize=*/false,
+                        /*is_first_step=*/false, divisor, skip);
+        continue;
+      }
       const auto run = [&](const auto&... arguments) {
         member.decay > 0 ? at::_fused_adamw_(arguments...) : at::_fused_adam_(arguments...);
       };
       run(chosen(arrays.weight), chosen(gradients), chosen(arrays.first), chosen(arrays.second),
-          at::TensorList(), chosen(counts_), knobs_[member.rate_knob].start * factor,
-          settings_.hyper[kFirstDecay], settings_.hyper[kSecondDecay], member.l2 + member.decay,
-          settings_.hyper[kEpsilon], /*amsgrad=*/false, /*maximize=*/false, divisor, skip);
+          at::TensorList(), chosen(counts_), rate, settings_.hyper[kFirstDecay],
+          settings_.hyper[kSecondDecay], member.l2 + member.decay, settings_.hyper[kEpsilon],
+          /*amsgrad=*/false, /*maximize=*/false, divisor, skip);
     }
   }
 

@@ -52,9 +52,16 @@ at::Tensor Ema::kept_share() const {
 
 void Ema::update(const at::Tensor& skip) {
   at::Tensor take = (1 - kept_share()).masked_fill(skip, 0);
-  for (size_t i = 0; i < averages_.size(); ++i) {
-    take = take.to(averages_[i].scalar_type());
-    averages_[i].lerp_(parameters_[i], take);
+  if (take.is_cpu()) {
+    for (size_t i = 0; i < averages_.size(); ++i) {
+      take = take.to(averages_[i].scalar_type());
+      averages_[i].lerp_(parameters_[i], take);
+    }
+  } else {
+    // The batched lerp takes its weight from the host, but this one stays on the device.
+    const std::vector<at::Tensor> changes = at::_foreach_sub(parameters_, averages_);
+    at::_foreach_mul_(changes, take.to(averages_[0].scalar_type()));
+    at::_foreach_add_(averages_, changes);
   }
   updates_.add_(skip.logical_not());
 }

@@ -106,17 +106,6 @@ TEST(DeviceKernels, NormGateAndGelu) {
   }));
 }
 
-TEST(DeviceKernels, DeterministicAttention) {
-  EXPECT_TRUE(rc::check([] {
-    const std::vector<int64_t> shape = {up_to(2), up_to(2), up_to(40), up_to(6)};
-    expect_like_aten({shape, shape, shape}, [](const Tensors& x) {
-      if (!use_device_kernels()) return Tensors{device::attend(x[0], x[1], x[2])};
-      const testing::DeterministicAlgorithms exact;
-      return Tensors{device::attend(x[0], x[1], x[2])};
-    });
-  }));
-}
-
 TEST(DeviceKernels, WeightNormInAnyOrder) {
   struct Holder : NativeNetwork {
     using NativeNetwork::NativeNetwork;

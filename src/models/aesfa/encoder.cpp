@@ -65,6 +65,9 @@ class Encoder final : public NativeNetwork {
   static constexpr OctaveStyle kPointwise{.kernel = 1, .slope = kSlope};
 
   at::Tensor pooled(const at::Tensor& maps) const {
+    if (!maps.is_cpu() && !at::globalContext().deterministicAlgorithms()) {
+      return at::adaptive_avg_pool2d(maps, {code_side_, code_side_});
+    }
     const at::Tensor rows = pooled_along(maps.permute({0, 2, 3, 1}), 1, code_side_);
     return pooled_along(rows, 2, code_side_).permute({0, 3, 1, 2});
   }

@@ -15,6 +15,11 @@ Stem::Stem(const Scope& encoder, int64_t channels, OctaveWidths out)
       first_(encoder / "OctConv1_1", channels, out, {.stride = 2}) {}
 
 Octaves Stem::operator()(const at::Tensor& pictures) const {
+  if (!pictures.is_cpu()) {
+    // Merging saves arithmetic, but takes a hundred more launches, which cost a GPU more.
+    const Octaves maps = first_(at::conv2d(pictures, wide_.weight(), wide_.bias(), 1, 3));
+    return {activate(maps.high, kSlope), activate(maps.low, kSlope)};
+  }
   const Octaves inner = merged(pictures);
   const Octaves top = edge(pictures, 2);
   const Octaves left = edge(pictures, 3);

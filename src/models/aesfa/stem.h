@@ -9,7 +9,7 @@ namespace lockstep::aesfa {
 /// Nothing lies between the two, so away from the reflected border they are one linear map from
 /// 12x12 pixels to 2x2 of the high band and one of the low. With each 4x4 square of the picture as
 /// 48 channels, that is a 3x3 convolution. It needs a third of the arithmetic, and never makes the
-/// first layer's output, which would be by far the largest map.
+/// first layer's output, which would be by far the largest map. Only the CPU takes this way.
 class Stem {
  public:
   Stem(const Scope& encoder, int64_t channels, OctaveWidths out);

@@ -6,6 +6,7 @@
 
 #include "core/tensor/full_precision.h"
 #include "models/flowavenet/fused_wavenet.h"
+#include "models/flowavenet/output_weight.h"
 #include "nn/device/flow_operators.h"
 #include "nn/kernel_choice.h"
 #include "nn/merged_weight.h"
@@ -13,39 +14,6 @@
 
 namespace lockstep::flowavenet {
 namespace {
-
-/// The last convolution, which starts at zero, times exp(3 * scale): its weight, then its bias.
-class OutputWeight : public DerivedWeight {
- public:
-  OutputWeight(const Scope& scope, int64_t outputs, int64_t width) {
-    sources = {scope.constant("conv.weight", {outputs, width, 1}, 0),
-               scope.constant("conv.bias", {outputs}, 0),
-               scope.constant("scale", {1, outputs, 1}, 0)};
-  }
-
-  void refresh() override {
-    const at::Tensor factor = gain();
-    auto [weight, bias] = split(value);
-    at::mul_out(weight, sources[0], factor.view({-1, 1, 1}));
-    at::mul_out(bias, sources[1], factor);
-  }
-
-  std::vector<at::Tensor> backward(const at::Tensor& gradient) override {
-    const at::Tensor factor = gain();
-    const auto [weight, bias] = split(gradient);
-    weight.mul_(factor.view({-1, 1, 1}));
-    bias.mul_(factor);
-    const at::Tensor scale = (weight * sources[0]).sum({1, 2}).addcmul_(bias, sources[1]).mul_(3);
-    return {weight, bias, scale.view(sources[2].sizes())};
-  }
-
- private:
-  at::Tensor gain() const { return (sources[2].flatten() * 3).exp_(); }
-  WaveNetWeights::Linear split(const at::Tensor& flat) const {
-    const int64_t size = sources[0].numel();
-    return {flat.slice(0, 0, size).view(sources[0].sizes()), flat.slice(0, size)};
-  }
-};
 
 /// Registers the parameters, and lists the merged weight's parts as `WaveNetWeights` reads them.
 std::vector<MergedWeight::Part> wavenet_parts(const Scope& scope, const WaveNetShape& shape,

@@ -56,6 +56,26 @@ struct TapsFunction : torch::autograd::Function<TapsFunction> {
   }
 };
 
+/// The taps in ATen's operators. Autograd's own backward pass would launch seven of them, not
+/// three.
+struct ComposedTapsFunction : torch::autograd::Function<ComposedTapsFunction> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& x, int64_t dilation) {
+    context->saved_data["dilation"] = dilation;
+    const int64_t length = x.size(1);
+    const at::Tensor padded = at::constant_pad_nd(x, {0, 0, dilation, dilation});
+    return at::cat({padded.narrow(1, 0, length), x, padded.narrow(1, 2 * dilation, length)}, 2);
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    const int64_t dilation = context->saved_data["dilation"].toInt();
+    const std::vector<at::Tensor> taps = gradients[0].chunk(3, 2);
+    const at::Tensor to_x = taps[1].clone(at::MemoryFormat::Contiguous);
+    to_x.slice(1, 0, -dilation).add_(taps[0].slice(1, dilation));
+    to_x.slice(1, dilation).add_(taps[2].slice(1, 0, -dilation));
+    return {to_x, {}};
+  }
+};
+
 struct CouplingFunction : torch::autograd::Function<CouplingFunction> {
   static Stretches places_in(const at::Tensor& x) { return {x.size(0), x.size(1) / 2, x.size(2)}; }
 
@@ -102,10 +122,8 @@ at::Tensor gate(const at::Tensor& sums, const at::Tensor& addend) {
 
 at::Tensor unfold_taps(const at::Tensor& x, int64_t dilation) {
   TORCH_CHECK(x.dim() == 3, "cannot unfold the taps of ", x.sizes());
-  if (use_device_kernels()) return TapsFunction::apply(with_plain_rows(x), dilation);
-  const int64_t length = x.size(1);
-  const at::Tensor padded = at::constant_pad_nd(x, {0, 0, dilation, dilation});
-  return at::cat({padded.narrow(1, 0, length), x, padded.narrow(1, 2 * dilation, length)}, 2);
+  return use_device_kernels() ? TapsFunction::apply(with_plain_rows(x), dilation)
+                              : ComposedTapsFunction::apply(x, dilation);
 }
 
 std::pair<at::Tensor, at::Tensor> couple(const at::Tensor& x, const at::Tensor& affine) {

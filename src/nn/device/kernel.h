@@ -9,7 +9,7 @@ namespace lockstep::device {
 
 using Kernel = std::variant<Gate, GateBackward, Taps, Coupling, CouplingBackward, NormWeight,
                             NormWeightBackward, Modulate, ModulateBackward, ModulateSums, AddGated,
-                            AddGatedBackward, Gelu, Softmax, SoftmaxBackward>;
+                            AddGatedBackward, Gelu>;
 
 /// Queues `kernel` on the current stream of GPU `index`. It computes in float64 if `wide`, and
 /// otherwise in float32. The build takes this from cuda/ or from no_cuda/.

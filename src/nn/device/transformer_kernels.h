@@ -188,37 +188,4 @@ struct Gelu {
   }
 };
 
-struct Softmax {
-  Array scores;
-  Array weights;
-
-  int64_t jobs() const { return scores.rows; }
-  template <class T, class Warp>
-  LOCKSTEP_ANYWHERE void run(int64_t row, Warp warp) const {
-    const auto score = [&](int64_t j) { return scores.get<T>(row, j); };
-    const T top = warp.reduce(scores.columns, score, Greatest{});
-    const auto power = [&](int64_t j) { return Maths<T>::softmax_power(score(j), top, T(1)); };
-    const T share = 1 / warp.reduce(scores.columns, power, Sum{});
-    warp.each(scores.columns, [&](int64_t j) { weights.set(row, j, power(j) * share); });
-  }
-};
-
-struct SoftmaxBackward {
-  Array weights;
-  Array given;
-  Array to_scores;
-
-  int64_t jobs() const { return given.rows; }
-  template <class T, class Warp>
-  LOCKSTEP_ANYWHERE void run(int64_t row, Warp warp) const {
-    const auto product = [&](int64_t j) { return given.get<T>(row, j) * weights.get<T>(row, j); };
-    const T along = warp.reduce(given.columns, product, Sum{});
-    warp.each(given.columns, [&](int64_t j) {
-      to_scores.set(
-          row, j,
-          Maths<T>::softmax_backward(given.get<T>(row, j), weights.get<T>(row, j), along, T(1)));
-    });
-  }
-};
-
 }  // namespace lockstep::device

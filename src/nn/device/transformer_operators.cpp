@@ -104,24 +104,6 @@ struct GeluFunction : torch::autograd::Function<GeluFunction> {
   }
 };
 
-struct SoftmaxFunction : torch::autograd::Function<SoftmaxFunction> {
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& scores) {
-    at::Tensor weights = empty_rows_like(scores);
-    launch(Softmax{as_array(scores), as_array(weights)}, scores);
-    context->save_for_backward({weights});
-    return weights;
-  }
-
-  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    refuse_second_derivative();
-    const at::Tensor weights = context->get_saved_variables()[0];
-    const at::Tensor given = with_plain_rows(gradients[0]);
-    const at::Tensor to_scores = empty_rows_like(weights);
-    launch(SoftmaxBackward{as_array(weights), as_array(given), as_array(to_scores)}, weights);
-    return {to_scores};
-  }
-};
-
 }  // namespace
 
 at::Tensor modulated_norm(const at::Tensor& tokens, const at::Tensor& shift,
@@ -149,18 +131,6 @@ at::Tensor add_gated(const at::Tensor& tokens, const at::Tensor& gate, const at:
 
 at::Tensor gelu(const at::Tensor& x) {
   return use_device_kernels() ? GeluFunction::apply(with_plain_rows(x)) : at::gelu(x, "tanh");
-}
-
-at::Tensor attend(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value) {
-  // On a GPU, the backward pass of ATen's attention adds in no fixed order.
-  if (!at::globalContext().deterministicAlgorithms()) {
-    return at::scaled_dot_product_attention(query, key, value);
-  }
-  // Scaling first keeps the scores within the range of float16.
-  const at::Tensor scores = (query / std::sqrt(static_cast<double>(key.size(-1)))).matmul(key.mT());
-  return (use_device_kernels() ? SoftmaxFunction::apply(with_plain_rows(scores))
-                               : scores.softmax(-1))
-      .matmul(value);
 }
 
 }  // namespace lockstep::device

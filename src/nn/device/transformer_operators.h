@@ -19,8 +19,4 @@ at::Tensor add_gated(const at::Tensor& tokens, const at::Tensor& gate, const at:
 /// In its tanh form.
 at::Tensor gelu(const at::Tensor& x);
 
-/// Scaled dot-product attention on [B, heads, T, the head's width]. When ATen is asked for
-/// deterministic algorithms it keeps the weights in memory; otherwise ATen fuses it.
-at::Tensor attend(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value);
-
 }  // namespace lockstep::device

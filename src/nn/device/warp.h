@@ -5,7 +5,7 @@
 // through the warp:
 //
 //   warp.each(count, f)           calls f(i) for each i below `count`
-//   warp.reduce(count, f, how)    gives every lane the `Sum` or the `Greatest` of those f(i)
+//   warp.reduce(count, f, how)    gives every lane the `Sum` of those f(i)
 //
 // No lane reads what another has written, and nothing is added atomically. So the results are
 // reproducible, and the same source runs on the host, where tests check it.
@@ -42,13 +42,6 @@ struct Sum {
   template <class T>
   LOCKSTEP_ANYWHERE T operator()(T a, T b) const {
     return a + b;
-  }
-};
-struct Greatest {
-  static constexpr double kStart = -HUGE_VAL;
-  template <class T>
-  LOCKSTEP_ANYWHERE T operator()(T a, T b) const {
-    return a < b ? b : a;
   }
 };
 

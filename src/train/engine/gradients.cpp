@@ -8,6 +8,8 @@
 #include <numeric>
 #include <ranges>
 
+#include "nn/batched_weight.h"
+
 namespace lockstep {
 
 PhaseGradients::PhaseGradients(const PhaseSpec& phase, const Networks& networks,
@@ -77,20 +79,29 @@ std::vector<at::Tensor> PhaseGradients::finish() {
   }();
   const c10::NoGradGuard no_grad;
   std::vector<at::Tensor> gradients(parameters_.size());
-  for (size_t leaf = 0; leaf < reduced.size(); ++leaf) {
-    if (!reduced[leaf].defined()) continue;
-    const std::vector<at::Tensor> sources = sources_of(leaf);
-    std::vector<at::Tensor> values = {reduced[leaf]};
-    if (!leaf_owners_.empty() && leaf_owners_[leaf] != rank_) {
-      values.assign(sources.size(), reduced[leaf].new_empty({0}));
-    } else if (derived_[leaf] != nullptr) {
-      values = derived_[leaf]->backward(reduced[leaf]);
-    }
+  const auto hand_out = [&](const std::vector<at::Tensor>& sources,
+                            const std::vector<at::Tensor>& values) {
     for (size_t i = 0; i < sources.size(); ++i) {
       const auto position = positions_.find(sources[i].unsafeGetTensorImpl());
       if (position != positions_.end()) gradients[position->second] = values[i];
     }
+  };
+  std::vector<DerivedWeight*> derived;
+  std::vector<at::Tensor> to_derived;
+  for (size_t leaf = 0; leaf < reduced.size(); ++leaf) {
+    if (!reduced[leaf].defined()) continue;
+    if (!leaf_owners_.empty() && leaf_owners_[leaf] != rank_) {
+      const std::vector<at::Tensor> sources = sources_of(leaf);
+      hand_out(sources, std::vector(sources.size(), reduced[leaf].new_empty({0})));
+    } else if (derived_[leaf] != nullptr) {
+      derived.push_back(derived_[leaf]);
+      to_derived.push_back(reduced[leaf]);
+    } else {
+      hand_out(sources_of(leaf), {reduced[leaf]});
+    }
   }
+  const auto to_sources = backward_in_batches(derived, to_derived);
+  for (size_t i = 0; i < derived.size(); ++i) hand_out(derived[i]->sources, to_sources[i]);
   return gradients;
 }
 

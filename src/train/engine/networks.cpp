@@ -1,5 +1,7 @@
 #include "train/engine/networks.h"
 
+#include <ATen/ops/_foreach_copy.h>
+
 #include <algorithm>
 
 #include "core/text.h"
@@ -11,7 +13,14 @@ namespace lockstep {
 namespace {
 
 void copy_tensors(const NamedTensors& to, const NamedTensors& from) {
-  for (size_t i = 0; i < to.size(); ++i) to[i].tensor.detach().copy_(from[i].tensor.detach());
+  // The batched copy takes one launch only if all of its tensors have one type.
+  std::map<at::ScalarType, std::pair<std::vector<at::Tensor>, std::vector<at::Tensor>>> by_type;
+  for (size_t i = 0; i < to.size(); ++i) {
+    auto& [targets, sources] = by_type[to[i].tensor.scalar_type()];
+    targets.push_back(to[i].tensor.detach());
+    sources.push_back(from[i].tensor.detach());
+  }
+  for (const auto& [type, pair] : by_type) at::_foreach_copy_(pair.first, pair.second);
 }
 
 }  // namespace

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "nn/network.h"
+
+namespace lockstep {
+
+/// A derived weight that is computed together with others of its class. A GPU takes longer to
+/// launch one layer's operators than to run them, so a network's hundreds of layers share theirs.
+/// A weight's bits must not depend on the rest of its batch, which changes with sharding.
+class BatchedWeight : public DerivedWeight {
+ public:
+  using BatchKey = std::array<uint64_t, 2>;
+  /// Weights of one class, type and key. The first is the one that is called.
+  using Batch = std::vector<BatchedWeight*>;
+  using SourceGradients = std::vector<at::Tensor>;
+
+  /// Weights with equal keys can share a batch. With none, `refresh` and `backward` are called.
+  virtual std::optional<BatchKey> batch_key() = 0;
+  virtual void refresh_batch(const Batch& batch) = 0;
+  /// As `backward`, for each weight of the batch and the gradient of its value.
+  virtual std::vector<SourceGradients> backward_batch(const Batch& batch,
+                                                      const std::vector<at::Tensor>& gradients) = 0;
+
+  void refresh() override { refresh_batch({this}); }
+  SourceGradients backward(const at::Tensor& gradient) override {
+    return backward_batch({this}, {gradient})[0];
+  }
+};
+
+/// Calls `refresh` on each weight, but in batches where they allow it. Called without autograd.
+void refresh_in_batches(const std::vector<DerivedWeight*>& weights);
+
+/// Likewise for `backward`: returns the gradients of each weight's sources.
+std::vector<std::vector<at::Tensor>> backward_in_batches(const std::vector<DerivedWeight*>& weights,
+                                                         const std::vector<at::Tensor>& gradients);
+
+/// Matrices of one width, stacked so that one operator serves them all.
+class StackedRows {
+ public:
+  /// Each part is contiguous, and is viewed as a matrix of `columns`.
+  StackedRows(std::vector<at::Tensor> parts, int64_t columns);
+
+  /// [all rows, columns]. It may be a view of the only part.
+  at::Tensor stacked() const;
+  /// Cuts a tensor with a row for each stacked one into views, one a part.
+  std::vector<at::Tensor> split(const at::Tensor& rows) const;
+  /// Writes [all rows, columns] into the parts.
+  void assign(const at::Tensor& rows) const;
+
+ private:
+  std::vector<at::Tensor> parts_;
+  std::vector<int64_t> heights_;
+};
+
+/// Cuts a column with a row for each element of `like` into new tensors of those shapes. Views
+/// would not do: a GPU kernel's order of additions follows a tensor's alignment, and so the batch.
+std::vector<at::Tensor> unstack_like(const at::Tensor& column, std::vector<at::Tensor> like);
+
+/// Source `index` of each weight in the batch.
+std::vector<at::Tensor> sources_at(const BatchedWeight::Batch& batch, size_t index);
+
+}  // namespace lockstep
