@@ -27,7 +27,7 @@ function(lockstep_test_program name library)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 endfunction()
 
-foreach(folder core comm media store nn models optim pipeline train)
+foreach(folder core device comm media store nn models optim pipeline train)
   file(GLOB helpers CONFIGURE_DEPENDS ${folder}/*.cpp)
   file(GLOB tests CONFIGURE_DEPENDS ${folder}/*_test.cpp)
   file(GLOB ranks_tests CONFIGURE_DEPENDS ${folder}/*_ranks_test.cpp)
@@ -52,6 +52,14 @@ foreach(folder core comm media store nn models optim pipeline train)
 endforeach()
 
 add_subdirectory(fuzz)
+add_subdirectory(standin)
+lockstep_test_program(standin_planted lockstep_comm standin/planted/main.cpp)
+
+# The declarations of NVIDIA's functions are compared with its headers, where there are any.
+find_path(NVIDIA_HEADERS nccl.h PATHS /usr/local/cuda/include NO_CMAKE_SYSTEM_PATH)
+if(NVIDIA_HEADERS)
+  target_include_directories(device_test SYSTEM PRIVATE ${NVIDIA_HEADERS})
+endif()
 
 # The golden cases of some networks include optimiser steps.
 target_link_libraries(models_test PRIVATE lockstep_optim)

@@ -37,7 +37,7 @@ at::Tensor loss_of(const NamedTensors& layers, int64_t step, int64_t micro_batch
 }
 
 void expect_mean_gradients(ReducerOptions options, double tolerance) {
-  ASSERT_EQ(world().device().is_cuda(), testing::test_device().is_cuda());
+  ASSERT_EQ(world().device(), testing::test_device());
   const int64_t count = options.micro_batches = 2 * world().size() + 1;
   options.bucket_bytes = 2 * kWidth * kWidth * 4;
   const NamedTensors layers = chain(world().device());

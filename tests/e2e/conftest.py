@@ -1,1 +1,2 @@
+from shipped import jobs  # noqa: F401
 from vocoder import speech  # noqa: F401

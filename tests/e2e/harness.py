@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
-BINARY = ROOT / "build" / "bin" / "lockstep"
-LAUNCHER = ROOT / "launch" / "run"
+# LOCKSTEP names an installed program, which has its launcher beside it.
+BINARY = Path(os.environ.get("LOCKSTEP", ROOT / "build" / "bin" / "lockstep"))
+LAUNCHER = BINARY.with_name("lockstep-run") if "LOCKSTEP" in os.environ else ROOT / "launch" / "run"
+TEST_PROGRAMS = Path(os.environ.get("LOCKSTEP_TEST_PROGRAMS", ROOT / "build" / "tests"))
 CONFIGS = ROOT / "configs"
 SHARED_DATA = ROOT.parent / "shared" / "data"
 

@@ -1,44 +1,28 @@
-"""What `launch/test gpu` runs. The device is LOCKSTEP_TEST_DEVICE, and by default the CPU, where
-the CUDA kernels run through their stand-in.
-"""
+"""The C++ tests and a small vocoder on the device; see devices.py."""
 
-import ctypes
 import os
 import subprocess
 
-import numpy as np
 import pytest
-from harness import LAUNCHER, ROOT, lockstep, metrics
+from devices import DEVICE, ON_DEVICE, device_environment, most_ranks, on_device
+from harness import BINARY, LAUNCHER, ROOT, TEST_PROGRAMS, lockstep, metrics, sets
 from vocoder import tensor_files, train
 
-DEVICE = os.environ.get("LOCKSTEP_TEST_DEVICE", "cpu")
-ASKED = "LOCKSTEP_TEST_DEVICE" in os.environ
-PROGRAMS = ROOT / "build" / "tests"
-
-only_if_asked = pytest.mark.skipif(not ASKED, reason="ctest runs these on the CPU")
-# The other end-to-end tests cover the CPU's default.
-each_choice = pytest.mark.parametrize("kernels", ["aten", "cuda"] if ASKED else ["cuda"])
-
-
-@pytest.fixture(scope="module")
-def most_ranks():
-    """One a GPU, up to the four micro-batches of the recipes here."""
-    if DEVICE == "cpu":
-        return 2
-    driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
-    assert driver.cuInit(0) == 0
-    assert driver.cuDeviceGetCount(ctypes.byref(count)) == 0
-    return min(count.value, 4)
+# The stand-in cannot run lockstep's CUDA kernels, but the CPU can imitate them.
+each_choice = pytest.mark.parametrize("kernels", ["aten", "cuda"])
 
 
 def run_cases(program, pattern, ranks=None):
+    if not (TEST_PROGRAMS / program).exists() and "LOCKSTEP" in os.environ:
+        pytest.skip(f"{program} does not come with this installation")
     start = [] if ranks is None else [LAUNCHER, "-n", str(ranks), "--program"]
+    settings = {"LOCKSTEP_SOURCE_DIR": str(ROOT), "RC_PARAMS": "seed=1"}
     result = subprocess.run(
-        [*start, PROGRAMS / program, f"--gtest_filter={pattern}"],
+        [*start, TEST_PROGRAMS / program, f"--gtest_filter={pattern}"],
         capture_output=True,
         text=True,
         timeout=900,
-        env={**os.environ, "LOCKSTEP_SOURCE_DIR": str(ROOT), "RC_PARAMS": "seed=1"},
+        env={**os.environ, **device_environment(ranks, settings)},
     )
     report = result.stdout + result.stderr
     assert result.returncode == 0, report
@@ -46,78 +30,106 @@ def run_cases(program, pattern, ranks=None):
     assert "SKIPPED" not in report, report
 
 
-@only_if_asked
+@pytest.mark.skipif(DEVICE == "cpu", reason="ctest runs these on the CPU")
 @pytest.mark.parametrize(
     ("program", "pattern"),
     [
-        ("nn_test", "DeviceKernels.*"),
+        ("device_test", "Transfer.*"),
         ("models_test", "*/FloWaveNetGolden.*"),
         ("models_test", "*/DitGolden.*"),
         ("models_test", "*/EveryNetwork.*"),
-        ("train_test", "*/AesfaGolden.*/PlainFloat" + ("OnGpu" if DEVICE == "cuda" else "")),
+        ("pipeline_test", "InjectorExamples.StayOnTheGpu*"),
+        ("train_test", "*/AesfaGolden.*OnGpu"),
     ],
 )
 def test_golden_values(program, pattern):
-    run_cases(program, pattern)
+    run_cases(program, pattern + ("-*cuda*" if DEVICE == "standin" else ""))
 
 
-@only_if_asked
-def test_the_reducer(most_ranks):
-    for ranks in sorted({1, most_ranks}):
+@pytest.mark.skipif(DEVICE != "cuda", reason="ctest imitates the CUDA kernels on the CPU")
+def test_the_cuda_kernels():
+    run_cases("nn_test", "DeviceKernels.*")
+
+
+def test_the_reducer():
+    for ranks in sorted({1, most_ranks(), 3 if DEVICE == "standin" else 1}):
         run_cases("comm_ranks_test", "ReducerOnDevice.*", ranks)
 
 
-def on_device(recipe, run, kernels, *overrides, **options):
-    environment = {"LOCKSTEP_KERNELS": kernels}
-    return train(recipe, run, f"run.device={DEVICE}", *overrides, env=environment, **options)
+def test_the_doctor():
+    ranks, device = most_ranks(), ON_DEVICE[0].removeprefix("run.device=")
+    report = lockstep("doctor", "--device", device, ranks=ranks, env=device_environment(ranks))
+    assert report.stdout.count("compute capability") == (0 if DEVICE == "cpu" else ranks)
+    assert "correct, with and without compression" in report.stdout
+
+
+def vocoder(speech, run, kernels, *settings, flags=(), **options):
+    """Trains it with that choice of kernels, and returns its losses."""
+    settings += ("run.device=cpu",) if (DEVICE, kernels) == ("standin", "cuda") else ()
+    words = ("train", speech / "tiny.toml", "--run", run, *flags)
+    on_device(*words, settings=settings, env={"LOCKSTEP_KERNELS": kernels}, **options)
+    return [line["loss"] for line in metrics(run, "train")]
+
+
+@pytest.fixture(scope="module")
+def cpu_losses(speech, tmp_path_factory):
+    run = tmp_path_factory.mktemp("cpu")
+    train(speech / "tiny.toml", run, "run.device=cpu")
+    return [line["loss"] for line in metrics(run, "train")]
 
 
 @each_choice
-def test_training_follows_the_cpu(speech, tmp_path, most_ranks, kernels):
-    train(speech / "tiny.toml", tmp_path / "cpu", "run.device=cpu")
-    expected = [line["loss"] for line in metrics(tmp_path / "cpu", "train")]
-    tolerances = {"fp32": 1e-4, "bf16": 1e-2} | ({"tf32": 2e-3, "fp16": 1e-2} if ASKED else {})
+def test_training_follows_the_cpu(speech, cpu_losses, tmp_path, kernels):
+    tolerances = {"ieee": 1e-4, "bf16": 1e-2, "fp16": 1e-2}
+    tolerances |= {"fp32": 2e-3, "tf32": 2e-3} if DEVICE == "cuda" else {}
     for precision, tolerance in tolerances.items():
-        run = tmp_path / precision
-        on_device(
-            speech / "tiny.toml", run, kernels, f"run.precision={precision}", ranks=most_ranks
-        )
-        losses = [line["loss"] for line in metrics(run, "train")]
-        assert losses == pytest.approx(expected, abs=tolerance), precision
+        setting = f"run.precision={precision}"
+        losses = vocoder(speech, tmp_path / precision, kernels, setting, ranks=most_ranks())
+        assert losses == pytest.approx(cpu_losses, abs=tolerance), precision
 
 
-@pytest.fixture
-def denoising(tmp_path):
-    np.save(
-        tmp_path / "x.npy", np.random.default_rng(0).integers(256, size=(64, 28, 28), dtype="u1")
-    )
-    lockstep("pack", "arrays", tmp_path / "x.npy", tmp_path / "store")
-    (tmp_path / "tiny.toml").write_text(
-        """
-        extends = "diffusion-small"
-        run = { steps = 6, batch = 8, micro_batch = 2 }
-        data.image = { store = "store", validation = 0 }
-        networks.denoiser = { width = 16, depth = 1, heads = 2 }
-        """
-    )
-    return tmp_path
+@pytest.mark.parametrize(
+    ("settings", "tolerance"),
+    [
+        (("run.shard_optimizer=true", "networks.vocoder.ema=true"), 1e-4),
+        (("run.compress_gradients=true", "networks.vocoder.recompute=true"), 1e-3),
+    ],
+)
+def test_what_saves_memory_or_traffic(speech, cpu_losses, tmp_path, settings, tolerance):
+    losses = vocoder(speech, tmp_path / "run", "aten", *settings, ranks=most_ranks())
+    assert losses == pytest.approx(cpu_losses, abs=tolerance)
 
 
 @each_choice
-@pytest.mark.parametrize("data", ["speech", "denoising"] if ASKED else ["speech"])
-def test_an_exact_run_resumes_on_other_ranks(request, tmp_path, most_ranks, data, kernels):
-    recipe, settings = request.getfixturevalue(data) / "tiny.toml", ["run.exact=true"]
-    if data == "denoising":
-        settings += ["samples.grid.count=2", "samples.grid.injectors.grid.steps=2"]
-    on_device(recipe, tmp_path / "whole", kernels, *settings)
-    cut = tmp_path / "cut"
-    on_device(recipe, cut, kernels, *settings, flags=["--stop-at", 3], ranks=most_ranks, code=75)
-    on_device(recipe, cut, kernels, *settings)
+def test_an_exact_run_resumes_on_other_ranks(speech, tmp_path, kernels):
+    vocoder(speech, tmp_path / "whole", kernels, "run.exact=true")
+    cut, stop = tmp_path / "cut", ("--stop-at", 3)
+    vocoder(speech, cut, kernels, "run.exact=true", flags=stop, ranks=most_ranks(), code=75)
+    vocoder(speech, cut, kernels, "run.exact=true")
     assert tensor_files(cut) == tensor_files(tmp_path / "whole")
 
 
+@pytest.mark.skipif(DEVICE == "cpu", reason="needs NCCL")
+def test_two_ranks_that_nccl_takes_for_two_hosts_share_one_gpu(speech, cpu_losses, tmp_path):
+    """So that a host with one GPU still sends real traffic through NCCL."""
+    wrapper = tmp_path / "as-own-host"
+    wrapper.write_text('#!/bin/sh\nNCCL_HOSTID=host$OMPI_COMM_WORLD_RANK exec "$@"\n')
+    wrapper.chmod(0o755)
+    settings = sets(*ON_DEVICE, "run.timeout=60")
+    words = [LAUNCHER, "-n", 2, "--program", wrapper, BINARY, "train", speech / "tiny.toml"]
+    one_gpu = {"CUDA_VISIBLE_DEVICES": "0", "STANDIN_GPUS": "1"}
+    subprocess.run(
+        [str(word) for word in (*words, "--run", tmp_path / "run", *settings)],
+        check=True,
+        timeout=200,
+        env={**os.environ, **device_environment(2, one_gpu)},
+    )
+    losses = [line["loss"] for line in metrics(tmp_path / "run", "train")]
+    assert losses == pytest.approx(cpu_losses, abs=1e-4)
+
+
 def test_a_wrong_choice_of_kernels_is_explained(speech, tmp_path):
-    result = on_device(speech / "tiny.toml", tmp_path / "run", "fast", code=2)
+    result = train(speech / "tiny.toml", tmp_path / "run", env={"LOCKSTEP_KERNELS": "fast"}, code=2)
     assert "LOCKSTEP_KERNELS must be auto, aten or cuda, but is 'fast'" in result.stderr
 
 

@@ -2,10 +2,10 @@
 
 import signal
 import subprocess
+import wave
 
 import numpy as np
 import pytest
-import soundfile
 from harness import command, lockstep, sets
 
 TINY = """
@@ -26,7 +26,9 @@ def make_speech(folder):
     for number in range(10):
         t = np.arange(5000 + 333 * number) / 22050
         clip = 0.4 * np.sin(2 * np.pi * (110 + 20 * number) * t) + 0.05 * random.normal(size=len(t))
-        soundfile.write(folder / "wavs" / f"{number}.wav", clip, 22050, "PCM_16")
+        with wave.open(str(folder / "wavs" / f"{number}.wav"), "wb") as file:
+            file.setparams((1, 2, 22050, 0, "NONE", ""))
+            file.writeframes(np.floor(clip * 32768).astype("<i2").tobytes())
     lockstep("pack", "audio", folder / "wavs", folder / "store")
     (folder / "tiny.toml").write_text(TINY)
     return folder

@@ -4,6 +4,7 @@
 
 #include "core/tensor/noise.h"
 #include "pipeline/injector_rig.h"
+#include "support/device.h"
 
 namespace lockstep::testing {
 namespace {
@@ -215,13 +216,14 @@ INSTANTIATE_TEST_SUITE_P(Each, InjectorContract, ::testing::ValuesIn(kInjectorEx
                          example_name);
 
 TEST(InjectorExamples, StayOnTheGpuAndAgreeWithTheCpu) {
-  if (!at::hasCUDA()) GTEST_SKIP() << "needs a GPU";
+  const at::Device device = test_device();
+  if (device.is_cpu()) GTEST_SKIP() << "needs a GPU or the stand-in";
   for (const InjectorExample& example : kInjectorExamples) {
     SCOPED_TRACE(example.type);
     const auto made = example.make();
-    const State state = declared_inputs(*made, at::TensorOptions(at::kCUDA).dtype(at::kFloat));
-    const at::Tensor gpu = results_of(*made, state, {.device = at::kCUDA});
-    EXPECT_TRUE(gpu.equal(results_of(*made, state, {.device = at::kCUDA})));
+    const State state = declared_inputs(*made, at::TensorOptions(device).dtype(at::kFloat));
+    const at::Tensor gpu = results_of(*made, state, {.device = device});
+    EXPECT_TRUE(gpu.equal(results_of(*made, state, {.device = device})));
     if (example.draws == Draws::kOnDevice) continue;
     EXPECT_TRUE(gpu.allclose(results_of(*made, declared_inputs(*made, at::kFloat)), 1e-3, 1e-3));
   }

@@ -31,7 +31,7 @@ class Autocast {
 /// What exact mode asks of ATen on a GPU.
 class DeterministicAlgorithms {
  public:
-  DeterministicAlgorithms() { at::globalContext().setDeterministicAlgorithms(true, true); }
+  DeterministicAlgorithms() { at::globalContext().setDeterministicAlgorithms(true, false); }
   DeterministicAlgorithms(const DeterministicAlgorithms&) = delete;
   DeterministicAlgorithms& operator=(const DeterministicAlgorithms&) = delete;
   ~DeterministicAlgorithms() { at::globalContext().setDeterministicAlgorithms(false, false); }

@@ -33,7 +33,7 @@ class RankListener : public ::testing::EmptyTestEventListener {
 ExitCode run_tests(Communicator& communicator) {
   the_world = &communicator;
   communicator.set_timeout(120);
-  if (test_device_name() == "cuda") communicator.use_device("cuda");
+  if (test_device_name() != "cpu") communicator.use_device("cuda");
   auto& listeners = ::testing::UnitTest::GetInstance()->listeners();
   if (communicator.rank() > 0) delete listeners.Release(listeners.default_result_printer());
   listeners.Append(new RankListener);

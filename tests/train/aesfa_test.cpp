@@ -4,6 +4,7 @@
 
 #include "models/pictures.h"
 #include "nn/kernel_choice.h"
+#include "support/device.h"
 #include "support/files.h"
 #include "support/golden.h"
 #include "train/engine/runner.h"
@@ -14,16 +15,15 @@ namespace {
 struct AesfaSetting {
   at::ScalarType type;
   bool fused;
-  at::DeviceType device = at::kCPU;
+  bool on_gpu = false;
+
+  at::Device device() const { return on_gpu ? test_device() : at::kCPU; }
 };
 
 class AesfaGolden : public ::testing::TestWithParam<AesfaSetting> {
  protected:
   void SetUp() override {
-    if (GetParam().device == at::kCUDA) {
-      if (!at::hasCUDA()) GTEST_SKIP() << "needs a GPU";
-      at::globalContext().setAllowTF32CuDNN(false);
-    }
+    if (GetParam().on_gpu && test_device().is_cpu()) GTEST_SKIP() << "needs a GPU or the stand-in";
     if (!GetParam().fused) plain_.emplace(nullptr);
     recipe_ =
         load_recipe(source_folder() / "configs" / "aesfa.toml",
@@ -32,7 +32,7 @@ class AesfaGolden : public ::testing::TestWithParam<AesfaSetting> {
                      "phases.transfer.injectors.negatives.distances=distances",
                      "infer.bands.injectors.mixed.args.high_gain=1.5",
                      "infer.bands.injectors.mixed.args.low_gain=0.25"});
-    networks_ = build_networks(recipe_, GetParam().device, false);
+    networks_ = build_networks(recipe_, GetParam().device(), false);
     golden_.fill(parameters());
   }
 
@@ -70,7 +70,7 @@ class AesfaGolden : public ::testing::TestWithParam<AesfaSetting> {
   std::optional<KernelOverride> plain_;
   Recipe recipe_;
   Networks networks_;
-  Runner runner_{networks_, GetParam().device, GetParam().type};
+  Runner runner_{networks_, GetParam().device(), GetParam().type};
 };
 
 TEST_P(AesfaGolden, Pictures) {
@@ -136,17 +136,15 @@ TEST_P(AesfaGolden, LossesAndGradients) {
   golden_.expect_gradients("loss", gradients);
 }
 
-INSTANTIATE_TEST_SUITE_P(Each, AesfaGolden,
-                         ::testing::Values(AesfaSetting{at::kFloat, true},
-                                           AesfaSetting{at::kDouble, true},
-                                           AesfaSetting{at::kFloat, false},
-                                           AesfaSetting{at::kDouble, false},
-                                           AesfaSetting{at::kFloat, false, at::kCUDA}),
-                         [](const auto& info) {
-                           return fmt::format("{}{}{}", info.param.fused ? "Fused" : "Plain",
-                                              c10::toString(info.param.type),
-                                              info.param.device == at::kCUDA ? "OnGpu" : "");
-                         });
+INSTANTIATE_TEST_SUITE_P(
+    Each, AesfaGolden,
+    ::testing::Values(AesfaSetting{at::kFloat, true}, AesfaSetting{at::kDouble, true},
+                      AesfaSetting{at::kFloat, false}, AesfaSetting{at::kDouble, false},
+                      AesfaSetting{at::kFloat, false, true}),
+    [](const auto& info) {
+      return fmt::format("{}{}{}", info.param.fused ? "Fused" : "Plain",
+                         c10::toString(info.param.type), info.param.on_gpu ? "OnGpu" : "");
+    });
 
 }  // namespace
 }  // namespace lockstep::testing
