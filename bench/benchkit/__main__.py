@@ -78,6 +78,7 @@ def main() -> int:
                 raise BenchError(f"the benchmark {arguments.name} takes no {flag}; leave it out")
         gpus = gpu_names() if arguments.device == "cuda" else []
         # Not in /tmp, which is often memory: a run can end with a checkpoint of gigabytes.
+        (ROOT / "build").mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="bench-", dir=ROOT / "build") as work:
             data, rounds = arguments.data.resolve(), arguments.rounds
             context = Context(data, Path(work), rounds, len(gpus), arguments.compile)

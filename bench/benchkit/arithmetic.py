@@ -46,13 +46,6 @@ def clock(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def forbid_tf32() -> None:
-    """Full float32 as on lockstep's side, which also lets cuDNN time its algorithms."""
-    torch.backends.cuda.matmul.allow_tf32 = False
-    torch.backends.cudnn.allow_tf32 = False
-    torch.backends.cudnn.benchmark = True
-
-
 def sgemm_rate(device: torch.device) -> float:
     """The median FLOP/s of this process's threads, or its GPU, on a large square product."""
     side = 8192 if device.type == "cuda" else 1536

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from benchkit.arithmetic import clock, count_flops, forbid_tf32, sgemm_rate
+from benchkit.arithmetic import clock, count_flops, sgemm_rate
 from benchkit.blas import using_blas
 from benchkit.measure import (
     Arithmetic,
@@ -48,8 +48,9 @@ type Build = Callable[[dict[str, Any]], Workload]
 
 def rank_device() -> torch.device:
     """In a rank of the peer, the device that its model will be moved to."""
-    on_gpu = dist.is_initialized() and dist.get_backend() == "nccl"
-    return torch.device("cuda", dist.get_rank()) if on_gpu else torch.device("cpu")
+    if not dist.is_initialized() or dist.get_backend() == "gloo":
+        return torch.device("cpu")
+    return torch.device("cuda" if dist.get_backend() == "nccl" else "standin", dist.get_rank())
 
 
 class Peer:
@@ -136,7 +137,6 @@ def _rank(rank: int, job: _Job) -> dict[str, Any]:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     if job.device == "cuda":
         torch.cuda.set_device(rank)
-        forbid_tf32()
     backend = "nccl" if job.device == "cuda" else "gloo"
     meeting = (job.folder / "store").as_uri()
     dist.init_process_group(backend, init_method=meeting, rank=rank, world_size=job.ranks)
@@ -146,7 +146,7 @@ def _rank(rank: int, job: _Job) -> dict[str, Any]:
     if job.compiled:
         model.compile()
     passes = job.recipe["run"]["batch"] // (job.ranks * job.pass_size)
-    step = functools.partial(_step, model, work, passes, job.pass_size)
+    step = functools.partial(train_step, model, work, passes, job.pass_size)
     # Counting is slow, so it is part of the warm-up; and it would keep a model from compiling.
     flops = 0 if job.compiled else count_flops(step)
     for _ in range(0 if job.compiled else 1, job.steps.warm_up):
@@ -168,7 +168,9 @@ def _on_device(batch: Sequence[Tensor]) -> Sequence[Tensor]:
     ]
 
 
-def _step(model: DistributedDataParallel, work: Workload, passes: int, pass_size: int) -> Tensor:
+def train_step(
+    model: DistributedDataParallel, work: Workload, passes: int, pass_size: int
+) -> Tensor:
     work.optimizer.zero_grad()
     for remaining in reversed(range(passes)):
         with model.no_sync() if remaining else contextlib.nullcontext():

@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
-BINARY = ROOT / "build" / "bin" / "lockstep"
-LAUNCHER = ROOT / "launch" / "run"
+# LOCKSTEP names an installed program, which has its launcher beside it.
+BINARY = Path(os.environ.get("LOCKSTEP", ROOT / "build" / "bin" / "lockstep"))
+LAUNCHER = BINARY.with_name("lockstep-run") if "LOCKSTEP" in os.environ else ROOT / "launch" / "run"
 
 type Result = dict[str, Any]
 """Has at least `ratio`, which is higher where lockstep is better, and `spread`."""

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import soundfile
 import torch
 from benchkit.ddp import Workload, compare_with_ddp
 from benchkit.measure import BenchError, Context, Result, Steps, Training, lockstep
 from lockstep.models.flowavenet import FloWaveNet
+from scipy.io import wavfile
 from torch import Tensor, nn
 from torchaudio.functional import resample
 from torchaudio.transforms import MelSpectrogram
@@ -21,8 +21,9 @@ HOP = 256
 
 def prepare_clip(path: Path, peak: float) -> tuple[Tensor, Tensor]:
     """Audio [1, samples] and its mel spectrogram, which the original computes ahead of training."""
-    samples, rate = soundfile.read(path, dtype="float32", always_2d=True)
-    audio = resample(torch.from_numpy(samples).mean(1), rate, SAMPLE_RATE)
+    rate, samples = wavfile.read(path)  # Their scale does not matter, since the peak is set below.
+    channels = torch.tensor(samples, dtype=torch.float32).view(len(samples), -1)
+    audio = resample(channels.mean(1), rate, SAMPLE_RATE)
     audio = audio * (peak / audio.abs().max().clamp_min(1e-9))
     energy = MelSpectrogram(
         SAMPLE_RATE,

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from benchkit.arithmetic import clock, count_flops, forbid_tf32, sgemm_rate
+from benchkit.arithmetic import clock, count_flops, sgemm_rate
 from benchkit.blas import using_blas
 from benchkit.measure import (
     BINARY,
@@ -72,8 +72,6 @@ class Job:
 
 def with_pytorch(_rank: int, job: Job) -> Measurement:
     torch.set_num_threads(THREADS)
-    if job.device.type == "cuda":
-        forbid_tf32()
     networks = torch.nn.ModuleList([Encoder(), Encoder(), Decoder()]).requires_grad_(False)
     net_e, net_s, net_g = networks.to(job.device, memory_format=LAYOUT)  # type: ignore[call-overload]
 
