@@ -81,8 +81,10 @@ struct NetworkType {
 /// Names the member functions of a network that recipes may call. Valid while its `Program` is.
 ///
 /// Arguments and results are tensors, int64_t, double and bool, and any std::optional, std::vector
-/// or std::tuple of those. A returned tuple or vector counts as several results. A call may change
-/// buffers in place, draws only from the default generator, and keeps nothing else for the next.
+/// or std::tuple of those. A returned tuple or vector counts as several results, and a
+/// c10::Dict<std::string, T> is matched to the recipe's `out` by name. A call may change buffers in
+/// place and draw from the default generator. A module that keeps anything else for the next call
+/// is refused; to find out, a method's first call in training mode is rehearsed twice.
 template <class Module>
 class Methods {
  public:

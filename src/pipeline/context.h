@@ -6,6 +6,7 @@
 #include <string>
 
 #include "core/random.h"
+#include "core/tensor/result_choice.h"
 #include "core/tensor/value.h"
 
 namespace lockstep {
@@ -16,6 +17,7 @@ struct NetworkCall {
   std::string method = "forward";
   bool ema = false;   ///< Use its averaged weights, in eval mode.
   bool eval = false;  ///< Use eval mode even while training.
+  ResultChoice results;
 };
 
 /// What an injector or a loss may know beyond the state. It holds nothing of ranks.

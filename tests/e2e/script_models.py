@@ -177,3 +177,27 @@ class Layouts(nn.Module):
 
     def forward(self, image: Tensor) -> Tensor:
         return self.head(self.body(image).view(image.size(0), -1))
+
+
+class MakesTensors(nn.Module):
+    """Traced, it names the CPU in every way that a trace can. It classifies `digits`."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = torch.linspace(0.5, 1.5, 28)  # No buffer, so a constant of the trace.
+        self.rows = nn.Linear(28, 3)
+        self.head = nn.Linear(29 * 3, CLASSES)
+
+    def forward(self, image):
+        batch, _, height, _ = image.shape
+        x = image[:, 0] * self.table + torch.arange(height, device=image.device).unsqueeze(1) / 28
+        x = torch.cat([torch.zeros(batch, 1, 28), x], 1) * torch.tensor(0.5, device=image.device)
+        x = self.rows(x) + torch.tensor([0.1, 0.2, 0.3]).to(image.device)
+        return self.head(x.tanh().reshape(batch * 2 // 2, -1) * 2)
+
+
+def save_traced(module, file, example=None):
+    with warnings.catch_warnings(action="ignore"):
+        example = digits(0, 2)[0] if example is None else example
+        torch.jit.trace(module, example, check_trace=False, strict=False).save(file)
+    return file

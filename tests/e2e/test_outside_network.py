@@ -125,5 +125,40 @@ def test_wrong_arguments_are_named(programs, change, message):
     assert message in call(programs / "odd", "check", OUTSIDE / "odd.toml", "--set", change, code=2)
 
 
+def train_with_habit(programs, folder, habit, code=0):
+    words = (
+        "train",
+        OUTSIDE / "habits.toml",
+        "--run",
+        "run",
+        "--set",
+        f"networks.net.habit={habit}",
+    )
+    return call(programs / "odd", *words, cwd=folder, code=code)
+
+
+def test_a_tie_by_assignment_named_results_and_a_buffer_in_eval_mode(programs, tmp_path):
+    assert "first.weight" not in train_with_habit(programs, tmp_path, "ties")  # As unused.
+    assert [line["fit/loss/calls"] for line in metrics(tmp_path / "run", "train")] == [1, 2, 3]
+    call(programs / "odd", "export", "run", "--out", "weights.safetensors", cwd=tmp_path)
+    weights = load_file(tmp_path / "weights.safetensors")
+    assert weights.keys() == {"first.bias", "second.weight", "second.bias", "gain", "calls"}
+    assert weights["calls"] == 3
+
+
+@pytest.mark.parametrize(
+    ("habit", "message"),
+    [
+        ("assigns", "assigned to the buffer 'calls'"),
+        ("hides", "other results when it is called again"),
+        ("clips", "changed the parameter 'gain'"),
+        ("shares", "'first.weight' and 'second.weight' share their memory"),
+        ("abandons", "no member holds the registered parameter 'gain'"),
+    ],
+)
+def test_state_or_a_tie_that_would_be_lost_is_refused(programs, tmp_path, habit, message):
+    assert message in train_with_habit(programs, tmp_path, habit, code=2)
+
+
 def test_a_taken_name_is_refused(programs):
     assert "'mlp' is registered twice" in call(programs / "odd", "list", code=2, ODD_CLASH=1)

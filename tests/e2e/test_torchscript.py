@@ -220,7 +220,7 @@ def test_arguments_and_results_of_every_kind(call):
     assert found == [[6, 12], [4, 8], [-6, -12], [1, 2], [3, 5], [2, 4], [15, 20]]
 
 
-def test_an_attribute_that_is_no_buffer_starts_each_call_afresh(call):
+def test_a_call_in_eval_mode_changes_no_attribute(call):
     assert call([f"method = 'count', out = '{key}'" for key in "ab"], "a", "b") == [[1], [1]]
 
 
@@ -242,8 +242,7 @@ def test_an_attribute_that_is_no_buffer_starts_each_call_afresh(call):
     ],
 )
 def test_a_wrong_call_is_explained_in_one_line(call, injector, parts):
-    warning, message = call([f"{injector}, out = 'y'"], code=2).splitlines()
-    assert "such as 'tally', that are no buffers" in warning
+    (message,) = call([f"{injector}, out = 'y'"], code=2).splitlines()
     assert all(part in message for part in parts), message
 
 
@@ -253,7 +252,7 @@ def test_a_buffer_must_keep_its_shape(settings, tmp_path):
     assert "'history' [1569], but" in lockstep("check", "torchscript", *words, code=2).stderr
 
 
-def test_a_traced_file_shows_the_line_and_is_suspected_of_a_fixed_mode(settings, tmp_path):
+def test_a_traced_file_shows_the_line_and_is_refused_for_a_fixed_mode(settings, tmp_path):
     torch.jit.trace(Layouts(), digits(0, 2)[0]).save(tmp_path / "layouts.pt")
     words = settings(tmp_path / "layouts.pt", "data.image.reshape=[1,14,56]")
     message = lockstep("check", "torchscript", *words, code=2).stderr
@@ -261,10 +260,8 @@ def test_a_traced_file_shows_the_line_and_is_suspected_of_a_fixed_mode(settings,
 
     with warnings.catch_warnings(action="ignore"):
         torch.jit.trace(convnet(), digits(0, 2)[0]).save(tmp_path / "traced.pt")
-    assert (
-        "batch_norm is the same"
-        in lockstep("check", "torchscript", *settings(tmp_path / "traced.pt")).stderr
-    )
+    words = settings(tmp_path / "traced.pt")
+    assert "fixed batch_norm" in lockstep("check", "torchscript", *words, code=2).stderr
     save_plainly(convnet().append(torch.nn.Dropout()), tmp_path / "scripted.pt")
     assert lockstep("check", "torchscript", *settings(tmp_path / "scripted.pt")).stderr == ""
 

@@ -2,10 +2,15 @@
 
 #include <c10/core/GradMode.h>
 
+#include <algorithm>
+#include <set>
 #include <stdexcept>
 
 #include "core/error.h"
+#include "core/tensor/map_tensors.h"
 #include "core/tensor/noise.h"
+#include "models/host_generator.h"
+#include "models/torchscript/errors.h"
 #include "models/torchscript/values.h"
 
 namespace lockstep {
@@ -21,33 +26,36 @@ c10::FunctionSchema schema_of(const std::string& name, const api::detail::Method
   return {name, "", std::move(arguments), {}};
 }
 
-class ModuleNetwork final : public Network {
+// An accelerator's kernels may add in any order, so there a little difference proves nothing.
+bool same_results(const Values& first, const Values& second) {
+  const std::vector<at::Tensor> expected = Value(first).tensors();
+  const std::vector<at::Tensor> found = Value(second).tensors();
+  return Value(first).describe() == Value(second).describe() &&
+         std::ranges::equal(expected, found, [](const at::Tensor& a, const at::Tensor& b) {
+           if (!a.is_floating_point()) return !a.is_cpu() || a.equal(b);
+           const at::Tensor exact = a.detach().to(at::kFloat);
+           const double gap = (exact - b.detach()).norm().item<double>();
+           return !(gap > (a.is_cpu() ? 1e-6 : 1e-2) * exact.norm().item<double>());
+         });
+}
+
+class ModuleNetwork final : public Network, public NamedResults {
  public:
   ModuleNetwork(const api::detail::NetworkType& type, std::shared_ptr<torch::nn::Module> module,
                 const at::TensorOptions& options, Aliases& aliases)
-      : type_(&type), module_(std::move(module)), device_(options.device()) {
-    // Not `to(device, dtype)`, which would turn counters and indices into floats too.
-    module_->to(device_);
-    std::set<const c10::TensorImpl*> seen;
-    const auto adopt = [&](const std::string& name, const at::Tensor& tensor, NamedTensors& into) {
-      if (!seen.insert(tensor.unsafeGetTensorImpl()).second) {
-        aliases.insert(name);
-        return;
-      }
-      const at::Tensor data = tensor.detach();
-      tensor.set_data((data.is_floating_point() ? data.to(options) : data).contiguous());
-      into.push_back({name, tensor});
-    };
-    // As a buffer, a frozen parameter is saved and never updated.
-    for (const auto& item : module_->named_parameters())
-      adopt(item.key(), item.value(), item.value().requires_grad() ? parameters_ : buffers_);
-    for (const auto& item : module_->named_buffers()) adopt(item.key(), item.value(), buffers_);
+      : type_(&type),
+        module_(std::move(module)),
+        device_(options.device()),
+        state_(*module_, options, aliases) {
     for (const auto& [name, method] : type.methods) schemas_.emplace(name, schema_of(name, method));
   }
 
-  NamedTensors parameters() const override { return parameters_; }
-  NamedTensors buffers() const override { return buffers_; }
-  void set_training(bool training) override { module_->train(training); }
+  NamedTensors parameters() const override { return state_.parameters(); }
+  NamedTensors buffers() const override { return state_.buffers(); }
+  void set_training(bool training) override {
+    training_ = training;
+    module_->train(training);
+  }
 
   std::vector<std::string> methods() const override {
     std::vector<std::string> names;
@@ -60,21 +68,60 @@ class ModuleNetwork final : public Network {
   }
 
   Values call(const std::string& name, const Values& arguments) override {
-    const auto given = script_arguments(schemas_.at(name), arguments, {}, device_);
-    try {
-      return script_results(type_->methods.at(name).call(*module_, given));
-    } catch (const std::invalid_argument& error) {
-      fail_input("{}.{}: {}", type_->name, name, error.what());
-    }
+    return call_choosing(name, arguments, {});
+  }
+
+  Values call_choosing(const std::string& name, const Values& arguments,
+                       const ResultChoice& choice) override {
+    if (training_ && rehearsed_.insert(name).second) refuse_hidden_state(name, arguments, choice);
+    return run(name, arguments, choice, /*undo=*/!training_);
   }
 
  private:
+  Values run(const std::string& name, const Values& arguments, const ResultChoice& choice,
+             bool undo) {
+    const auto given = script_arguments(schemas_.at(name), arguments, {}, device_);
+    seed_host_generator_like(device_);
+    state_.begin_call(undo);
+    c10::IValue returned;
+    try {
+      returned = type_->methods.at(name).call(*module_, given);
+    } catch (const std::invalid_argument& error) {
+      fail_input("{}.{}: {}", type_->name, name, error.what());
+    }
+    state_.check_call();
+    if (undo) state_.undo_call();
+    return script_results(returned, choice);
+  }
+
+  // C++ cannot list a class's members, so state that is not registered shows only in its effect.
+  void refuse_hidden_state(const std::string& name, const Values& arguments,
+                           const ResultChoice& choice) {
+    at::Generator generator = at::globalContext().defaultGenerator(device_);
+    const at::Tensor random_state = generator.get_state();
+    const auto rehearse = [&] {
+      const Values copies = map_tensors(arguments, [](const at::Tensor& x) { return x.clone(); });
+      const Value results = Value(run(name, copies, choice, /*undo=*/true)).detached();
+      const std::scoped_lock lock(generator.mutex());
+      generator.set_state(random_state);
+      return map_tensors(results.list(), [](const at::Tensor& x) { return x.clone(); });
+    };
+    const Values first = rehearse();
+    if (same_results(first, rehearse())) return;
+    fail_input(
+        "{}.{} gives other results when it is called again with the same arguments, buffers and "
+        "random draws, so it has state that checkpoints and the other ranks would lack; keep that "
+        "in a tensor from register_buffer, change it in place, and draw only with LibTorch",
+        type_->name, name);
+  }
+
   const api::detail::NetworkType* type_;
   std::shared_ptr<torch::nn::Module> module_;
   at::Device device_;
+  ModuleState state_;
   std::map<std::string, c10::FunctionSchema> schemas_;
-  NamedTensors parameters_;
-  NamedTensors buffers_;
+  std::set<std::string> rehearsed_;  // The methods that `refuse_hidden_state` has tried.
+  bool training_ = true;
 };
 
 }  // namespace
@@ -89,6 +136,7 @@ std::unique_ptr<Network> build_module_network(const api::detail::NetworkType& ty
   } catch (const std::invalid_argument& error) {
     fail_input("{}", error.what());
   } catch (const c10::Error& error) {
+    if (is_machine_failure(error)) throw;
     fail_input("{}", error.what_without_backtrace());
   }
   const c10::NoGradGuard no_grad;

@@ -3,15 +3,11 @@
 #include <lockstep/program.h>
 
 #include <memory>
-#include <set>
-#include <string>
 
+#include "cli/api/module_state.h"
 #include "nn/module.h"
 
 namespace lockstep {
-
-/// The names of tied tensors, less the first of each.
-using Aliases = std::set<std::string>;
 
 /// Builds a user's torch::nn::Module, shows it to the engine, and adds its ties to `aliases`.
 /// `type` must outlive the result.

@@ -1,11 +1,14 @@
 #include "models/torchscript/errors.h"
 
+#include <c10/util/Exception.h>
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <array>
+#include <new>
 #include <sstream>
 #include <string_view>
+#include <system_error>
 #include <vector>
 
 namespace lockstep {
@@ -59,6 +62,23 @@ bool is_users(const PythonFrame& frame) {
 
 }  // namespace
 
+bool is_machine_failure(const std::exception& error) {
+  return dynamic_cast<const std::bad_alloc*>(&error) != nullptr ||
+         dynamic_cast<const std::system_error*>(&error) != nullptr ||
+         dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
+         dynamic_cast<const c10::AcceleratorError*>(&error) != nullptr ||
+         dynamic_cast<const c10::DistError*>(&error) != nullptr;
+}
+
+std::string users_line_in_trace(const std::string& stack) {
+  for (const std::string& line : lines_of_message(stack)) {
+    PythonFrame frame;
+    if (read_frame(line, "", "(", "): ", frame) && is_users(frame))
+      return frame.file + ':' + frame.line;
+  }
+  return "";
+}
+
 std::string shorten_script_error(const std::string& message) {
   // The last traceback is that of the original code, where the file has it.
   const size_t start = message.rfind("Traceback of TorchScript");
@@ -93,7 +113,8 @@ std::string explain_load_failure(const std::string& message) {
   const auto says = [&](const char* words) { return message.find(words) != std::string::npos; };
   if (says("constants.pkl"))
     return "it holds no code, so it seems to come from torch.save or torch.export.save";
-  if (says("zip archive")) return "it is no TorchScript archive, or is cut short";
+  if (says("zip archive") || says("istream reader failed"))
+    return "it is no TorchScript archive, or is cut short";
   const std::vector<std::string> lines = lines_of_message(message);
   const auto first = std::ranges::find_if(lines, [](const auto& line) { return !line.empty(); });
   std::string cause = first == lines.end() ? "" : *first;

@@ -5,6 +5,7 @@
 #include <torch/csrc/jit/ir/ir.h>
 
 #include "models/torchscript/convolutions.h"
+#include "models/torchscript/trace_devices.h"
 
 namespace lockstep {
 namespace {
@@ -15,19 +16,9 @@ void list_script_nodes(jit::Block* block, std::vector<jit::Node*>& nodes) {
   for (jit::Node* node : block->nodes()) {
     nodes.push_back(node);
     for (jit::Block* inner : node->blocks()) list_script_nodes(inner, nodes);
+    if (node->hasAttribute(c10::attr::Subgraph))  // The function of a `torch.jit.fork`.
+      list_script_nodes(node->g(c10::attr::Subgraph)->block(), nodes);
   }
-}
-
-// A scripted module passes `self.training` where a traced one has a constant.
-bool has_fixed_mode(const jit::Node& node) {
-  const std::string name = node.kind().toUnqualString();
-  if (!node.kind().is_aten()) return false;
-  if (name == "batch_norm" && node.inputs().size() > 5) {
-    return node.input(5)->node()->kind() == c10::prim::Constant && !node.input(3)->mustBeNone();
-  }
-  if (name.find("dropout") == std::string::npos || node.inputs().size() != 3) return false;
-  return node.input(2)->node()->kind() == c10::prim::Constant &&
-         jit::constant_as<double>(node.input(1)).value_or(0) > 0;
 }
 
 void replace_script_node(jit::Node* node, const char* name,
@@ -58,25 +49,39 @@ void use_channels_last(jit::Node* node, bool winograd) {
   }
 }
 
+// `weight.data` has a version counter of its own, which would hide a write to the parameter.
+bool hides_writes_to_parameter(const jit::Node& node) {
+  if (node.kind() != c10::Symbol::prim("data")) return false;
+  const jit::Node* source = node.input()->node();
+  if (source->kind() != c10::prim::GetAttr) return false;
+  const auto owner = source->input()->type()->cast<c10::ClassType>();
+  return owner && owner->is_module() &&
+         owner->is_parameter(owner->getAttributeSlot(source->s(c10::attr::name)));
+}
+
 }  // namespace
 
-ScriptFindings prepare_graphs(const ScriptObject& module, bool channels_last, bool winograd) {
-  if (channels_last) register_script_convolutions();
-  ScriptFindings found;
+AssignedAttributes prepare_graphs(const ScriptObject& module, const GraphChanges& changes) {
+  if (changes.channels_last) register_script_convolutions();
+  AssignedAttributes assigned;
   for (jit::Function* function : module->compilation_unit()->get_functions()) {
     jit::GraphFunction* code = jit::tryToGraphFunction(*function);
     if (code == nullptr) continue;
     code->ensure_defined();
     std::vector<jit::Node*> nodes;
     list_script_nodes(code->graph()->block(), nodes);
+    move_trace_to_device(nodes, changes.device);
     for (jit::Node* node : nodes) {
       if (node->kind() == c10::prim::SetAttr && function->name() != "__setstate__")
-        found.assigned.emplace(node->input(0)->type().get(), node->s(c10::attr::name));
-      if (has_fixed_mode(*node)) found.fixed_modes.insert(node->kind().toUnqualString());
-      if (channels_last) use_channels_last(node, winograd);
+        assigned.emplace(node->input(0)->type().get(), node->s(c10::attr::name));
+      if (hides_writes_to_parameter(*node)) {
+        replace_script_node(node, "aten::detach", node->inputs().vec());
+      } else if (changes.channels_last) {
+        use_channels_last(node, changes.winograd);
+      }
     }
   }
-  return found;
+  return assigned;
 }
 
 }  // namespace lockstep

@@ -2,21 +2,20 @@
 
 // What is read from, and changed in, a loaded module's code before its first call.
 
-#include <set>
-#include <string>
+#include <c10/core/Device.h>
 
-#include "models/torchscript/state.h"
+#include "models/torchscript/effects.h"
 
 namespace lockstep {
 
-struct ScriptFindings {
-  AssignedAttributes assigned;
-  /// Operators, such as "dropout", whose mode a trace has fixed.
-  std::set<std::string> fixed_modes;
+struct GraphChanges {
+  at::Device device;  ///< Takes the place of the device that a trace was made on.
+  /// Has 2-D convolutions call those of convolutions.h, and `view`s copy where the layout needs it.
+  bool channels_last = false;
+  bool winograd = false;
 };
 
-/// Reads every function in the module's file. With `channels_last`, it also has their 2-D
-/// convolutions call those of convolutions.h, and their `view`s copy where the layout needs it.
-ScriptFindings prepare_graphs(const ScriptObject& module, bool channels_last, bool winograd);
+/// Changes every function in the module's file, and returns the attributes that any assigns to.
+AssignedAttributes prepare_graphs(const ScriptObject& module, const GraphChanges& changes);
 
 }  // namespace lockstep

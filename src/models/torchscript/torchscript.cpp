@@ -2,17 +2,21 @@
 #include <c10/util/ScopeExit.h>
 #include <fmt/ranges.h>
 #include <torch/csrc/jit/passes/autocast.h>
+#include <torch/csrc/jit/runtime/interpreter.h>
 #include <torch/csrc/jit/serialization/import.h>
 #include <torch/version.h>
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <sstream>
 
 #include "core/log.h"
 #include "core/text.h"
 #include "models/file_architecture.h"
+#include "models/host_generator.h"
 #include "models/torchscript/errors.h"
 #include "models/torchscript/graphs.h"
+#include "models/torchscript/state.h"
 #include "models/torchscript/values.h"
 
 namespace lockstep {
@@ -35,19 +39,21 @@ struct ScriptOptions {
 struct ScriptArchive {
   torch::jit::Module module;
   std::set<std::string> unsaved;
+  bool modes_checked = false;  // The exporter has compared both modes with the eager module.
 };
 
 ScriptArchive load_script_archive(const fs::path& file, at::Device device) {
   std::error_code error;
   if (!fs::is_regular_file(file, error))
     fail_input("there is no model file {}; {}", file.string(), kHowToSave);
-  const InputFile readable(file);
+  // Read first, so that a failing disk is not taken for a bad archive.
+  std::istringstream bytes(read_file(file));
   ScriptArchive archive;
   torch::jit::ExtraFilesMap extra = {{kExporterNotes, ""}};
   try {
-    archive.module = torch::jit::load(file.string(), device, extra);
+    archive.module = torch::jit::load(bytes, device, extra);
   } catch (const std::exception& failure) {
-    if (dynamic_cast<const c10::OutOfMemoryError*>(&failure) != nullptr) throw;
+    if (is_machine_failure(failure)) throw;
     fail_input("LibTorch {} cannot load {}: {}; {}", TORCH_VERSION, file.string(),
                explain_load_failure(message_of(failure)), kHowToSave);
   }
@@ -59,22 +65,28 @@ ScriptArchive load_script_archive(const fs::path& file, at::Device device) {
                  file.string(), version, kExporterNotesVersion);
     }
     notes.at("unsaved").get_to(archive.unsaved);
+    archive.modes_checked = true;
   } catch (const nlohmann::json::exception&) {
     fail_input("the {} in {} is malformed; export the model again", kExporterNotes, file.string());
   }
   return archive;
 }
 
-class ScriptNetwork final : public Network {
+class ScriptNetwork final : public Network, public NamedResults {
  public:
   ScriptNetwork(const ScriptOptions& options, const ScriptArchive& archive,
                 const at::TensorOptions& tensors)
       : module_(archive.module),
         dict_keys_(options.dict_keys),
         device_(tensors.device()),
-        found_(prepare_graphs(module_._ivalue(), options.convolutions != "pytorch",
-                              options.convolutions == "winograd")),
-        state_(module_._ivalue(), found_.assigned, archive.unsaved, tensors) {
+        modes_checked_(archive.modes_checked),
+        layer_stuck_in_eval_(find_layer_traced_in_eval(module_._ivalue())),
+        state_(
+            module_._ivalue(),
+            prepare_graphs(module_._ivalue(), {.device = device_,
+                                               .channels_last = options.convolutions != "pytorch",
+                                               .winograd = options.convolutions == "winograd"}),
+            archive.unsaved, tensors) {
     // Autocast then acts on each operator as it runs, as in Python, and not through a rewrite.
     torch::jit::setAutocastMode(false);
     check_dict_keys();
@@ -102,42 +114,77 @@ class ScriptNetwork final : public Network {
   }
 
   Values call(const std::string& method, const Values& arguments) override {
-    std::vector<c10::IValue> inputs =
+    return call_choosing(method, arguments, {});
+  }
+
+  Values call_choosing(const std::string& method, const Values& arguments,
+                       const ResultChoice& choice) override {
+    const std::vector<c10::IValue> inputs =
         script_arguments(schema(method), arguments, dict_keys_, device_);
+    const MethodEffects& effects = effects_of(method);
+    refuse_faults_of_trace(effects);
     // TorchScript's optimiser rewrites a method after its first calls. The bits would then depend
     // on how many calls this process has made, and so on the ranks and on resumes.
     const torch::jit::GraphOptimizerEnabledGuard unoptimized(false);
+    seed_host_generator_like(device_);
     const auto restore = c10::make_scope_exit([this] { state_.restore(); });
-    state_.lend();
+    state_.lend(effects);
     c10::IValue returned;
     try {
-      // Calling the module, unlike its method, also runs its hooks.
-      returned = method == "forward" ? module_(std::move(inputs))
-                                     : module_.get_method(method)(std::move(inputs));
-    } catch (const std::runtime_error& error) {
-      // As an operator's own error, which may be the input's fault or the machine's.
-      TORCH_CHECK(false, shorten_script_error(error.what()));
+      returned = interpret(method, inputs, /*keep_error_type=*/true);
+    } catch (const std::exception& error) {
+      if (is_machine_failure(error) || dynamic_cast<const Error*>(&error) != nullptr) throw;
+      const std::string message = with_users_line(message_of(error), method, inputs);
+      // A plain `c10::Error` may also be a failing library's. Any other is about the values.
+      TORCH_CHECK(typeid(error) != typeid(c10::Error), message);
+      TORCH_CHECK_VALUE(false, message);
     }
-    state_.collect();
-    return script_results(returned);
-  }
-
-  void warn_of_limits(const fs::path& file) const {
-    if (!found_.fixed_modes.empty()) {
-      log::warning(
-          "in {}, {} is the same in training and in eval mode, as tracing leaves it; script the "
-          "model if that is not meant",
-          file.string(), fmt::join(found_.fixed_modes, " and "));
-    }
-    if (std::vector<std::string> names = state_.forgotten(); !names.empty()) {
-      log::warning(
-          "{} assigns to {} attribute(s), such as '{}', that are no buffers; each call starts from "
-          "their values in the file",
-          file.string(), names.size(), names[0]);
-    }
+    state_.collect(effects);
+    return script_results(returned, choice);
   }
 
  private:
+  // The interpreter either lets an error pass with its type, or replaces it with a
+  // `std::runtime_error` that has the Python traceback.
+  c10::IValue interpret(const std::string& method, std::vector<c10::IValue> inputs,
+                        bool keep_error_type) {
+    bool& flag = FLAGS_torch_jit_enable_rethrow_caught_exception;
+    const auto put_back = c10::make_scope_exit(
+        [&flag, before = std::exchange(flag, keep_error_type)] { flag = before; });
+    // Calling the module, unlike its method, also runs its hooks.
+    return method == "forward" ? module_(std::move(inputs))
+                               : module_.get_method(method)(std::move(inputs));
+  }
+
+  // Repeats a call that failed with `cause`, to learn where it failed.
+  std::string with_users_line(const std::string& cause, const std::string& method,
+                              const std::vector<c10::IValue>& inputs) {
+    state_.restore();
+    state_.lend(effects_of(method));
+    try {
+      interpret(method, inputs, /*keep_error_type=*/false);
+    } catch (const std::exception& error) {
+      const std::string again = message_of(error);
+      if (again.find(cause) != std::string::npos) return shorten_script_error(again);
+    }
+    return cause;
+  }
+
+  const MethodEffects& effects_of(const std::string& method) {
+    const auto known = effects_.find(method);
+    if (known != effects_.end()) return known->second;
+    return effects_[method] = find_effects(module_._ivalue(), method);
+  }
+
+  void refuse_faults_of_trace(const MethodEffects& effects) const {
+    refuse_trace_fault(effects.trace.changed_constant);
+    if (modes_checked_) return;
+    refuse_trace_fault(effects.trace.stuck_in_training);
+    if (!state_.training()) return;
+    refuse_trace_fault(effects.trace.stuck_in_eval);
+    refuse_trace_fault(layer_stuck_in_eval_);
+  }
+
   const c10::FunctionSchema& schema(const std::string& method) const {
     return module_.get_method(method).function().getSchema();
   }
@@ -156,8 +203,10 @@ class ScriptNetwork final : public Network {
   torch::jit::Module module_;
   DictKeys dict_keys_;
   at::Device device_;
-  ScriptFindings found_;
+  bool modes_checked_;
+  std::string layer_stuck_in_eval_;  // Found before `state_` sets the modes.
   ScriptState state_;
+  std::map<std::string, MethodEffects> effects_;
 };
 
 class ScriptArchitecture final : public FileArchitecture, ScriptOptions {
@@ -181,11 +230,7 @@ class ScriptArchitecture final : public FileArchitecture, ScriptOptions {
         .on_resume(OnResume::kAccept);
   }
 
-  std::unique_ptr<Network> build(const Init& init) const override {
-    auto network = load(init.options);
-    if (!std::exchange(warned_, true)) network->warn_of_limits(file.path);
-    return network;
-  }
+  std::unique_ptr<Network> build(const Init& init) const override { return load(init.options); }
 
   ModelFile& model_file() override { return file; }
   bool ignores_key(const std::string& key) const override { return names().aliases.contains(key); }
@@ -195,6 +240,12 @@ class ScriptArchitecture final : public FileArchitecture, ScriptOptions {
     for (const auto& [alias, first] : names().aliases) {
       const auto found = std::ranges::find(state, first, &NamedTensor::name);
       if (found != state.end()) state.push_back({alias, found->tensor});
+    }
+    for (const auto& [name, tensor] : state) {
+      if (!names().numbers.contains(name)) continue;
+      log::info("A state_dict holds no plain numbers; after loading it, set {} = {}", name,
+                tensor.scalar_type() == at::kBool ? (tensor.item<bool>() ? "True" : "False")
+                                                  : fmt::format("{}", tensor.item<double>()));
     }
     std::erase_if(state, [&](const NamedTensor& entry) { return omits_key(entry.name); });
     return state;
@@ -215,7 +266,6 @@ class ScriptArchitecture final : public FileArchitecture, ScriptOptions {
   }
 
   mutable std::optional<StateDictNames> names_;
-  mutable bool warned_ = false;
 };
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <fmt/ranges.h>
 
 #include "core/error.h"
+#include "core/text.h"
 
 namespace lockstep {
 namespace {
@@ -128,26 +129,84 @@ std::string advice_on(const c10::Argument& argument) {
   return type == "str" ? "; a recipe cannot pass a string, so give it a default" : "";
 }
 
+using ScriptItems = std::vector<std::pair<std::string, c10::IValue>>;
+
+bool has_names(const c10::IValue& value) {
+  return value.isGenericDict() || (value.isTuple() && value.toTupleRef().type()->schema());
+}
+
+// The items of a container, under their names or else their positions.
+ScriptItems script_items(const c10::IValue& value) {
+  ScriptItems items;
+  if (value.isGenericDict()) {
+    for (const auto& entry : value.toGenericDict()) {
+      const c10::IValue& key = entry.key();
+      items.emplace_back(key.isString() ? key.toStringRef() : c10::str(key), entry.value());
+    }
+  } else if (value.isTuple()) {
+    const auto fields = value.toTupleRef().type()->schema();
+    for (const c10::IValue& item : value.toTupleRef().elements()) {
+      const size_t i = items.size();
+      items.emplace_back(fields ? fields->arguments()[i].name() : std::to_string(i), item);
+    }
+  } else if (value.isList()) {
+    for (const c10::IValue& item : value.toListRef())
+      items.emplace_back(std::to_string(items.size()), item);
+  }
+  return items;
+}
+
+// A dict's key may hold dots itself, as a layer's name does, so a whole match comes first.
+std::optional<c10::IValue> find_result(const c10::IValue& value, std::string_view path) {
+  if (path == "*") return value;
+  const ScriptItems items = script_items(value);
+  for (const auto& [name, item] : items) {
+    if (name == path) return item;
+  }
+  for (const auto& [name, item] : items) {
+    if (!path.starts_with(name + '.')) continue;
+    if (auto found = find_result(item, path.substr(name.size() + 1))) return found;
+  }
+  return std::nullopt;
+}
+
+void list_result_names(const c10::IValue& value, const std::string& prefix,
+                       std::vector<std::string>& names) {
+  for (const auto& [name, item] : script_items(value)) {
+    names.push_back(prefix + name);
+    if (has_names(item)) list_result_names(item, prefix + name + '.', names);
+  }
+}
+
+[[noreturn]] void fail_missing_result(const c10::IValue& returned, const std::string& name) {
+  std::vector<std::string> names;
+  list_result_names(returned, "", names);
+  if (names.empty()) {
+    fail_input("'out' asks for the result '{}', but the method returns a {} with no named results",
+               name, returned.type()->annotation_str());
+  }
+  const std::string nearest = nearest_name(name, names);
+  fail_input(
+      "'out' asks for the result '{}', but the method's results are {}; name those, or rename one "
+      "with out = {{ KEY = \"{}\" }}",
+      name, printable(fmt::format("'{}'", fmt::join(names, "', '"))),
+      printable(nearest.empty() ? names.front() : nearest));
+}
+
 Value from_script(const c10::IValue& value) {
   if (value.isNone()) return {};
   if (value.isTensor()) return value.toTensor().defined() ? Value(value.toTensor()) : Value();
   if (value.isBool()) return value.toBool();
   if (value.isInt()) return value.toInt();
   if (value.isDouble()) return value.toDouble();
-  Values items;
-  if (value.isTuple()) {
-    for (const c10::IValue& item : value.toTupleRef().elements())
-      items.push_back(from_script(item));
-  } else if (value.isList()) {
-    for (const c10::IValue& item : value.toListRef()) items.push_back(from_script(item));
-  } else if (value.isGenericDict()) {
-    for (const auto& entry : value.toGenericDict()) items.push_back(from_script(entry.value()));
-  } else {
+  if (!value.isTuple() && !value.isList() && !value.isGenericDict()) {
     fail_input(
         "the method returns a {}, but may return only tensors, numbers and None, and tuples, lists "
         "and dicts of those",
         value.type()->annotation_str());
   }
+  Values items;
+  for (const auto& [name, item] : script_items(value)) items.push_back(from_script(item));
   return items;
 }
 
@@ -178,9 +237,18 @@ std::vector<c10::IValue> script_arguments(const c10::FunctionSchema& method, con
   return arguments;
 }
 
-Values script_results(const c10::IValue& returned) {
-  const Value value = from_script(returned);
-  return value.is_list() ? value.list() : Values{value};
+Values script_results(const c10::IValue& returned, const ResultChoice& choice) {
+  if (choice.names.empty() || !(choice.always_by_name || has_names(returned))) {
+    const Value value = from_script(returned);
+    return value.is_list() ? value.list() : Values{value};
+  }
+  Values results;
+  for (const std::string& name : choice.names) {
+    const std::optional<c10::IValue> found = find_result(returned, name);
+    if (!found) fail_missing_result(returned, name);
+    results.push_back(from_script(*found));
+  }
+  return results;
 }
 
 }  // namespace lockstep

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "core/tensor/result_choice.h"
 #include "core/tensor/value.h"
 
 namespace lockstep {
@@ -22,7 +23,8 @@ using DictKeys = std::map<std::string, std::vector<std::string>>;
 std::vector<c10::IValue> script_arguments(const c10::FunctionSchema& method, const Values& given,
                                           const DictKeys& keys, at::Device device);
 
-/// The items of a tuple, a list or a dict, in their order; or else the one value.
-Values script_results(const c10::IValue& returned);
+/// The results that `choice` names. Where it does not apply, they are the items of a tuple, a list
+/// or a dict in their order, or else the one value. Inner containers become lists.
+Values script_results(const c10::IValue& returned, const ResultChoice& choice);
 
 }  // namespace lockstep

@@ -10,6 +10,29 @@
 namespace lockstep {
 namespace {
 
+// The option `out` of a call: the keys to write, and the results that they take.
+struct CallOutputs {
+  OutputKeys keys;
+  ResultChoice choice;
+
+  static std::string type_name() { return "key, list of keys, or table of key = result"; }
+  void read(Node& node, const Place& place) {
+    auto* renames = node.as<Node::Table>();
+    if (renames == nullptr) {
+      keys.read(node, place);
+      choice = {keys.names};
+      return;
+    }
+    if (renames->empty()) fail_input("must name at least one key, but is empty");
+    keys = {};
+    choice = {.always_by_name = true};
+    for (auto& [key, result] : *renames) {
+      keys.names.push_back(key);
+      read_option(result, place.child(key), choice.names.emplace_back());
+    }
+  }
+};
+
 class CallNetwork final : public Injector {
  public:
   /// `role` is the option that names the network.
@@ -19,14 +42,19 @@ class CallNetwork final : public Injector {
     o.add(role_, call_.network, "The network to call.").required();
     o.add("in", in_, "Its arguments, by position.");
     o.add("args", named_, "More arguments, by name.");
-    o.add("out", out_, "A key for each result; one without brackets takes all of them.").required();
+    o.add("out", out_,
+          "The keys for its results: by name for a dict or named tuple, and else by position.")
+        .required();
     o.add("method", call_.method, "The method to call.");
     o.add("grad", grad_, "Whether gradients flow back through the call.");
     o.add("ema", call_.ema, "Uses the network's averaged weights, in eval mode.");
     o.add("mode", mode_, "With auto, a network is in training mode while it trains.")
         .one_of({"auto", "eval"});
   }
-  void validate() override { call_.eval = mode_ == "eval"; }
+  void validate() override {
+    call_.eval = mode_ == "eval";
+    call_.results = out_.choice;
+  }
 
   std::vector<std::string> inputs(int64_t /*step*/) const override {
     std::vector<std::string> keys = in_.keys();
@@ -35,7 +63,7 @@ class CallNetwork final : public Injector {
     }
     return keys;
   }
-  std::vector<std::string> outputs() const override { return out_.names; }
+  std::vector<std::string> outputs() const override { return out_.keys.names; }
   std::vector<NetworkCall> calls() const override { return {call_}; }
 
   void run(State& state, const Context& context) const override {
@@ -45,7 +73,7 @@ class CallNetwork final : public Injector {
     Values results = context.call(call_, in_.resolve(state, context.step), named);
     // A network may hand back one of its parameters or arguments as it is.
     if (!grad_) results = Value(std::move(results)).detached().list();
-    out_.assign(state, std::move(results), fmt::format("{}.{}", call_.network, call_.method));
+    out_.keys.assign(state, std::move(results), fmt::format("{}.{}", call_.network, call_.method));
   }
 
  private:
@@ -53,7 +81,7 @@ class CallNetwork final : public Injector {
   NetworkCall call_;
   Arguments in_;
   std::map<std::string, Argument> named_;
-  OutputKeys out_;
+  CallOutputs out_;
   bool grad_ = true;
   std::string mode_ = "auto";
 };

@@ -23,6 +23,16 @@ void copy_tensors(const NamedTensors& to, const NamedTensors& from) {
   for (const auto& [type, pair] : by_type) at::_foreach_copy_(pair.first, pair.second);
 }
 
+Values call_for_results(Network& network, const NetworkCall& call, const Values& arguments) {
+  if (auto* named = dynamic_cast<NamedResults*>(&network))
+    return named->call_choosing(call.method, arguments, call.results);
+  if (call.results.always_by_name) {
+    fail_input("the results of {}.{} have no names, so 'out' must be a key or a list of keys",
+               call.network, call.method);
+  }
+  return network.call(call.method, arguments);
+}
+
 }  // namespace
 
 ManagedNetwork::ManagedNetwork(const Recipe& recipe, const std::string& name, at::Device device,
@@ -100,18 +110,17 @@ Values ManagedNetwork::call(const NetworkCall& call, const Values& arguments, bo
   if (call.ema && averaged_) {
     // Only now, since most steps never call the average.
     if (std::exchange(average_changed_, false)) refresh_derived_weights(*averaged_);
-    return call_copy(*averaged_, call.method, arguments, false);
+    return call_copy(*averaged_, call, arguments, false);
   }
-  return call_copy(*network_, call.method, arguments,
-                   training && trained_ && !call.eval && !call.ema);
+  return call_copy(*network_, call, arguments, training && trained_ && !call.eval && !call.ema);
 }
 
-Values ManagedNetwork::call_copy(Network& network, const std::string& method,
-                                 const Values& arguments, bool training) const {
+Values ManagedNetwork::call_copy(Network& network, const NetworkCall& call, const Values& arguments,
+                                 bool training) const {
   network.set_training(training);
   return call_in_precision(half_, device_, [&] {
-    const auto body = [&network, method](const Values& given) {
-      return network.call(method, given);
+    const auto body = [&network, call](const Values& given) {
+      return call_for_results(network, call, given);
     };
     if (!spec_->recompute) return body(arguments);
     const Recomputation recomputation(network, training);

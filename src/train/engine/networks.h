@@ -41,7 +41,7 @@ class ManagedNetwork {
                  const std::map<std::string, Value>& named) const;
 
  private:
-  Values call_copy(Network& network, const std::string& method, const Values& arguments,
+  Values call_copy(Network& network, const NetworkCall& call, const Values& arguments,
                    bool training) const;
 
   std::string name_;
