@@ -132,6 +132,23 @@ def test_gradients_are_checked_beside_results(tmp_path):
         export(HalfLearned(), tmp_path / "model.pt", torch.randn(2, 3), trace=False)
 
 
+def test_a_gradient_hook_is_not_dropped(tmp_path):
+    model = nn.Linear(3, 3)
+    model.weight.register_hook(torch.tril)
+    with pytest.raises(ExportError, match="'weight' has a gradient hook"):
+        export(model, tmp_path / "model.pt", torch.randn(2, 3))
+
+
+def test_only_a_torchscript_file_is_replaced(tmp_path):
+    model, file = nn.Linear(3, 3), tmp_path / "model.pt"
+    for _ in range(2):
+        export(model, file, torch.randn(2, 3))
+    torch.save(model.state_dict(), file)
+    with pytest.raises(ExportError, match="is no TorchScript file"):
+        export(model, file, torch.randn(2, 3))
+    assert torch.load(file).keys() == {"weight", "bias"}
+
+
 class Codec(nn.Module):
     def __init__(self):
         super().__init__()

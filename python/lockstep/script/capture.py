@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from lockstep.script.errors import ExportError
 from lockstep.script.norms import clone, rewrite_norms
@@ -36,7 +37,16 @@ def script(module: nn.Module, calls: Calls) -> torch.jit.ScriptModule:
 
 def trace(module: nn.Module, calls: Calls) -> torch.jit.ScriptModule:
     _refuse([f"'{path}' ({kind})" for path, kind in _layers_with_modes(module)])
-    start = {name: buffer.clone() for name, buffer in module.named_buffers()}
+    traced = record(module, calls, training=True)
+    _refuse(sorted({found for name in calls for found in _calls_with_modes(getattr(traced, name))}))
+    start = dict(module.named_buffers(remove_duplicate=False))
+    for name, buffer in traced.named_buffers():  # Tracing has run the module.
+        buffer.detach().copy_(start[name])
+    return traced
+
+
+def record(module: nn.Module, calls: Calls, training: bool) -> torch.jit.ScriptModule:
+    """A trace in one mode, with no checks."""
     module = clone(module).eval()
     # Scripted, these keep their branch on the mode within the trace.
     scripted = {layer: torch.jit.script(layer) for layer in rewrite_norms(module)}
@@ -44,11 +54,15 @@ def trace(module: nn.Module, calls: Calls) -> torch.jit.ScriptModule:
         for name, child in parent._modules.items():
             if child in scripted:
                 parent._modules[name] = scripted[child]
-    traced = torch.jit.trace_module(module.train(), dict(calls), check_trace=False, strict=False)
-    _refuse(sorted({found for name in calls for found in _calls_with_modes(getattr(traced, name))}))
-    for name, buffer in traced.named_buffers():  # Tracing has run the module.
-        buffer.detach().copy_(start[name])
-    return traced
+    examples = tree_map_only(torch.Tensor, torch.clone, dict(calls))  # The module may change them.
+    return torch.jit.trace_module(module.train(training), examples, check_trace=False, strict=False)
+
+
+def users_line(node: Any) -> str:
+    """The innermost "FILE:LINE" outside PyTorch and the exporter that a traced node came from."""
+    frames = re.findall(r"^(.*)\((\d+)\): ", node.sourceRange(), re.MULTILINE)
+    own = (f for f in frames if "/torch/" not in f[0] and "/lockstep/script/" not in f[0])
+    return ":".join(next(own, ()))
 
 
 def _refuse(names: list[str]) -> None:
@@ -83,6 +97,4 @@ def _calls_with_modes(method: Any) -> Iterator[str]:
                 and inputs[3].type().kind() != "NoneType"
             )
         if fixed:
-            frames = re.findall(r"^(.*)\((\d+)\): ", node.sourceRange(), re.MULTILINE)
-            places = [f" at {file}:{line}" for file, line in frames if "/torch/" not in file]
-            yield kind + "".join(places[:1])
+            yield f"{kind} at {place}" if (place := users_line(node)) else kind

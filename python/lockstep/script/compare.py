@@ -1,7 +1,7 @@
 """Checks a saved module against the eager one: results, gradients and buffers, in both modes."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,33 +17,68 @@ Observed = dict[str, Tensor | None]
 """By a phrase that names each for the user."""
 
 
-def compare(module: nn.Module, archive: bytes, calls: Calls, tolerance: float) -> float:
+def compare(
+    module: nn.Module, archive: bytes, calls: Calls, tolerance: float, traced: bool
+) -> float:
     """Returns the largest relative difference. One above `tolerance` is an `ExportError`."""
     loaded = torch.jit.load(io.BytesIO(archive))
     if lost := sorted(module.state_dict().keys() - loaded.state_dict().keys()):
         raise ExportError(f"TorchScript does not keep these keys of the state_dict: {lost}")
-    eager, worst = clone(module), 0.0
-    for method, example in calls.items():
-        for label, arguments in _variants(example):
-            for training in (True, False):
-                try:
-                    expected = observe(eager, method, arguments, training)
-                except Exception:
-                    if not label:
-                        raise
-                    eager.load_state_dict(loaded.state_dict(), strict=False)
-                    continue  # Such as batch norm on one value.
-                found = observe(loaded, method, arguments, training)
-                for what, value in expected.items():
-                    gap = _difference(value, found.get(what))
-                    if gap > tolerance:
-                        mode = "training" if training else "eval"
-                        raise ExportError(
-                            f"in {mode} mode, {method}{label} differs from the eager module's in "
-                            f"{what}, by {gap:.2g} of its size"
-                        )
-                    worst = max(worst, gap)
+    eager = clone(module)
+    gaps = [
+        _compare_call(eager, loaded, method, arguments, label, tolerance)
+        for method, example in calls.items()
+        for label, arguments in _variants(example)
+    ]
+    if traced:  # A trace takes what the code reads through `.data` for a constant.
+        _nudge_weights(eager, loaded)
+        for method, example in calls.items():
+            other = tree_map_only(
+                Tensor, lambda x: x * 0.9 if x.is_floating_point() else x, example
+            )
+            label = " with other inputs and weights"
+            gaps.append(_compare_call(eager, loaded, method, other, label, tolerance))
+    return max(gaps)
+
+
+def _compare_call(
+    eager: nn.Module, loaded: nn.Module, method: str, arguments: Any, label: str, tolerance: float
+) -> float:
+    """`label` says how the arguments differ from the user's, and is "" if they do not."""
+    worst = 0.0
+    for training in (True, False):
+        try:
+            expected = observe(eager, method, arguments, training)
+        except Exception:
+            if not label:
+                raise
+            eager.load_state_dict(loaded.state_dict(), strict=False)
+            continue  # Such as batch norm on one value.
+        found = observe(loaded, method, arguments, training)
+        for what, value in expected.items():
+            if what not in found and what.startswith("the result"):
+                raise ExportError(
+                    f"TorchScript loses the name of {what} of {method}, which a recipe's `out` "
+                    "is matched to; return a dict"
+                )
+            gap = _difference(value, found.get(what))
+            if gap > tolerance:
+                mode = "training" if training else "eval"
+                raise ExportError(
+                    f"in {mode} mode, {method}{label} differs from the eager module's in "
+                    f"{what}, by {gap:.2g} of its size"
+                )
+            worst = max(worst, gap)
     return worst
+
+
+def _nudge_weights(eager: nn.Module, loaded: nn.Module) -> None:
+    twins = dict(loaded.named_parameters(remove_duplicate=False))
+    for name, parameter in eager.named_parameters(remove_duplicate=False):
+        if parameter.requires_grad:
+            # Not in place, since a constant of the trace may share the memory.
+            parameter.data = parameter.data * (1 + 0.1 * torch.rand_like(parameter))
+            twins[name].data = parameter.data.clone()
 
 
 def _variants(example: tuple[Any, ...]) -> Iterator[tuple[str, tuple[Any, ...]]]:
@@ -82,6 +117,9 @@ def observe(module: nn.Module, method: str, example: tuple[Any, ...], training: 
             gradients = torch.autograd.grad(terms, list(leaves.values()), allow_unused=True)
 
     observed: Observed = {f"result {i}": x for i, x in enumerate(results)}
+    # Recipes choose among these by name, so each must keep its name, and its place under it.
+    names = returned if isinstance(returned, Mapping) else getattr(returned, "_fields", ())
+    observed |= {f"the result {name!r}": torch.tensor(i) for i, name in enumerate(names)}
     observed |= {f"the gradient of {name}": x for name, x in zip(leaves, gradients, strict=True)}
     buffers = module.named_buffers(remove_duplicate=False)
     return observed | {f"the buffer '{name}'": x.clone() for name, x in buffers}

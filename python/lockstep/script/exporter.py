@@ -1,21 +1,28 @@
 """Scripts or traces a module, checks the result, and only then writes it."""
 
+import contextlib
 import io
 import json
 import os
+import random
 import warnings
-from collections.abc import Mapping
+import zipfile
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
+from torch.jit._trace import TracerWarning
 
 from lockstep.script import capture
+from lockstep.script.branches import lost_branches
 from lockstep.script.compare import compare, observe
 from lockstep.script.errors import ExportError, describe
 from lockstep.script.norms import clone
+from lockstep.script.python_effects import python_effects
 
 
 @dataclass(frozen=True)
@@ -47,11 +54,11 @@ def export(
 
     Args:
         module: Its weights become the run's first weights.
-        file: Written only if the checks pass.
+        file: Written only if the checks pass. It replaces nothing but a TorchScript file.
         example: The argument of `forward`, or a tuple of them, for a batch of two or more.
         methods: The same for each other method that recipes call. They need no decorator.
         trace: By default the module is scripted, and traced only if that fails. True and False
-            allow just one way.
+            allow just one way. A trace that would lose a branch, a draw or state is refused.
         tolerance: The relative difference from the eager module that a result, a gradient or a
             buffer may show, in training mode and in eval mode.
 
@@ -63,19 +70,19 @@ def export(
     calls = {name: value if type(value) is tuple else (value,) for name, value in given.items()}
     if not calls:
         raise ExportError("give an example of forward's arguments, with which the file is checked")
-    ways = {"script": capture.script, "trace": capture.trace}
+    _refuse_gradient_hooks(module)
+    ways = {"script": _scripted, "trace": _traced}
     if trace is not None:
         del ways["script" if trace else "trace"]
 
     failures: list[str] = []
-    used_gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(used_gpus), warnings.catch_warnings():
+    with _generators_kept(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"`torch\.jit\.\w+` is deprecated")
+        warnings.simplefilter("ignore", TracerWarning)  # `_traced` looks into each cause.
         _try_examples(module, calls)
         for name, way in ways.items():
             try:
-                archive = _archive(way(module, calls), module)
-                difference = compare(module, archive, calls, tolerance)
+                archive, difference = way(module, calls, tolerance)
                 break
             except Exception as error:  # TorchScript raises many kinds.
                 failures.append(f"{name}: {describe(error)}")
@@ -84,12 +91,41 @@ def export(
             raise ExportError(f"{type(module).__name__} cannot be exported.\n  {reasons}")
     if failures:
         warnings.warn(
-            f"{type(module).__name__} was traced, which keeps only the branches that the example "
-            f"took, because it would not {failures[0]}",
+            f"{type(module).__name__} was traced, because it would not {failures[0]}",
             stacklevel=2,
         )
     _write(Path(file), archive)
     return Exported(Path(file), name == "trace", tuple(calls), difference)
+
+
+def _scripted(module: nn.Module, calls: capture.Calls, tolerance: float) -> tuple[bytes, float]:
+    archive = _archive(capture.script(module, calls), module)
+    return archive, compare(module, archive, calls, tolerance, traced=False)
+
+
+def _traced(module: nn.Module, calls: capture.Calls, tolerance: float) -> tuple[bytes, float]:
+    """A comparison passes whenever it happens to take the same branches, so it is not enough."""
+    archive = _archive(capture.trace(module, calls), module)
+    problems = python_effects(module, calls) or lost_branches(module, calls)
+    try:
+        difference = compare(module, archive, calls, tolerance, traced=True)
+    except Exception as error:
+        problems.append(describe(error))
+    if problems:
+        raise ExportError("\n    ".join(problems))
+    return archive, difference
+
+
+@contextlib.contextmanager
+def _generators_kept() -> Iterator[None]:
+    used_gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(used_gpus):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
@@ -99,6 +135,16 @@ def _unwrapped(module: nn.Module) -> nn.Module:
         raise ExportError("this module is TorchScript already; save it with torch.jit.save")
     compiled = getattr(module, "_orig_mod", None)  # By torch.compile.
     return module if compiled is None else _unwrapped(compiled)
+
+
+def _refuse_gradient_hooks(module: nn.Module) -> None:
+    """Copies of the module lack them too, so no comparison would miss them."""
+    for name, parameter in module.named_parameters():
+        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            raise ExportError(
+                f"'{name}' has a gradient hook, which TorchScript does not keep; remove it, and "
+                "get its effect in forward"
+            )
 
 
 def _try_examples(module: nn.Module, calls: capture.Calls) -> None:
@@ -123,12 +169,24 @@ def _archive(captured: torch.jit.ScriptModule, module: nn.Module) -> bytes:
     return archive.getvalue()
 
 
+def _is_torchscript(file: Path) -> bool:
+    if not zipfile.is_zipfile(file):
+        return False
+    with zipfile.ZipFile(file) as archive:
+        return any(name.endswith("/constants.pkl") for name in archive.namelist())
+
+
 def _write(file: Path, archive: bytes) -> None:
     """Aside and then renamed, since a job may be reading the old file."""
+    if file.exists() and file.stat().st_size > 0 and not _is_torchscript(file):
+        raise ExportError(f"{file} exists and is no TorchScript file; choose another name")
     file.parent.mkdir(parents=True, exist_ok=True)
     aside = file.with_name(f".writing-{os.getpid()}-{file.name}")
     try:
-        aside.write_bytes(archive)
+        with aside.open("wb") as stream:
+            stream.write(archive)
+            stream.flush()
+            os.fsync(stream.fileno())
         aside.replace(file)
     finally:
         aside.unlink(missing_ok=True)
