@@ -122,6 +122,7 @@ def test_a_trace_that_loses_something_is_refused(tmp_path, kind):
 
 def checked(self, x):
     assert x.size(1) < 1000
+    torch._assert(x.dim() == 3, f"got {x.shape}")
     if x.isnan().any():
         raise ValueError("not a number")
     return self.layer(x)

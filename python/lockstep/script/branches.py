@@ -198,4 +198,6 @@ def _checking_lines(source: str) -> set[int]:
             and any(side and isinstance(side[-1], ast.Raise) for side in (node.body, node.orelse))
         ):
             lines.update(range(node.test.lineno, (node.test.end_lineno or 0) + 1))
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("torch._assert", "_assert"):
+            lines.update(range(node.lineno, (node.end_lineno or 0) + 1))  # Its message too.
     return lines
