@@ -89,6 +89,19 @@ class FaultFinder final : public StepObserver {
   std::optional<Fault> fault_;
 };
 
+// Throws unless the state may be written to `out`: nothing is there, or an earlier replay's state.
+void check_replay_target(const fs::path& out) {
+  if (!fs::exists(out)) return;
+  bool ours = false;
+  try {
+    ours = SafetensorsFile(out).header().metadata.contains("items");
+  } catch (const InputError&) {
+    ours = false;
+  }
+  if (!ours)
+    fail_input("{} exists, and is no state of a replay; choose another --out", out.string());
+}
+
 // The rank whose fault one process would have met first, if any has one.
 std::optional<int> first_faulty_rank(const FaultFinder& finder, Communicator& ranks) {
   const auto phases =
@@ -102,6 +115,10 @@ std::optional<int> first_faulty_rank(const FaultFinder& finder, Communicator& ra
 ExitCode replay(const ReplayRequest& request, Communicator& ranks) {
   if (request.step < 1)
     fail_input("--step counts from 1, as the log does, but is {}", request.step);
+  const fs::path out = request.out.empty()
+                           ? fs::path(fmt::format("replay-step-{}.safetensors", request.step))
+                           : request.out;
+  check_replay_target(out);
   std::optional<Checkpoint> checkpoint;
   if (is_run_folder(request.run)) {
     checkpoint = newest_checkpoint(request.run, Verify::kAllFiles, request.step - 1);
@@ -150,9 +167,6 @@ ExitCode replay(const ReplayRequest& request, Communicator& ranks) {
   if (ranks.rank() == *faulty) {
     const FaultFinder::Fault& fault = *finder.fault();
     const std::string items = fmt::format("{}", fmt::join(batches[fault.index].items, ", "));
-    const fs::path out = request.out.empty()
-                             ? fs::path(fmt::format("replay-step-{}.safetensors", request.step))
-                             : request.out;
     write_safetensors(out, fault.state, {{"format", "pt"}, {"items", printable(items)}});
     report = fmt::format("Step {}, micro-batch {}. {}.\nIts items: {}\nIts state so far is in {}",
                          request.step, engine.share().begin + static_cast<int64_t>(fault.index),
