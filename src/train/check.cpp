@@ -8,6 +8,7 @@
 #include "comm/reducer.h"
 #include "core/text.h"
 #include "train/dry_run.h"
+#include "train/engine/labels.h"
 #include "train/engine/statistics.h"
 #include "train/machine.h"
 #include "train/model_files.h"
@@ -178,6 +179,7 @@ class RecipeCheck {
         {{0}, [&](int64_t) { return *batch_; }, [](const auto& parts) { return parts[0]; }},
         statistics);
     dry_ = dry_run(recipe_, networks_, runner, moments_, *batch_);
+    if (data_) check_labels(recipe_, networks_, runner, moments_, *data_, batch_->samples);
     check_last_validation_group(runner);
     if (recipe_.validation.every > 0)
       render_samples(recipe_, runner, recipe_.run.steps,

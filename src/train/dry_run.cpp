@@ -60,6 +60,7 @@ DryRun dry_run(const Recipe& recipe, Networks& networks, const Runner& runner,
   for (const Moment moment : moments) {
     const c10::AutoGradMode grad(moment.training);
     Pass pass{moment, Key(recipe.run.seed), batch.samples};
+    pass.items = batch.items;
     pass.after_injector = [&](const InjectorSpec& spec, const State& state) {
       if (found.outputs.contains(&spec)) return;
       for (const std::string& key : spec.injector->outputs())

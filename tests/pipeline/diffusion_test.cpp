@@ -20,8 +20,8 @@ class GaussianPrior : public ::testing::Test {
       if (call.method == "noise_levels") return Values{at::tensor({90.0, 4.0, 1.0, 0.1, 0.0})};
       return Values{spoil(denoise(arguments))};
     };
-    context.report = [this](const std::string& name, const at::Tensor& value) {
-      reports[name] = value.item<double>();
+    context.report = [this](const std::string& name, const Term& term) {
+      reports[name] = term.mean.item<double>();
     };
   }
 

@@ -98,7 +98,7 @@ Values example_network(const NetworkCall& call, Values arguments,
   return {call.network == "square" ? x.square() : at::zeros_like(x.select(1, 0))};
 }
 
-void ignore_report(const std::string& /*name*/, const at::Tensor& /*value*/) {}
+void ignore_report(const std::string& /*name*/, const Term& /*term*/) {}
 
 // All of its outputs, as one float64 vector on the CPU.
 at::Tensor results_of(const Injector& injector, State state, Context context = {}) {

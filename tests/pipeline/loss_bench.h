@@ -46,10 +46,10 @@ struct LossBench {
       EXPECT_EQ(call.method, loss->calls().at(0).method);
       return network(arguments);
     };
-    context.report = [&](const std::string& name, const at::Tensor& value) {
-      reports[name] = value.item<double>();
+    context.report = [&](const std::string& name, const Term& term) {
+      reports[name] = term.mean.item<double>();
     };
-    at::Tensor value = loss->compute(declared, context);
+    at::Tensor value = add_terms(loss->compute(declared, context));
     EXPECT_EQ(value.dim(), 0);
     return value;
   }

@@ -21,6 +21,21 @@ TEST(DirectLoss, SumsMeansOverListsAndTakesNumbers) {
   }
 }
 
+TEST(DirectLoss, WeighsEachMeanByItsCount) {
+  LossBench bench;
+  const std::string table = "type = 'direct', key = 'x', count = 'n'";
+  bench.state.set("x", doubles({1, NAN, 5}));
+  bench.state.set("n", at::tensor({3, 0, 1}));
+  EXPECT_DOUBLE_EQ(bench.value(table), 2);
+  bench.state.set("n", int64_t{4});
+  EXPECT_INPUT_ERROR(bench.value(table), "have a count for each element");
+  bench.state.set("x", doubles({NAN}));
+  bench.state.set("n", int64_t{0});
+  EXPECT_EQ(bench.value(table), 0);
+  bench.state.set("n", -1.0);
+  EXPECT_INPUT_ERROR(bench.value(table), "must be 0 or more");
+}
+
 TEST(PixelLoss, FollowsEachCriterion) {
   LossBench bench;
   bench.set(doubles({4, 1}), doubles({1, 1}));
@@ -95,6 +110,26 @@ TEST(CrossEntropyLoss, ChecksItsLabels) {
   EXPECT_INPUT_ERROR(bench.value(table), "must be int64 [2]");
 }
 
+// The meta device holds no values, so whatever reads one fails.
+TEST(CrossEntropyLoss, ReadsNoLabelFromADevice) {
+  const auto loss = read_loss(kCrossEntropy);
+  State state;
+  state.set("x", at::empty({2, 3}, at::kMeta));
+  state.set("y", at::empty({2}, at::device(at::kMeta).dtype(at::kLong)));
+  const std::vector<std::string> items = {"y: a.npy", "y: b.npy"};
+  Context context{.samples = 2, .items = items};
+  std::string refusal;
+  context.report = [](const std::string& /*name*/, const Term& /*term*/) {};
+  context.refuse_if = [&](const at::Tensor& /*wrong*/, const std::string& why) { refusal = why; };
+  EXPECT_TRUE(loss->compute(state, context).at(0).count.on_device.is_meta());
+  EXPECT_THAT(refusal, ::testing::HasSubstr("y: a.npy, y: b.npy"));
+
+  state.set_host_copy("y", at::tensor({-100, 2}, at::kLong), "y");
+  EXPECT_EQ(loss->compute(state, context).at(0).count.known, 1);
+  state.set_host_copy("y", at::tensor({0, -1}, at::kLong), "y");
+  EXPECT_INPUT_ERROR(loss->compute(state, context), "the label -1 (for y: b.npy)");
+}
+
 TEST(FeatureLoss, WeighsTheChosenMapsAndLeavesRealAlone) {
   LossBench bench;
   const at::Tensor fake = doubles({1, 3}).requires_grad_();
@@ -156,8 +191,8 @@ TEST(GramLoss, StaysInFloat32UnderAutocast) {
 TEST(SpectralLosses, MatchPyTorch) {  // torch.stft; torchaudio's MelSpectrogram, Slaney's in both.
   LossBench bench;
   bench.set(0.5 * chirp({2, 1, 3000}, 0.001), 0.3 * chirp({2, 1, 3000}, 0.0007));
-  EXPECT_NEAR(bench.compared("multi_resolution_stft", "magnitude_weight = 0"), 1.7169916674, 1e-8);
-  EXPECT_NEAR(bench.compared("multi_resolution_stft"), 1.7169916674 + 3.6792614646, 1e-8);
+  EXPECT_NEAR(bench.compared("multi_resolution_stft", "magnitude_weight = 0"), 1.7154771180, 1e-8);
+  EXPECT_NEAR(bench.compared("multi_resolution_stft"), 1.7154771180 + 3.6792614646, 1e-8);
   EXPECT_NEAR(bench.compared("mel"), 3.9189547674, 1e-6);
   EXPECT_NEAR(bench.compared("mel", "criterion = 'l2'"), 30.3094807023, 1e-5);
 }

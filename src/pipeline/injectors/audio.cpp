@@ -8,16 +8,18 @@
 #include "media/tensor/sinc_resampler.h"
 #include "pipeline/injectors/common.h"
 #include "pipeline/injectors/number_file.h"
+#include "pipeline/padded_audio.h"
 
 namespace lockstep {
 namespace {
 
-class MelInjector final : public UnaryInjector {
+class MelInjector final : public Injector {
  public:
   explicit MelInjector(std::string preset) { options_.preset = std::move(preset); }
 
   void declare(Options& o) override {
-    UnaryInjector::declare(o);
+    o.add("in", in_, "The key to read.").required();
+    o.add("out", out_, "The key to write.").required();
     options_.declare(o);
     o.add("mel_norm_file", norm_file_,
           "A positive divisor for each band: an NPY file, or `norm` in a safetensors file.");
@@ -40,22 +42,27 @@ class MelInjector final : public UnaryInjector {
     norms_ = ConstantTensor(norms.t());
   }
   std::optional<int64_t> sample_rate() const override { return mel_.settings().sample_rate; }
+  std::vector<std::string> inputs(int64_t /*step*/) const override { return {in_}; }
+  std::vector<std::string> outputs() const override { return {out_}; }
 
-  void run(State& state, const Context& context) const override {
+  void run(State& state, const Context& /*context*/) const override {
     mel_.check_rate(in_, state.sample_rate(in_));
-    UnaryInjector::run(state, context);
-  }
-
- private:
-  bool keeps_sample_rate() const override { return false; }
-  at::Tensor apply(const at::Tensor& x, const Context& /*context*/) const override {
+    const at::Tensor x = state.tensor(in_);
     if (x.dim() != 2 && (x.dim() != 3 || x.size(1) != 1)) {
       fail_shape(in_, x, "mono audio, [B, L] or [B, 1, L] (for_each takes channels one by one)");
     }
-    const at::Tensor mel = mel_(x.flatten(1));
-    return norms_.defined() ? mel / norms_.like(mel) : mel;
+    const at::Tensor audio = x.flatten(1);
+    Padding padding = state.padding(in_);
+    if (!padding.empty()) padding = {1, padding.lengths_along(x, x.dim() - 1), x.size(-1)};
+    const PaddedFrames frames(mel_.settings().stft, audio, padding);
+    const at::Tensor mel = frames(audio, mel_);
+    state.set(out_, norms_.defined() ? mel / norms_.like(mel) : mel);
+    if (!padding.empty()) state.set_padding(out_, frames.result_padding());
   }
 
+ private:
+  std::string in_;
+  std::string out_;
   MelOptions options_;
   NumberFile norm_file_{{"norm"}};
   MelTransform mel_;
@@ -68,26 +75,36 @@ struct TrueLengths {
 
   void declare(Options& o) {
     o.add("lengths", key,
-          "The key of each clip's true length; by default IN_length, where the state has it.");
+          "The key of each clip's true length; by default IN_length, or where its padding starts.");
   }
-  std::vector<std::string> beside(std::vector<std::string> keys) const {
+  std::vector<std::string> added_to(std::vector<std::string> keys) const {
     if (!key.empty()) keys.push_back(key);
     return keys;
   }
-  // int64 [B], on the audio's device.
+  // int64 [B], on the CPU wherever the host knows them.
   at::Tensor of(const State& state, const std::string& audio_key) const {
     const at::Tensor& audio = state.tensor(audio_key);
     if (audio.dim() < 2 || audio.numel() == 0) fail_shape(audio_key, audio, "audio, [B, ..., L]");
-    const at::TensorOptions integers = audio.options().dtype(at::kLong);
     const std::string name = key.empty() ? audio_key + "_length" : key;
-    if (key.empty() && !state.has(name)) return at::full({audio.size(0)}, audio.size(-1), integers);
-    const at::Tensor& lengths = state.tensor(name);
+    if (key.empty() && !state.has(name))
+      return state.padding(audio_key).lengths_along(audio, audio.dim() - 1);
+    const at::Tensor& lengths = state.nearest(name);
     if (lengths.dim() != 1 || lengths.size(0) != audio.size(0) || lengths.is_floating_point()) {
       fail_shape(name, lengths, fmt::format("int64 [{}], a length for each clip", audio.size(0)));
     }
-    return lengths.to(integers).clamp(0, audio.size(-1));
+    return lengths.to(at::kLong).clamp(0, audio.size(-1));
   }
 };
+
+// Says where the clips of `key` end. With `as_key`, that also becomes KEY_length.
+void set_true_lengths(State& state, const std::string& key, const at::Tensor& lengths,
+                      bool as_key) {
+  const at::Tensor audio = state.tensor(key);
+  state.set_padding(key, {audio.dim() - 1, lengths, audio.size(-1)});
+  if (!as_key) return;
+  state.set(key + "_length", beside(lengths, audio));
+  if (lengths.is_cpu()) state.set_host_copy(key + "_length", lengths);
+}
 
 class AudioResample final : public Injector {
  public:
@@ -101,7 +118,7 @@ class AudioResample final : public Injector {
   }
   void validate() override { resample_ = SincResampler(from_, to_); }
   std::vector<std::string> inputs(int64_t /*step*/) const override {
-    return lengths_.beside({in_});
+    return lengths_.added_to({in_});
   }
   std::vector<std::string> outputs() const override { return {out_, out_ + "_length"}; }
   std::optional<int64_t> sample_rate() const override { return from_; }
@@ -110,8 +127,9 @@ class AudioResample final : public Injector {
     if (const auto rate = state.sample_rate(in_); rate && *rate != from_) {
       fail_input("'{}' is audio of {} Hz, but input_sample_rate is {}", in_, *rate, from_);
     }
-    state.set(out_ + "_length", resample_.length(lengths_.of(state, in_)));
-    state.set(out_, resample_(state.tensor(in_)), to_);
+    const at::Tensor lengths = resample_.length(lengths_.of(state, in_));
+    state.set(out_, resample_(state.padding(in_).fill(state.tensor(in_))), to_);
+    set_true_lengths(state, out_, lengths, /*as_key=*/true);
   }
 
  private:
@@ -156,7 +174,9 @@ class RandomAudioCrop final : public Injector {
       grid_ = std::lcm(grid_, hop);
     }
   }
-  std::vector<std::string> inputs(int64_t /*step*/) const override { return lengths_.beside(in_); }
+  std::vector<std::string> inputs(int64_t /*step*/) const override {
+    return lengths_.added_to(in_);
+  }
   std::vector<std::string> outputs() const override {
     std::vector<std::string> keys = out_.names;
     keys.push_back(out_.names.front() + "_start");
@@ -164,7 +184,7 @@ class RandomAudioCrop final : public Injector {
     return keys;
   }
 
-  // The lengths stay on their device, so that nothing waits for a GPU unless it must be checked.
+  // Lengths that a network made stay on its device, and are waited for only to be checked.
   void run(State& state, const Context& context) const override {
     const at::Tensor lengths = lengths_.of(state, in_.front());
     if (short_clips_ == "error" && lengths.min().item<int64_t>() < size_) {
@@ -179,12 +199,17 @@ class RandomAudioCrop final : public Injector {
     const at::Tensor starts = (on_device(draws, lengths.device()) * choices).to(at::kLong) * grid_;
 
     const State before = state;
+    const at::Tensor device_starts = beside(starts, before.tensor(in_.front()));
+    const at::Tensor device_lengths = beside(lengths, device_starts);
+    const at::Tensor kept =
+        short_clips_ == "repeat" ? at::full_like(lengths, size_) : lengths.clamp_max(size_);
     for (size_t i = 0; i < in_.size(); ++i) {
-      state.set(out_.names[i], cut(before, i, starts, lengths), before.sample_rate(in_[i]));
+      state.set(out_.names[i], cut(before, i, device_starts, device_lengths),
+                before.sample_rate(in_[i]));
+      set_true_lengths(state, out_.names[i],
+                       i == 0 ? kept : (kept + (hops_[i] - 1)).div(hops_[i], "floor"), i == 0);
     }
-    state.set(out_.names.front() + "_start", starts);
-    state.set(out_.names.front() + "_length",
-              short_clips_ == "repeat" ? at::full_like(lengths, size_) : lengths.clamp_max(size_));
+    state.set(out_.names.front() + "_start", device_starts);
   }
 
  private:

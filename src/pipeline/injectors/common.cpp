@@ -79,6 +79,15 @@ std::optional<int64_t> common_sample_rate(const State& state,
   return common;
 }
 
+void lose_padding(State& state, const std::string& key, const State& before,
+                  const std::string& source, std::string_view why) {
+  if (before.padding(source).empty()) return;
+  state.defer_paddings(key, [key, why = std::string(why)]() -> Paddings {
+    fail_input("'{}' holds padding that {}; give the data a `crop` that every item fills", key,
+               why);
+  });
+}
+
 at::Tensor on_device(const std::vector<int64_t>& values, at::Device device) {
   return at::tensor(values, at::kLong).to(device, at::kLong, /*non_blocking=*/true);
 }

@@ -55,6 +55,11 @@ std::vector<at::Tensor> matching_tensors(const State& state, const std::vector<s
 /// The rate of those keys that have one; throws `InputError` if they differ.
 std::optional<int64_t> common_sample_rate(const State& state, const std::vector<std::string>& keys);
 
+/// For a result whose padding lies where no lengths can describe it: whatever needs that padding is
+/// refused if `source` of `before` has any. `why` ends the sentence "'key' holds padding that ...".
+void lose_padding(State& state, const std::string& key, const State& before,
+                  const std::string& source, std::string_view why);
+
 /// Host values on `device`, without waiting for the work queued there.
 at::Tensor on_device(const std::vector<int64_t>& values, at::Device device);
 at::Tensor on_device(const std::vector<double>& values, at::Device device);

@@ -56,37 +56,59 @@ class MarginRemoval final : public UnaryInjector {
   int64_t shift_ = 0;
 };
 
-class RandomShift final : public UnaryInjector {
+class RandomShift final : public Injector {
  public:
   void declare(Options& o) override {
-    UnaryInjector::declare(o);
+    o.add("in", in_, "The key to read.").required();
+    o.add("out", out_, "The key to write.").required();
     o.add("max_shift", most_, "The farthest move, either way, in each dimension after C.")
         .required()
         .at_least(0)
         .at_most(1e9);
     o.add("fill", fill_, "What moves in from outside.").one_of({"zero", "reflect", "wrap"});
   }
+  std::vector<std::string> inputs(int64_t /*step*/) const override { return {in_}; }
+  std::vector<std::string> outputs() const override { return {out_}; }
 
- private:
-  at::Tensor apply(const at::Tensor& x, const Context& context) const override {
+  // Each sample moves within its true size.
+  void run(State& state, const Context& context) const override {
+    const at::Tensor x = state.tensor(in_);
     if (x.dim() < 3 || x.numel() == 0) fail_shape(in_, x, "[B, C, ...], and not empty");
+    const Padding padding = state.padding(in_);
     at::Tensor y = x;
     for (int64_t dim = 2; dim < x.dim(); ++dim) {
-      const int64_t last = x.size(dim) - 1;
       const at::Tensor from = jittered_positions(x, dim, x.size(dim), most_, context.key);
-      if (fill_ == "wrap") {
-        y = gather_per_sample(y, dim, from.remainder(x.size(dim)));
-      } else if (fill_ == "reflect") {
-        const at::Tensor phase = from.remainder(std::max<int64_t>(2 * last, 1));
-        y = gather_per_sample(y, dim, last - (phase - last).abs());
+      if (padding.lengths().contains(dim)) {
+        const at::Tensor last = beside((padding.lengths_along(x, dim) - 1).clamp_min(0), x);
+        y = shifted(y, dim, from, last.unsqueeze(1), (2 * last).clamp_min(1).unsqueeze(1));
       } else {
-        const at::Tensor inside = from.clamp(0, last);
-        y = gather_per_sample(y, dim, inside).masked_fill(along_dim(inside != from, x, dim), 0);
+        const int64_t last = x.size(dim) - 1;
+        y = shifted(y, dim, from, last, std::max<int64_t>(2 * last, 1));
       }
     }
-    return y;
+    state.set(out_, padding.fill(y), state.sample_rate(in_));
+    if (!padding.empty()) state.set_padding(out_, padding);
   }
 
+ private:
+  // `last` is the last true position, and `period` that of a reflection: numbers, or [B, 1].
+  template <class Size>
+  at::Tensor shifted(const at::Tensor& x, int64_t dim, const at::Tensor& from, const Size& last,
+                     const Size& period) const {
+    if (fill_ == "wrap") return gather_per_sample(x, dim, from.remainder(last + 1));
+    if (fill_ == "reflect")
+      return gather_per_sample(x, dim, last - (from.remainder(period) - last).abs());
+    at::Tensor inside;
+    if constexpr (std::is_same_v<Size, int64_t>) {
+      inside = from.clamp(0, last);
+    } else {
+      inside = at::minimum(from.clamp_min(0), last);
+    }
+    return gather_per_sample(x, dim, inside).masked_fill(along_dim(inside != from, x, dim), 0);
+  }
+
+  std::string in_;
+  std::string out_;
   int64_t most_ = 0;
   std::string fill_ = "zero";
 };
@@ -135,14 +157,18 @@ class RandomCrop final : public Injector {
     if (area_.empty() && shorter < side_) {
       fail_shape(in_.front(), first, fmt::format("at least dim_out ({}) high and wide", side_));
     }
+    const Padding padding = state.padding(in_.front());
     std::vector<Square> squares;
     for (int64_t b = 0; b < first.size(0); ++b) {
-      squares.push_back(draw(context.key.fold(b), first.size(2), first.size(3)));
+      const at::Tensor own = padding.empty() ? first : padding.crop(first, b);
+      squares.push_back(draw(context.key.fold(b), own.size(2), own.size(3)));
     }
     Values crops;
     for (const std::string& key : in_)
       crops.emplace_back(cut(key, state.tensor(key), first, squares));
     out_.assign(state, std::move(crops), "random_crop");
+    if (padding.empty()) return;
+    for (const std::string& key : out_.names) state.set_padding(key, {});
   }
 
  private:
@@ -157,7 +183,7 @@ class RandomCrop final : public Injector {
     const int64_t shorter = std::min(height, width);
     int64_t side = 0;
     if (area_.empty()) {
-      side = random.integer(side_, shorter);
+      side = random.integer(std::min(side_, shorter), shorter);
     } else {
       const double share = std::lerp(area_[0], area_[1], random.uniform());
       side = std::llround(std::sqrt(share * static_cast<double>(height * width)));

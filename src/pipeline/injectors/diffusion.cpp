@@ -305,7 +305,8 @@ class GuidanceGradient final : public Injector {
     const Guidance guidance =
         guidance_gradient(prior_.bind(state, context, x.size(0), draws_), x, sigma,
                           normal_noise(context.key.fold("noise"), shape, x.options()));
-    context.report(out_ + "_non_finite", guidance.non_finite.to(x.scalar_type()));
+    context.report(out_ + "_non_finite",
+                   {guidance.non_finite.to(x.scalar_type()), Count::of(context.samples)});
     state.set(out_, guidance.gradient * scale_);
     if (denoised_) state.set(*denoised_, guidance.denoised);
   }

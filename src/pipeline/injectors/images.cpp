@@ -103,6 +103,7 @@ class ImagePatch final : public Injector {
     if (context.training && side_ > std::min(x.size(2), x.size(3))) {
       fail_shape(in_, x, fmt::format("at least patch_size ({}) high and wide", side_));
     }
+    const State before = state;
     for (size_t i = 0; i < kCorners.size(); ++i) {
       at::Tensor patch = x;
       if (context.training) {
@@ -110,7 +111,9 @@ class ImagePatch final : public Injector {
       }
       if (resize_) patch = Interpolation{"nearest"}(in_, patch, {*resize_, *resize_});
       state.set(out_ + kCorners[i], patch);
-      if (i == 0) state.set(out_, patch);
+      if (context.training)
+        lose_padding(state, out_ + kCorners[i], before, in_, "image_patch cut from a corner");
+      if (i == 0) state.alias(out_, out_ + kCorners[i]);
     }
   }
 

@@ -97,10 +97,12 @@ class FrequencyBinNormalize final : public UnaryInjector {
 
   // [3, bins]: the count, the sum and the sum of squares.
   at::Tensor measure(const State& state) const override {
-    const at::Tensor bins = checked(state.tensor(in_)).detach().to(at::kDouble).transpose(0, 1);
-    const at::Tensor values = bins.flatten(1);
-    const at::Tensor sums = values.sum(1);
-    return at::stack({at::full_like(sums, values.size(1)), sums, values.square().sum(1)}).cpu();
+    const Padding padding = state.padding(in_);
+    const at::Tensor x = checked(state.tensor(in_)).detach().to(at::kDouble);
+    const auto by_bin = [&](const at::Tensor& values) {
+      return padding.fill(values).transpose(0, 1).flatten(1).sum(1);
+    };
+    return at::stack({by_bin(at::ones_like(x)), by_bin(x), by_bin(x.square())}).cpu();
   }
 
   void set_statistics(const std::function<at::Tensor(const std::string&)>& totals) override {

@@ -17,9 +17,7 @@ class DirectInjector final : public Injector {
   }
   std::vector<std::string> inputs(int64_t /*step*/) const override { return {in_}; }
   std::vector<std::string> outputs() const override { return {out_}; }
-  void run(State& state, const Context& /*context*/) const override {
-    state.set(out_, state.at(in_), state.sample_rate(in_));
-  }
+  void run(State& state, const Context& /*context*/) const override { state.alias(out_, in_); }
 
  private:
   std::string in_;
@@ -31,6 +29,16 @@ class PadInjector final : public UnaryInjector {
   void declare(Options& o) override {
     UnaryInjector::declare(o);
     o.add("multiple", multiple_, "What the length must divide by.").required().at_least(1);
+  }
+
+  void run(State& state, const Context& context) const override {
+    const at::Tensor x = state.tensor(in_);
+    Padding padding = state.padding(in_);
+    UnaryInjector::run(state, context);
+    if (x.dim() < 2) return;
+    const int64_t last = x.dim() - 1;
+    padding.set(last, padding.lengths_along(x, last), state.tensor(out_).size(last));
+    if (!padding.empty()) state.set_padding(out_, std::move(padding));
   }
 
  private:
@@ -61,6 +69,17 @@ class SqueezeInjector final : public UnaryInjector {
 };
 
 class BatchRotate final : public UnaryInjector {
+ public:
+  void run(State& state, const Context& context) const override {
+    const Padding before = state.padding(in_);
+    UnaryInjector::run(state, context);
+    Padding rotated;
+    for (const auto& [dim, lengths] : before.lengths())
+      rotated.set(dim, lengths.roll(1, 0), state.tensor(out_).size(dim));
+    if (!before.empty()) state.set_padding(out_, std::move(rotated));
+  }
+
+ private:
   at::Tensor apply(const at::Tensor& x, const Context& /*context*/) const override {
     if (x.size(checked_dim(in_, x, 0)) < 2) {
       fail_input(
@@ -85,11 +104,49 @@ class Concatenate final : public Injector {
   std::vector<std::string> inputs(int64_t /*step*/) const override { return in_; }
   std::vector<std::string> outputs() const override { return {out_}; }
   void run(State& state, const Context& /*context*/) const override {
-    state.set(out_, at::cat(matching_tensors(state, in_, dim_), dim_),
-              common_sample_rate(state, in_));
+    const State before = state;
+    const at::Tensor joined = at::cat(matching_tensors(state, in_, dim_), dim_);
+    state.set(out_, joined, common_sample_rate(state, in_));
+    if (!before.has_padding()) return;
+    const int64_t dim = checked_dim(out_, joined, dim_);
+    state.defer_paddings(out_, [this, before, joined, dim] {
+      return Paddings{dim == 0 ? stacked_padding(before, joined)
+                               : shared_padding(before, joined, dim)};
+    });
   }
 
  private:
+  Padding stacked_padding(const State& before, const at::Tensor& joined) const {
+    Padding padding;
+    for (int64_t dim = 1; dim < joined.dim(); ++dim) {
+      std::vector<at::Tensor> lengths;
+      for (const std::string& key : in_)
+        lengths.push_back(before.padding(key).lengths_along(before.tensor(key), dim).cpu());
+      padding.set(dim, at::cat(lengths), joined.size(dim));
+    }
+    return padding;
+  }
+
+  // A place is true where it is true in every part that has padding.
+  Padding shared_padding(const State& before, const at::Tensor& joined, int64_t along) const {
+    Padding padding;
+    for (size_t i = 0; i < in_.size(); ++i) {
+      const Padding part = before.padding(in_[i]);
+      for (const auto& [dim, lengths] : part.lengths()) {
+        if (dim == along && i + 1 < in_.size()) {
+          fail_input(
+              "'{}' holds the padding of '{}' in its middle; join that key last, or give the data "
+              "a `crop` that every item fills",
+              out_, in_[i]);
+        }
+        const int64_t start = joined.size(dim) - before.tensor(in_[i]).size(dim);
+        padding.set(dim, at::minimum(padding.lengths_along(joined, dim), lengths.cpu() + start),
+                    joined.size(dim));
+      }
+    }
+    return padding;
+  }
+
   std::vector<std::string> in_;
   std::string out_;
   int64_t dim_ = 0;
@@ -149,16 +206,41 @@ class DecomposeDimension final : public Injector {
     if (dim == 0) fail_input("dimension {} of '{}' is the batch itself; name another", dim_, in_);
     const at::Tensor moved = state.tensor(in_).movedim(dim, 0);
     const auto rate = dim + 1 < moved.dim() ? state.sample_rate(in_) : std::nullopt;
-    if (rows_ > 0) return state.set(out_, moved.flatten(0, 1).slice(0, 0, rows_), rate);
+    const Padding before = state.padding(in_);
+    const at::Tensor rows =
+        rows_ > 0 ? moved.flatten(0, 1).slice(0, 0, rows_) : moved.flatten(0, 1);
+    state.set(out_, rows, rate);
+    if (!before.empty()) state.set_padding(out_, padding_of_rows(before, dim, moved, rows));
+    if (rows_ > 0) return;
     Values permutation;
     for (int64_t d = 1; d < moved.dim(); ++d) permutation.emplace_back(d);
     permutation.insert(permutation.begin() + dim, Value(int64_t{0}));
-    state.set(out_, moved.flatten(0, 1), rate);
     state.set(out_ + "_reverse_shape", Values(moved.sizes().begin(), moved.sizes().end()));
     state.set(out_ + "_reverse_permute", std::move(permutation));
   }
 
  private:
+  static Padding padding_of_rows(const Padding& before, int64_t merged, const at::Tensor& moved,
+                                 const at::Tensor& rows) {
+    Padding padding;
+    const auto set = [&](int64_t dim, const at::Tensor& lengths) {
+      padding.set(dim, lengths.flatten().slice(0, 0, rows.size(0)), rows.size(dim));
+    };
+    for (const auto& [dim, lengths] : before.lengths()) {
+      if (dim != merged) set(dim < merged ? dim : dim - 1, lengths.repeat({moved.size(0)}));
+    }
+    // A slice that lies in the padding becomes a row of no length.
+    if (before.lengths().contains(merged) && rows.dim() > 1) {
+      const at::Tensor& lengths = before.lengths().at(merged);
+      const at::Tensor is_true =
+          at::arange(moved.size(0), lengths.options()).unsqueeze(1).lt(lengths).flatten();
+      const int64_t last = rows.dim() - 1;
+      set(last,
+          beside(padding.lengths_along(rows, last), is_true) * is_true.slice(0, 0, rows.size(0)));
+    }
+    return padding;
+  }
+
   std::string in_;
   std::string out_;
   int64_t dim_ = 1;
@@ -183,16 +265,34 @@ class RecomposeDimension final : public Injector {
     if (dim == std::ssize(order)) {
       fail_input("'{}' must be a permutation, but is {}", order_, format_shape(order));
     }
-    const at::Tensor& x = state.tensor(in_);
+    const at::Tensor x = state.tensor(in_);
     if (x.dim() < std::max<int64_t>(dim, 1) || x.size(0) != shape[0] * shape[1]) {
       fail_shape(in_, x,
                  fmt::format("{} x {} rows, of at least {} dimensions", shape[0], shape[1], dim));
     }
-    state.set(out_, x.unflatten(0, {shape[0], shape[1]}).movedim(0, dim).contiguous(),
-              state.sample_rate(in_));
+    const State before = state;
+    const at::Tensor y = x.unflatten(0, {shape[0], shape[1]}).movedim(0, dim).contiguous();
+    state.set(out_, y, state.sample_rate(in_));
+    if (!before.has_padding(in_)) return;
+    state.defer_paddings(out_, [this, before, y, dim] {
+      return Paddings{padding_of_samples(before.padding(in_), dim, y)};
+    });
   }
 
  private:
+  static Padding padding_of_samples(const Padding& of_rows, int64_t merged, const at::Tensor& y) {
+    Padding padding;
+    at::Tensor is_true;
+    for (const auto& [dim, lengths] : of_rows.lengths()) {
+      const at::Tensor by_slice = lengths.cpu().view({y.size(merged), y.size(0)});
+      const int64_t moved = dim < merged ? dim : dim + 1;
+      padding.set(moved, by_slice.amax(0), y.size(moved));
+      is_true = is_true.defined() ? is_true.logical_and(by_slice > 0) : by_slice > 0;
+    }
+    if (is_true.defined()) padding.set(merged, is_true.sum(0), y.size(merged));
+    return padding;
+  }
+
   static std::vector<int64_t> integers(const State& state, const std::string& key) {
     const Value& value = state.at(key);
     if (!value.is_list() || value.list().size() < 2 ||

@@ -203,11 +203,28 @@ class MixAndLabel final : public Injector {
     }
     const at::Tensor labels = on_device(choices, sources[0].device());
     const at::Tensor mixed = gather_per_sample(at::stack(sources, 1), 1, labels.unsqueeze(1));
+    const at::Tensor on_host = at::tensor(choices, at::kLong);
+    const State before = state;
     state.set(out_, mixed.squeeze(1), common_sample_rate(state, in_));
     state.set(labels_, labels);
+    state.set_host_copy(labels_, on_host);
+    if (!before.has_padding()) return;
+    state.defer_paddings(out_, [this, before, on_host] { return chosen_padding(before, on_host); });
   }
 
  private:
+  Paddings chosen_padding(const State& before, const at::Tensor& choices) const {
+    const at::Tensor& x = before.tensor(in_.front());
+    Padding padding;
+    for (int64_t dim = 1; dim < x.dim(); ++dim) {
+      std::vector<at::Tensor> lengths;
+      for (const std::string& key : in_)
+        lengths.push_back(before.padding(key).lengths_along(x, dim).cpu());
+      padding.set(dim, at::stack(lengths).gather(0, choices.unsqueeze(0))[0], x.size(dim));
+    }
+    return {padding};
+  }
+
   std::vector<std::string> in_;
   std::string out_;
   std::string labels_;

@@ -8,7 +8,6 @@
 
 #include "core/tensor/full_precision.h"
 #include "media/tensor/constant_tensor.h"
-#include "nn/sorting.h"
 #include "pipeline/injectors/common.h"
 #include "pipeline/losses/distributions.h"
 
@@ -75,10 +74,14 @@ class SortChannels final : public Injector {
   std::vector<std::string> outputs() const override { return {out_}; }
 
   void run(State& state, const Context& /*context*/) const override {
+    const Paddings paddings = state.paddings(in_);
+    size_t next = 0;
     state.set(out_, with_each_tensor(state.at(in_), [&](const at::Tensor& maps) {
                 if (maps.dim() < 3 || maps.numel() == 0) fail_shape(in_, maps, "[B, C, ...]");
-                return sort_channels(at_least_float32(maps));
+                return sort_true_channels(at_least_float32(maps),
+                                          paddings.empty() ? Padding() : paddings[next++]);
               }));
+    if (!paddings.empty()) state.defer_paddings(out_, [paddings] { return Paddings(paddings); });
   }
 
  private:
@@ -117,7 +120,8 @@ class NearestOther final : public Injector {
     const at::NoGradGuard no_grad;
     const FullPrecision no_autocast;
     const Operand fake(state, fake_);
-    const Operand real(state, real_);
+    const Operand real = Operand::padded(state, real_);
+    require_one_size(real);
     fake.require_dims(2, "[B, C, ...]");
     fake.require_same_shapes(real);
     // The last micro-batch of a validation may hold one sample, which then chooses itself.

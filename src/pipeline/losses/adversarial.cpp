@@ -11,28 +11,63 @@
 namespace lockstep {
 namespace {
 
-/// Small when the scores of `high` say "real" and those of `low` say "fake".
-at::Tensor separation(const std::string& variant, const at::Tensor& high, const at::Tensor& low) {
-  if (variant == "least_squares") return (high - 1).square().mean() + low.square().mean();
-  if (variant == "hinge") return (1 - high).relu().mean() + (1 + low).relu().mean();
-  if (variant == "wasserstein") return low.mean() - high.mean();
-  if (variant == "relativistic") {
-    return at::softplus(low.mean() - high).mean() + at::softplus(low - high.mean()).mean();
+/// One tensor of a discriminator's scores.
+struct Scores {
+  Scores(const Operand& all, size_t index)
+      : padding(all.padding(index)), values(padding.fill(all[index])) {}
+
+  /// The mean of what was made of `values`.
+  Term mean(const at::Tensor& made, double weight = 1) const {
+    Term term = padding.mean(made);
+    term.weight = weight;
+    return term;
   }
-  return at::softplus(-high).mean() + at::softplus(low).mean();
+  at::Tensor average() const { return padding.mean(values).mean; }
+
+  Padding padding;
+  at::Tensor values;
+};
+
+/// Small when the scores of `high` say "real" and those of `low` say "fake".
+Terms separation(const std::string& variant, const Scores& high, const Scores& low) {
+  const at::Tensor& h = high.values;
+  const at::Tensor& l = low.values;
+  if (variant == "least_squares") return {high.mean((h - 1).square()), low.mean(l.square())};
+  if (variant == "hinge") return {high.mean((1 - h).relu()), low.mean((1 + l).relu())};
+  if (variant == "wasserstein") return {low.mean(l), high.mean(h, -1)};
+  if (variant == "relativistic") {
+    return {high.mean(at::softplus(low.average() - h)), low.mean(at::softplus(l - high.average()))};
+  }
+  return {high.mean(at::softplus(-h)), low.mean(at::softplus(l))};
+}
+
+/// The same for each of two operands' tensors.
+Terms separations(const std::string& variant, const Operand& high, const Operand& low,
+                  double weight) {
+  Terms all;
+  for (size_t i = 0; i < high.tensors.size(); ++i) {
+    for (Term& term : separation(variant, {high, i}, {low, i})) {
+      term.weight *= weight;
+      all.push_back(std::move(term));
+    }
+  }
+  return all;
 }
 
 /// Small when the scores say "real".
-at::Tensor deception(const std::string& variant, const at::Tensor& scores) {
-  if (variant == "least_squares") return (scores - 1).square().mean();
-  if (variant == "non_saturating") return at::softplus(-scores).mean();
-  return -scores.mean();
+Term deception(const std::string& variant, const Scores& scores) {
+  if (variant == "least_squares") return scores.mean((scores.values - 1).square());
+  if (variant == "non_saturating") return scores.mean(at::softplus(-scores.values));
+  return scores.mean(scores.values, -1);
 }
 
 class GanLoss : public Loss {
  public:
   void declare(Options& options) override {
-    options.add("variant", variant_, "The objective; both sides should name the same one.")
+    options
+        .add("variant", variant_,
+             "The objective; both sides should name the same one. `relativistic` compares each "
+             "score with a mean over its micro-batch.")
         .one_of({"non_saturating", "relativistic", "least_squares", "hinge", "wasserstein"});
     options.add("fake", fake_, "The key of the generated samples, or of their scores.").required();
     judge_.declare(options,
@@ -58,11 +93,11 @@ class DiscriminatorLoss final : public GanLoss {
     return judge_.inputs({fake_, real_});
   }
 
-  at::Tensor compute(const State& state, const Context& context) const override {
+  Terms compute(const State& state, const Context& context) const override {
     const Operand real = scores(real_, state, context);
     const Operand fake = scores(fake_, state, context);
     fake.require_same_count(real);
-    return fake.sum([&](size_t i) { return separation(variant_, real[i], fake[i]); });
+    return separations(variant_, real, fake, 1);
   }
 
  private:
@@ -92,12 +127,13 @@ class GeneratorLoss final : public GanLoss {
     return relativistic() ? judge_.inputs({fake_, *real_}) : judge_.inputs({fake_});
   }
 
-  at::Tensor compute(const State& state, const Context& context) const override {
+  Terms compute(const State& state, const Context& context) const override {
     const Operand fake = judge_(fake_, state.at(fake_), state, context);
-    if (!relativistic()) return fake.sum([&](size_t i) { return deception(variant_, fake[i]); });
+    if (!relativistic())
+      return fake.terms([&](size_t i) { return deception(variant_, {fake, i}); });
     const Operand real = judge_.constant(*real_, state, context);
     fake.require_same_count(real);
-    return fake.sum([&](size_t i) { return separation(variant_, fake[i], real[i]) / 2; });
+    return separations(variant_, fake, real, 0.5);
   }
 
  private:
@@ -115,7 +151,12 @@ class SlopePenalty : public Loss {
   }
   std::vector<NetworkCall> calls() const override { return judge_.calls(); }
 
-  at::Tensor compute(const State& state, const Context& context) const final {
+  std::vector<std::string> counted_inputs(int64_t /*step*/) const final { return {real_}; }
+  std::vector<Count> counts(const State& state, const Context& /*context*/) const final {
+    return {batch_of(state, real_).samples()};
+  }
+
+  Terms compute(const State& state, const Context& context) const final {
     // Validation records no graph, but the penalty's value is itself a gradient.
     const bool learning = c10::GradMode::is_enabled();
     const c10::InferenceMode no_inference(false);
@@ -123,8 +164,10 @@ class SlopePenalty : public Loss {
 
     const at::Tensor input = samples(state, context).detach().clone().requires_grad_();
     const Operand scores = judge_(real_, input, state, context);
-    return scores.sum([&](size_t i) {
-      const at::Tensor total = scores[i].mean() * input.size(0);
+    const at::Tensor mean = scores.sum([&](size_t i) {
+      const Padding padding = scores.padding(i);
+      const at::Tensor total = padding.empty() ? scores[i].mean() * input.size(0)
+                                               : padding.sample_means(scores[i]).sum();
       at::Tensor slope;
       if (total.requires_grad()) {
         slope = torch::autograd::grad({total}, {input}, {}, /*retain_graph=*/true,
@@ -138,6 +181,7 @@ class SlopePenalty : public Loss {
       }
       return penalty(slope.flatten(1)).mean();
     });
+    return {{mean, Count::of(input.size(0))}};
   }
 
  protected:

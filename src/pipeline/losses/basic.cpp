@@ -2,10 +2,9 @@
 
 #include <ATen/ATen.h>
 
-#include <span>
+#include <cmath>
 
 #include "pipeline/losses/operands.h"
-#include "pipeline/losses/score_classes.h"
 
 namespace lockstep {
 namespace {
@@ -14,19 +13,68 @@ class DirectLoss final : public Loss {
  public:
   void declare(Options& options) override {
     options.add("key", key_, "The key whose mean is the loss.").required();
+    options.add("count", count_,
+                "The key that says how many terms `key` is the mean of: one number, or one for "
+                "each sample. By default a scalar is a mean over the samples.");
   }
-  std::vector<std::string> inputs(int64_t /*step*/) const override { return {key_}; }
+  std::vector<std::string> inputs(int64_t /*step*/) const override {
+    return count_ ? std::vector{key_, *count_} : std::vector{key_};
+  }
 
-  at::Tensor compute(const State& state, const Context& context) const override {
-    if (const Value& value = state.at(key_); value.is_number()) {
+  std::vector<std::string> counted_inputs(int64_t /*step*/) const override {
+    return {count_.value_or(key_)};
+  }
+  std::vector<Count> counts(const State& state, const Context& context) const override {
+    return count_ ? std::vector{stated_count(state)} : Loss::counts(state, context);
+  }
+
+  Terms compute(const State& state, const Context& context) const override {
+    const Value& value = state.at(key_);
+    const auto as_tensor = [&] {
       return at::full({}, value.number(), at::device(context.device).dtype(at::kFloat));
+    };
+    if (count_) {
+      const Operand means(fmt::format("'{}'", key_), value.is_number() ? as_tensor() : value);
+      const Count count = stated_count(state);
+      return {{means.sum([&](size_t i) { return pooled(means[i], count, state); }), count}};
     }
-    const Operand values(state, key_);
-    return values.sum([&](size_t i) { return values[i].mean(); });
+    if (value.is_number()) return {{as_tensor(), Count::of(context.samples)}};
+    const Operand values = Operand::padded(state, key_);
+    return values.terms([&](size_t i) -> Term {
+      if (values[i].dim() > 0 && values[i].numel() > 1) return values.padding(i).mean(values[i]);
+      return {values[i].mean(), Count::of(context.samples)};
+    });
   }
 
  private:
+  Count stated_count(const State& state) const {
+    const Value& value = state.at(*count_);
+    Count count = value.is_number() ? Count{value.number()} : Count::sum_of(state.nearest(*count_));
+    if (count.known < 0 || !std::isfinite(count.known))
+      fail_input("the count '{}' must be 0 or more, but is {}", *count_, count.known);
+    return count;
+  }
+
+  // A mean of no terms is 0/0, and is left out.
+  at::Tensor pooled(const at::Tensor& means, const Count& count, const State& state) const {
+    if (!count.on_device.defined() && count.known == 0) return at::zeros({}, means.options());
+    if (means.numel() == 1) {
+      const at::Tensor mean = means.reshape({});
+      return count.on_device.defined() ? mean.masked_fill(count.on_device == 0, 0) : mean;
+    }
+    const Value& each = state.at(*count_);
+    if (!each.is_tensor() || each.tensor().sizes() != means.sizes()) {
+      fail_input(
+          "with a 'count', '{}' must be one mean or have a count for each element, but it is {} "
+          "and '{}' is {}",
+          key_, Value(means).describe(), *count_, each.describe());
+    }
+    const at::Tensor weights = each.tensor().detach().to(means.scalar_type());
+    return count.divide((means.masked_fill(weights == 0, 0) * weights).sum());
+  }
+
   std::string key_;
+  std::optional<std::string> count_;
 };
 
 class PixelLoss final : public Comparison {
@@ -36,11 +84,11 @@ class PixelLoss final : public Comparison {
     criterion_.declare(options);
   }
 
-  at::Tensor compute(const State& state, const Context& /*context*/) const override {
+  Terms compute(const State& state, const Context& /*context*/) const override {
     const Operand fake(state, fake_);
-    const Operand real(state, real_);
+    const Operand real = Operand::padded(state, real_);
     fake.require_same_shapes(real);
-    return fake.sum([&](size_t i) { return criterion_(fake[i] - real[i]); });
+    return fake.terms([&](size_t i) { return criterion_(fake[i] - real[i], real.padding(i)); });
   }
 
  private:
@@ -58,15 +106,17 @@ class PsnrMeasure final : public Comparison {
     if (high_ <= low_) fail_option("high", "must be above 'low' ({}), but is {}", low_, high_);
   }
 
-  at::Tensor compute(const State& state, const Context& /*context*/) const override {
+  Terms compute(const State& state, const Context& /*context*/) const override {
     constexpr double kLeastError = 1e-10;  // 100 dB, so that one flat picture leaves a mean finite.
     const Operand fake(state, fake_);
-    const Operand real(state, real_);
+    const Operand real = Operand::padded(state, real_);
     fake.require_same_shapes(real);
     fake.require_dims(2, "[B, ...]");
-    return fake.sum([&](size_t i) {
-      const at::Tensor error = (fake[i].clamp(low_, high_) - real[i]) / (high_ - low_);
-      return -10 * error.square().flatten(1).mean(1).clamp_min(kLeastError).log10().mean();
+    return fake.terms([&](size_t i) -> Term {
+      const Padding padding = real.padding(i);
+      const at::Tensor error = padding.fill(fake[i].clamp(low_, high_) - real[i]) / (high_ - low_);
+      return {-10 * padding.sample_means(error.square()).clamp_min(kLeastError).log10().mean(),
+              real.samples(i)};
     });
   }
 
@@ -83,95 +133,27 @@ class TotalVariationLoss final : public Loss {
   }
   std::vector<std::string> inputs(int64_t /*step*/) const override { return {key_}; }
 
-  at::Tensor compute(const State& state, const Context& /*context*/) const override {
-    const Operand values(state, key_);
+  Terms compute(const State& state, const Context& /*context*/) const override {
+    const Operand values = Operand::padded(state, key_);
     values.require_dims(3, "[B, C, ...]");
-    return values.sum([&](size_t i) {
-      at::Tensor total = at::zeros({}, values[i].options());
-      for (int64_t dim = 2; dim < values[i].dim(); ++dim) {
-        if (values[i].size(dim) > 1) total = total + criterion_(values[i].diff(1, dim));
-      }
-      return total;
-    });
+    Terms terms;
+    for (size_t i = 0; i < values.tensors.size(); ++i) {
+      for (int64_t dim = 2; dim < values[i].dim(); ++dim)
+        terms.push_back(along(values[i], values.padding(i), dim));
+    }
+    return terms;
   }
 
  private:
+  Term along(const at::Tensor& x, Padding padding, int64_t dim) const {
+    if (x.size(dim) == 1) return {at::zeros({}, x.options())};
+    if (padding.lengths().contains(dim))
+      padding.set(dim, padding.lengths_along(x, dim) - 1, x.size(dim) - 1);
+    return criterion_(x.diff(1, dim), padding);
+  }
+
   std::string key_;
   Criterion criterion_;
-};
-
-class CrossEntropyLoss final : public Loss {
- public:
-  void declare(Options& options) override {
-    options.add("logits", logits_, "The key of the scores: [B, classes, ...].").required();
-    options
-        .add("labels", labels_,
-             "The key of the classes (int64 [B, ...]), or of probabilities shaped like `logits`.")
-        .required();
-    options.add("label_smoothing", smoothing_, "The share of each label spread over all classes.")
-        .at_least(0)
-        .at_most(1);
-    options.add("ignore_label", ignored_, "A label that counts in neither loss nor accuracy.");
-    options.add("accuracy", accuracy_, "The name under which the accuracy is logged.")
-        .on_resume(OnResume::kFree);
-  }
-  std::vector<std::string> inputs(int64_t /*step*/) const override { return {logits_, labels_}; }
-
-  at::Tensor compute(const State& state, const Context& context) const override {
-    const Operand heads(state, logits_);
-    heads.require_dims(2, "[B, classes, ...]");
-    const at::Tensor& labels = state.tensor(labels_);
-    for (const at::Tensor& logits : heads.tensors) check_labels(logits, labels);
-
-    if (heads.tensors.size() == 1 && smoothing_ == 0 && suits_score_classes(heads[0], labels)) {
-      const ClassScores scores = score_classes(heads[0], labels, ignored_);
-      context.report(accuracy_, scores.accuracy);
-      return scores.loss;
-    }
-    const bool soft = labels.is_floating_point();
-    const at::Tensor classes = soft ? labels.argmax(1) : labels;
-    // Never zero, so that a micro-batch with nothing but ignored labels adds 0 and not NaN.
-    const at::Tensor counted = classes.ne(ignored_);
-    const at::Tensor count = counted.sum().clamp_min_(1);
-    const at::Tensor right = heads[0].argmax(1).eq(classes).logical_and_(counted);
-    context.report(accuracy_, right.sum() / count);
-    return heads.sum([&](size_t i) {
-      const at::Tensor target = soft ? labels.to(heads[i].scalar_type()) : labels;
-      return at::cross_entropy_loss(heads[i], target, {}, at::Reduction::Sum, ignored_,
-                                    smoothing_) /
-             count;
-    });
-  }
-
- private:
-  void check_labels(const at::Tensor& logits, const at::Tensor& labels) const {
-    std::vector<int64_t> shape = logits.sizes().vec();
-    shape.erase(shape.begin() + 1);
-    if (labels.is_floating_point() && labels.sizes() == logits.sizes()) {
-      if (ignored_ < 0) return;
-      fail_input("'ignore_label' needs classes, but '{}' holds probabilities; remove it", labels_);
-    }
-    if (labels.scalar_type() != at::kLong || labels.sizes() != at::IntArrayRef(shape)) {
-      fail_input("for logits {}, '{}' must be int64 {} or probabilities of their shape, but is {}",
-                 format_shape(logits.sizes()), labels_, format_shape(shape),
-                 Value(labels).describe());
-    }
-    if (!labels.is_cpu()) return;  // Reading them would stall a GPU, whose kernel checks them too.
-    const at::Tensor flat = labels.contiguous();
-    for (const int64_t label : std::span(flat.const_data_ptr<int64_t>(), flat.numel())) {
-      if (label == ignored_ || (label >= 0 && label < logits.size(1))) continue;
-      fail_input(
-          "'{}' holds the label {}, but '{}' scores only classes 0 to {}; give the network "
-          "more classes, or set 'ignore_label'",
-          labels_, label, logits_, logits.size(1) - 1);
-    }
-  }
-
-  std::string logits_;
-  std::string labels_;
-  double smoothing_ = 0;
-  int64_t ignored_ = -100;
-  std::string accuracy_ = "accuracy";
 };
 
 }  // namespace
@@ -184,7 +166,6 @@ void add_basic_losses(Registry<Loss>& all) {
                        "better: log it with `weight = 0`.");
   all.add<TotalVariationLoss>("total_variation",
                               "The mean penalty on neighbours' differences, summed over the axes.");
-  all.add<CrossEntropyLoss>("cross_entropy", "Softmax cross-entropy. It also logs the accuracy.");
 }
 
 }  // namespace lockstep

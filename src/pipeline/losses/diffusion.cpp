@@ -19,18 +19,23 @@ class DenoisingLoss final : public Comparison {
     return {fake_, real_, sigma_};
   }
 
-  at::Tensor compute(const State& state, const Context& /*context*/) const override {
+  Terms compute(const State& state, const Context& /*context*/) const override {
     const Operand fake(state, fake_);
-    const Operand real(state, real_);
+    const Operand real = Operand::padded(state, real_);
     fake.require_same_shapes(real);
     fake.require_dims(2, "[B, ...]");
     const at::Tensor& sigma = state.tensor(sigma_);
-    return fake.sum([&](size_t i) {
+    return fake.terms([&](size_t i) -> Term {
       if (sigma.numel() != fake[i].size(0)) {
         fail_input("'{}' must hold a level for each of the {} samples, but is {}", sigma_,
                    fake[i].size(0), Value(sigma).describe());
       }
-      return error_(fake[i], real[i], sigma.flatten()).mean();
+      const Padding padding = real.padding(i);
+      const at::Tensor mean =
+          error_(padding.fill(fake[i]), padding.fill(real[i]), sigma.flatten()).mean();
+      if (error_.reduction == "sum") return {mean, real.samples(i)};
+      const Count count = padding.count(real[i]);
+      return {padding.empty() ? mean : count.divide(mean * real[i].numel()), count};
     });
   }
 
@@ -47,12 +52,15 @@ class ScoreDistillationLoss final : public Loss {
   }
   std::vector<std::string> inputs(int64_t /*step*/) const override { return {in_, gradient_}; }
 
-  at::Tensor compute(const State& state, const Context& /*context*/) const override {
-    const Operand x(state, in_);
+  Terms compute(const State& state, const Context& /*context*/) const override {
+    const Operand x = Operand::padded(state, in_);
     const Operand gradient(state, gradient_);
     x.require_same_shapes(gradient);
     x.require_dims(2, "[B, ...]");
-    return x.sum([&](size_t i) { return distillation_loss(x[i], gradient[i]); });
+    return x.terms([&](size_t i) -> Term {
+      const Padding padding = x.padding(i);
+      return {distillation_loss(padding.fill(x[i]), padding.fill(gradient[i])), x.samples(i)};
+    });
   }
 
  private:

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include <algorithm>
 #include <map>
 
 #include "nn/sorting.h"
@@ -29,6 +30,8 @@ at::Tensor sample_distances(const Operand& fake, const Operand& real,
                             const at::Tensor& partners = {}) {
   fake.require_same_shapes(real);
   return fake.sum([&](size_t i) {
+    if (const Padding padding = real.padding(i); !padding.empty())
+      return padding.sample_means(padding.fill(fake[i] - real[i]).square());
     const auto [ours, theirs] = sample_rows(fake[i], real[i]);
     return RowMeanSquares::apply(ours -
                                  (partners.defined() ? theirs.index_select(0, partners) : theirs));
@@ -56,14 +59,23 @@ class DistributionLoss final : public Comparison {
     return judge_.inputs({fake_, real_});
   }
 
-  at::Tensor compute(const State& state, const Context& context) const override {
+  Terms compute(const State& state, const Context& context) const override {
     const auto maps_of = [&](const std::string& key) {
       Operand maps = judge_(key, state.at(key), state, context);
       maps.require_dims(3, "[B, C, ...]");
       return sorted_ ? maps : sorted_channels(maps);
     };
     const Operand fake = maps_of(fake_);
-    return sample_distances(fake, maps_of(real_)).mean();
+    const Operand real = maps_of(real_);
+    fake.require_same_shapes(real);
+    for (size_t i = 0; i < real.tensors.size(); ++i) {
+      if (fake.padding(i).equals(real.padding(i))) continue;
+      fail_input(
+          "{} and {} are compared value by value, but their samples differ in size before they are "
+          "padded; give the data a `crop` that every item fills",
+          fake.name, real.name);
+    }
+    return {{sample_distances(fake, real).mean(), real.samples()}};
   }
 
  private:
@@ -94,11 +106,12 @@ class ContrastLoss final : public Loss {
     return keys;
   }
 
-  at::Tensor compute(const State& state, const Context& /*context*/) const override {
+  Terms compute(const State& state, const Context& context) const override {
     const at::Tensor& negatives = state.tensor(negatives_);
     std::map<std::string, Operand> sorted;  // A key that is named twice is sorted once.
     const auto maps_of = [&](const std::string& key) -> const Operand& {
-      if (!sorted.contains(key)) sorted.emplace(key, sorted_channels({state, key}));
+      if (!sorted.contains(key)) sorted.emplace(key, sorted_channels(Operand::padded(state, key)));
+      require_one_size(sorted.at(key));
       for (const at::Tensor& map : sorted.at(key).tensors) {
         if (negatives.scalar_type() != at::kLong || !negatives.sizes().equals({map.size(0)})) {
           fail_input("'{}' must be int64 [{}], an index for each sample of '{}', but is {}",
@@ -113,7 +126,11 @@ class ContrastLoss final : public Loss {
       own.push_back(sample_distances(maps_of(fake_[i]), maps_of(real_[i])));
       other.push_back(sample_distances(maps_of(fake_[i]), maps_of(real_[i]), negatives));
     }
-    return (at::stack(own).sum(0) / at::stack(other).sum(0)).sum();
+    // The paper sums over the samples, so a short micro-batch is scaled up to a full one.
+    const double scale = std::max(
+        static_cast<double>(context.full_samples) / static_cast<double>(context.samples), 1.0);
+    return {{(at::stack(own).sum(0) / at::stack(other).sum(0)).sum(), Count::of(negatives.size(0)),
+             scale}};
   }
 
  private:
@@ -124,9 +141,31 @@ class ContrastLoss final : public Loss {
 
 }  // namespace
 
+at::Tensor sort_true_channels(const at::Tensor& maps, const Padding& padding) {
+  if (padding.empty()) return sort_channels(maps);
+  std::vector<at::Tensor> samples;
+  for (int64_t b = 0; b < maps.size(0); ++b) {
+    const at::Tensor own = padding.crop(maps, b).contiguous();
+    std::vector<int64_t> margins;
+    for (int64_t dim = maps.dim() - 1; dim > 0; --dim)
+      margins.insert(margins.end(), {0, maps.size(dim) - own.size(dim)});
+    samples.push_back(at::constant_pad_nd(own.numel() > 0 ? sort_channels(own) : own, margins));
+  }
+  return at::cat(samples);
+}
+
+void require_one_size(const Operand& maps) {
+  if (!maps.is_padded()) return;
+  fail_input(
+      "the samples of {} are compared with each other, but differ in size before they are padded; "
+      "give the data a `crop` that every item fills",
+      maps.name);
+}
+
 Operand sorted_channels(Operand maps) {
   maps.require_dims(3, "[B, C, ...]");
-  for (at::Tensor& map : maps.tensors) map = sort_channels(map);
+  for (size_t i = 0; i < maps.tensors.size(); ++i)
+    maps.tensors[i] = sort_true_channels(maps[i], maps.padding(i));
   return maps;
 }
 

@@ -25,7 +25,7 @@ class FeatureLoss : public Comparison {
     return judge_.inputs({fake_, real_});
   }
 
-  at::Tensor compute(const State& state, const Context& context) const override {
+  Terms compute(const State& state, const Context& context) const override {
     const Operand real = compared(judge_.constant(real_, state, context));
     const Operand fake = compared(judge_(fake_, state.at(fake_), state, context));
     fake.require_same_shapes(real);
@@ -33,9 +33,10 @@ class FeatureLoss : public Comparison {
       fail_input("'map_weights' needs a factor for each of the {} maps of {}, but has {}",
                  fake.tensors.size(), fake.name, weights_.size());
     }
-    return fake.sum([&](size_t i) {
-      const at::Tensor distance = criterion_(fake[i] - real[i]);
-      return weights_.empty() ? distance : distance * weights_[i];
+    return fake.terms([&](size_t i) {
+      Term distance = criterion_(fake[i] - real[i], real.padding(i));
+      if (!weights_.empty()) distance.weight = weights_[i];
+      return distance;
     });
   }
 
@@ -60,10 +61,14 @@ class GramLoss final : public FeatureLoss {
     maps.require_dims(3, "[B, C, ...]");
     // A sum over all pixels overflows half precision.
     const FullPrecision no_autocast;
-    for (at::Tensor& map : maps.tensors) {
-      const at::Tensor rows = map.flatten(2);
-      map = rows.bmm(rows.mT()) / (rows.size(1) * rows.size(2));
+    for (size_t i = 0; i < maps.tensors.size(); ++i) {
+      const Padding padding = maps.padding(i);
+      const at::Tensor rows = padding.fill(maps[i]).flatten(2);
+      const at::Tensor products = rows.bmm(rows.mT());
+      maps.tensors[i] = padding.empty() ? products / (rows.size(1) * rows.size(2))
+                                        : products / padding.sample_sizes(maps[i]).view({-1, 1, 1});
     }
+    maps.paddings.clear();
     maps.name = "the Gram matrices of " + maps.name;
     return maps;
   }

@@ -2,7 +2,25 @@
 
 #include <c10/core/GradMode.h>
 
+#include <algorithm>
+
+#include "core/tensor/map_tensors.h"
+
 namespace lockstep {
+namespace {
+
+Paddings paddings_of_results(const Values& all, const Paddings& paddings,
+                             const std::vector<int64_t>& chosen) {
+  if (paddings.empty()) return {};
+  std::vector<int64_t> starts = {0};
+  for (const Value& result : all) starts.push_back(starts.back() + std::ssize(result.tensors()));
+  Paddings kept;
+  for (const int64_t index : chosen)
+    kept.insert(kept.end(), paddings.begin() + starts[index], paddings.begin() + starts[index + 1]);
+  return kept;
+}
+
+}  // namespace
 
 Operand::Operand(std::string name, const Value& value)
     : name(std::move(name)), tensors(value.tensors()) {
@@ -19,6 +37,16 @@ Operand::Operand(std::string name, const Value& value)
 
 Operand::Operand(const State& state, const std::string& key)
     : Operand(fmt::format("'{}'", key), state.at(key)) {}
+
+Operand Operand::padded(const State& state, const std::string& key) {
+  Operand operand(state, key);
+  operand.paddings = state.paddings(key);
+  return operand;
+}
+
+bool Operand::is_padded() const {
+  return !std::ranges::all_of(paddings, &Padding::empty);
+}
 
 void Operand::require_dims(int64_t least, std::string_view layout) const {
   for (const at::Tensor& tensor : tensors) {
@@ -56,10 +84,12 @@ void Criterion::declare(Options& options) {
       .above(0);
 }
 
-at::Tensor Criterion::operator()(const at::Tensor& difference) const {
-  if (name == "l1") return difference.abs().mean();
-  if (name == "l2") return difference.square().mean();
-  return difference.square().add(epsilon * epsilon).sqrt().mean();
+Term Criterion::operator()(const at::Tensor& difference, const Padding& padding) const {
+  // A padding that is not finite would otherwise spoil the gradient.
+  const at::Tensor d = padding.fill(difference);
+  if (name == "l1") return padding.mean(d.abs());
+  if (name == "l2") return padding.mean(d.square());
+  return padding.mean(d.square().add(epsilon * epsilon).sqrt());
 }
 
 Option& Judge::declare(Options& options, std::string doc) {
@@ -94,8 +124,15 @@ std::vector<std::string> Judge::inputs(std::vector<std::string> keys) const {
 
 Operand Judge::operator()(const std::string& key, const Value& input, const State& state,
                           const Context& context) const {
-  if (!network) return {fmt::format("'{}'", key), input};
-  Values arguments{input};
+  const Paddings given = state.paddings(key);
+  if (!network) {
+    Operand plain(fmt::format("'{}'", key), input);
+    plain.paddings = given;
+    return plain;
+  }
+  size_t next = 0;
+  Values arguments = map_tensors(
+      {input}, [&](const at::Tensor& x) { return given.empty() ? x : given[next++].fill(x); });
   for (const std::string& condition : conditions) arguments.push_back(state.at(condition));
   const Values all = context.call(calls().front(), std::move(arguments), {});
 
@@ -107,7 +144,11 @@ Operand Judge::operator()(const std::string& key, const Value& input, const Stat
     }
     chosen.push_back(all[index]);
   }
-  return {fmt::format("{}({})", *network, key), results.empty() ? all : chosen};
+  Operand judged(fmt::format("{}({})", *network, key), results.empty() ? all : chosen);
+  if (!state.has_padding()) return judged;
+  const Paddings traced = context.trace_padding(calls().front(), state, inputs({key}), all);
+  judged.paddings = results.empty() ? traced : paddings_of_results(all, traced, results);
+  return judged;
 }
 
 Operand Judge::constant(const std::string& key, const State& state, const Context& context) const {
@@ -118,6 +159,18 @@ Operand Judge::constant(const std::string& key, const State& state, const Contex
 void Comparison::declare(Options& options) {
   options.add("fake", fake_, "The key that a network made.").required();
   options.add("real", real_, "The key that it should resemble.").required();
+}
+
+std::vector<std::string> Comparison::counted_inputs(int64_t step) const {
+  std::vector<std::string> keys = inputs(step);
+  keys.erase(std::ranges::find(keys, fake_));
+  return keys;
+}
+
+std::vector<Count> Comparison::counts(const State& state, const Context& context) const {
+  State alike = state;
+  if (std::ranges::count(counted_inputs(context.step), fake_) == 0) alike.alias(fake_, real_);
+  return Loss::counts(alike, context);
 }
 
 }  // namespace lockstep

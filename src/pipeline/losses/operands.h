@@ -16,6 +16,8 @@ struct Operand {
   /// `name` is how messages call it, such as "'image'". Throws `InputError` if it has no tensor.
   Operand(std::string name, const Value& value);
   Operand(const State& state, const std::string& key);
+  /// The same with the key's padding, which may cost a run of the network that made it.
+  static Operand padded(const State& state, const std::string& key);
 
   /// Each throws `InputError`. `layout` spells the shape out, as in "[B, C, ...]".
   void require_dims(int64_t least, std::string_view layout) const;
@@ -23,16 +25,28 @@ struct Operand {
   void require_same_shapes(const Operand& other) const;
 
   /// The sum of `term(i)` over its tensors.
-  template <class Term>
-  at::Tensor sum(const Term& term) const {
+  template <class Make>
+  at::Tensor sum(const Make& term) const {
     at::Tensor total = term(size_t{0});
     for (size_t i = 1; i < tensors.size(); ++i) total = total.add(term(i));
     return total;
   }
+  /// `term(i)` for each of its tensors.
+  template <class Make>
+  Terms terms(const Make& term) const {
+    Terms all;
+    for (size_t i = 0; i < tensors.size(); ++i) all.push_back(term(i));
+    return all;
+  }
   const at::Tensor& operator[](size_t index) const { return tensors[index]; }
+  Padding padding(size_t index) const { return paddings.empty() ? Padding() : paddings[index]; }
+  bool is_padded() const;
+  /// The count of a term that is a mean over the samples.
+  Count samples(size_t index = 0) const { return Count::of(tensors[index].size(0)); }
 
   std::string name;
   std::vector<at::Tensor> tensors;
+  Paddings paddings;
 };
 
 /// The options `criterion` and `charbonnier_epsilon`: how differences become one number.
@@ -41,8 +55,8 @@ struct Criterion {
   double epsilon = 1e-3;
 
   void declare(Options& options);
-  /// The mean penalty over all elements.
-  at::Tensor operator()(const at::Tensor& difference) const;
+  /// The mean penalty over the true elements.
+  Term operator()(const at::Tensor& difference, const Padding& padding) const;
 };
 
 /// The options of a loss that judges what a network makes of its keys.
@@ -61,18 +75,22 @@ struct Judge {
   std::vector<std::string> inputs(std::vector<std::string> keys) const;
 
   /// The network's chosen results for `input`, or `input` itself where there is no network.
-  /// `key` names the input in messages.
+  /// `input` has the shapes and the padding of `key`. The network sees zeros in that padding.
   Operand operator()(const std::string& key, const Value& input, const State& state,
                      const Context& context) const;
   /// The same for a key of the state, as a constant: no graph is recorded.
   Operand constant(const std::string& key, const State& state, const Context& context) const;
 };
 
-/// A loss that compares the keys `fake` and `real`.
+/// A loss that compares the keys `fake` and `real`. What counts is what is true in `real`.
 class Comparison : public Loss {
  public:
   std::vector<std::string> inputs(int64_t /*step*/) const override { return {fake_, real_}; }
   void declare(Options& options) override;
+
+  /// `real` stands in for `fake`, so that counting needs no run of the network that makes it.
+  std::vector<std::string> counted_inputs(int64_t step) const override;
+  std::vector<Count> counts(const State& state, const Context& context) const override;
 
  protected:
   std::string fake_;

@@ -4,6 +4,7 @@ namespace lockstep {
 
 // Each file of this folder defines its function beside its options.
 void add_basic_losses(Registry<Loss>& all);
+void add_cross_entropy_loss(Registry<Loss>& all);
 void add_feature_losses(Registry<Loss>& all);
 void add_distribution_losses(Registry<Loss>& all);
 void add_spectral_losses(Registry<Loss>& all);
@@ -14,6 +15,7 @@ Registry<Loss>& Loss::registry() {
   static Registry<Loss> types = [] {
     Registry<Loss> all("loss");
     add_basic_losses(all);
+    add_cross_entropy_loss(all);
     add_feature_losses(all);
     add_distribution_losses(all);
     add_spectral_losses(all);

@@ -2,9 +2,12 @@
 
 #include <ATen/ATen.h>
 
+#include <numeric>
+
 #include "media/tensor/mel.h"
 #include "media/tensor/stft.h"
 #include "pipeline/losses/operands.h"
+#include "pipeline/padded_audio.h"
 
 namespace lockstep {
 namespace {
@@ -21,12 +24,15 @@ class MelLoss final : public Comparison {
     mel_ = MelTransform(options_.settings());
   }
 
-  at::Tensor compute(const State& state, const Context& /*context*/) const override {
+  Terms compute(const State& state, const Context& /*context*/) const override {
     for (const std::string& key : {fake_, real_}) mel_.check_rate(key, state.sample_rate(key));
     const Operand fake(state, fake_);
-    const Operand real(state, real_);
+    const Operand real = Operand::padded(state, real_);
     fake.require_same_shapes(real);
-    return fake.sum([&](size_t i) { return criterion_(mel_(fake[i]) - mel_(real[i])); });
+    return fake.terms([&](size_t i) {
+      const PaddedFrames frames(mel_.settings().stft, real[i], real.padding(i));
+      return criterion_(frames(fake[i], mel_) - frames(real[i], mel_), frames.result_padding());
+    });
   }
 
  private:
@@ -48,7 +54,7 @@ class MultiResolutionStftLoss final : public Comparison {
     options.add("win_lengths", windows_, "The length of the Hann window at each.").at_least(2);
     options
         .add("convergence_weight", convergence_weight_,
-             "The factor on the magnitudes' relative error, over the whole micro-batch.")
+             "The factor on the relative error of each sample's magnitudes.")
         .at_least(0);
     options
         .add("magnitude_weight", magnitude_weight_,
@@ -69,29 +75,49 @@ class MultiResolutionStftLoss final : public Comparison {
         fail_option("win_lengths", "a window must fit its FFT of {} points, but has {}", sizes_[i],
                     windows_[i]);
       }
-      transforms_.emplace_back(
-          StftSettings{.fft_size = sizes_[i], .hop = hops_[i], .window = windows_[i]});
+      transforms_.emplace_back(resolution(i));
     }
   }
 
-  at::Tensor compute(const State& state, const Context& /*context*/) const override {
+  Terms compute(const State& state, const Context& /*context*/) const override {
     const Operand fake(state, fake_);
-    const Operand real(state, real_);
+    const Operand real = Operand::padded(state, real_);
     fake.require_same_shapes(real);
-    return fake.sum([&](size_t i) {
-      std::vector<at::Tensor> terms;
-      for (const Stft& stft : transforms_) terms.push_back(distance(stft, fake[i], real[i]));
-      return at::stack(terms).mean();
-    });
+    Terms terms;
+    for (size_t i = 0; i < fake.tensors.size(); ++i) {
+      // A lone waveform is a batch of one.
+      const auto batch = [](const at::Tensor& x) { return x.dim() == 1 ? x.unsqueeze(0) : x; };
+      for (size_t r = 0; r < transforms_.size(); ++r)
+        add_distances(r, batch(fake[i]), batch(real[i]), real.padding(i), terms);
+    }
+    return terms;
   }
 
  private:
-  at::Tensor distance(const Stft& stft, const at::Tensor& fake, const at::Tensor& real) const {
+  StftSettings resolution(size_t r) const {
+    return {.fft_size = sizes_[r], .hop = hops_[r], .window = windows_[r]};
+  }
+
+  void add_distances(size_t r, const at::Tensor& fake, const at::Tensor& real,
+                     const Padding& padding, Terms& terms) const {
     constexpr double kLeastPower = 1e-7;  // Keeps inaudible bins from ruling the logarithms.
-    const at::Tensor made = stft.power(fake).clamp_min(kLeastPower).sqrt();
-    const at::Tensor wanted = stft.power(real).clamp_min(kLeastPower).sqrt();
-    return convergence_weight_ * (made - wanted).norm() / wanted.norm() +
-           magnitude_weight_ * (made / wanted).log().abs().mean();
+    const auto magnitudes = [&](const at::Tensor& audio) {
+      return transforms_[r].power(audio).clamp_min(kLeastPower).sqrt();
+    };
+    const PaddedFrames frames(resolution(r), real, padding);
+    const at::Tensor made = frames(fake, magnitudes);
+    const at::Tensor wanted = frames(real, magnitudes);
+
+    std::vector<int64_t> dims(made.dim() - 1);
+    std::iota(dims.begin(), dims.end(), 1);
+    const auto norms = [&](const at::Tensor& x) {
+      return at::linalg_vector_norm(frames.result_padding().fill(x), 2, dims);
+    };
+    const double share = 1 / static_cast<double>(transforms_.size());
+    terms.push_back({(norms(made - wanted) / norms(wanted)).mean(), Count::of(real.size(0)),
+                     convergence_weight_ * share});
+    terms.push_back(frames.result_padding().mean((made / wanted).log().abs()));
+    terms.back().weight = magnitude_weight_ * share;
   }
 
   std::vector<int64_t> sizes_{1024, 2048, 512};

@@ -21,11 +21,15 @@ PhaseBuffers::PhaseBuffers(const std::vector<at::Tensor>& buffers) {
   for (auto& [type, group] : groups_) group.start = group.flatten();
 }
 
+void PhaseBuffers::restore() const {
+  for (const auto& [type, group] : groups_) group.assign(group.start);
+}
+
 void PhaseBuffers::finish_micro_batch() {
   for (auto& [type, group] : groups_) {
     if (!group.first.defined()) group.first = group.flatten();
-    group.assign(group.start);
   }
+  restore();
 }
 
 void PhaseBuffers::commit(Communicator& ranks, const at::Tensor& skip) {

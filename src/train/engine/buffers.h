@@ -13,6 +13,8 @@ class PhaseBuffers {
  public:
   explicit PhaseBuffers(const std::vector<at::Tensor>& buffers);
 
+  /// Puts the buffers back as they stood.
+  void restore() const;
   /// After each local micro-batch's backward pass: puts the buffers back.
   void finish_micro_batch();
   /// Collective. Takes rank 0's first micro-batch's values, unless `skip` is set.

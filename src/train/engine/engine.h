@@ -10,6 +10,7 @@
 
 #include "comm/deal.h"
 #include "store/loader/loader.h"
+#include "train/engine/buffers.h"
 #include "train/engine/learner.h"
 #include "train/engine/ledger.h"
 #include "train/engine/runner.h"
@@ -84,13 +85,23 @@ class Engine {
     std::vector<State> states;
     StepObserver* observer;
     std::vector<at::Tensor> totals;  // One a micro-batch, over all phases so far.
+    const std::vector<MicroBatch>& batches;
+  };
+  // What one micro-batch's pass through a phase leaves behind.
+  struct Outcome {
+    State state;
+    at::Tensor total;
+    LossCounts assumed_even;
+    std::vector<std::pair<std::string, Term>> metrics;
   };
 
   void load_state(const std::optional<Checkpoint>& checkpoint);
   Pass pass_for(size_t index) const;
   void initialize_networks(const PhaseSpec& phase, const std::vector<State>& states);
   void run_phase(size_t number, Work& work);
-  at::Tensor run_micro_batch(const PhaseSpec& phase, size_t index, Work& work);
+  std::vector<Outcome> accumulate_gradients(size_t number, const Work& work, PhaseBuffers& buffers);
+  Pass watched_pass(const PhaseSpec& phase, size_t index, const Work& work, Outcome& outcome);
+  void record(const PhaseSpec& phase, std::vector<Outcome> outcomes, Work& work);
   at::Tensor update(const PhaseSpec& phase, Learner& learner);
 
   const Recipe& recipe_;
@@ -102,6 +113,7 @@ class Engine {
   Statistics statistics_;
   Progress progress_;
   Ledger ledger_;
+  std::map<size_t, std::set<size_t>> uneven_losses_;  // By phase; see Note [counts].
 };
 
 }  // namespace lockstep

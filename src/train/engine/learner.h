@@ -26,6 +26,8 @@ class Learner {
 
   /// Once a local micro-batch; the last call is collective.
   void backward(const at::Tensor& loss);
+  /// Collective. In place of `update`: forgets the gradients.
+  void drop_gradients() { gradients_.finish(); }
   /// Collective. `factor` is the schedule's. Calls `before_change`, if set, before it changes any
   /// of its state. Returns whether the update was skipped, as a boolean on the device.
   at::Tensor update(double factor, const std::function<void()>& before_change, Ledger& ledger);

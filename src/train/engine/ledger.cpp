@@ -24,8 +24,8 @@ void Ledger::begin_step(int64_t step, const std::vector<MicroBatch>& batches) {
   for (const MicroBatch& batch : batches) steps_.back().items.push_back(batch.items);
 }
 
-void Ledger::add_loss(const std::string& name, const at::Tensor& value, size_t index) {
-  losses_.push_back({name, index, meter_.add(name, value, 1, 1)});
+void Ledger::add_loss(const std::string& name, const Term& term, size_t index) {
+  losses_.push_back({name, index, meter_.add(name, term)});
 }
 
 void Ledger::add_update(const std::string& phase, const NamedTensors& parameters,

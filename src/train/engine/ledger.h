@@ -30,10 +30,14 @@ class Ledger {
   void begin_phase() { losses_.clear(); }
   /// A scalar to average over the micro-batches.
   void add_metric(const std::string& name, const at::Tensor& value) {
-    meter_.add(name, value, 1, 1);
+    meter_.add(name, {value, Count::of(1)});
   }
-  /// The same, for one that may be to blame for a skip. `index` is among this rank's micro-batches.
-  void add_loss(const std::string& name, const at::Tensor& value, size_t index);
+  /// A mean that may be to blame for a skip. `index` is among this rank's micro-batches.
+  void add_loss(const std::string& name, const Term& term, size_t index);
+  /// Has `settle` throw an `InputError` if `wrong`, a boolean on the device, is true.
+  void refuse_if(const at::Tensor& wrong, const std::string& message) {
+    meter_.refuse_if(wrong, message);
+  }
   /// `parameters` are those of the gate's squares, and must outlive this. `loss_scale` may be
   /// undefined.
   void add_update(const std::string& phase, const NamedTensors& parameters, const UpdateGate& gate,

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "train/engine/buffers.h"
 #include "train/engine/engine.h"
 #include "train/recipe/flow.h"
 
@@ -25,7 +24,7 @@ Pass Engine::pass_for(size_t index) const {
 
 void Engine::advance(const std::vector<MicroBatch>& batches, StepObserver* observer) {
   ledger_.begin_step(progress_.step, batches);
-  Work work{runner_.states_of(batches), observer, std::vector<at::Tensor>(batches.size())};
+  Work work{runner_.states_of(batches), observer, std::vector<at::Tensor>(batches.size()), batches};
   for (size_t number = 0; number < recipe_.phases.size(); ++number) {
     if (recipe_.phases[number].gate.open_at({progress_.step, true})) run_phase(number, work);
   }
@@ -101,17 +100,17 @@ void Engine::run_phase(size_t number, Work& work) {
   }
   PhaseBuffers buffers(live);
   Learner* learner = phase.trains.empty() ? nullptr : &learners_.at(phase.name);
-  const std::set<std::string> kept = keys_read_after(recipe_, number, moment);
-  ledger_.begin_phase();
-  for (size_t index = 0; index < work.states.size(); ++index) {
-    const at::Tensor total = run_micro_batch(phase, index, work);
-    if (learner != nullptr && work.observer != nullptr) {
-      work.observer->before_backward(total, learner->leaves(), work.states[index]);
-    }
-    keep_detached(work.states[index], kept);
-    if (learner != nullptr) learner->backward(total);
-    buffers.finish_micro_batch();
+  std::vector<Outcome> outcomes;
+  while (true) {  // Note [counts]
+    outcomes = accumulate_gradients(number, work, buffers);
+    std::vector<LossCounts> counts;
+    for (Outcome& outcome : outcomes) counts.push_back(std::move(outcome.assumed_even));
+    std::set<size_t> uneven = uneven_losses(ranks_, counts, recipe_.run.micro_batches());
+    if (uneven.empty()) break;
+    uneven_losses_[number].merge(uneven);
+    if (learner != nullptr) learner->drop_gradients();
   }
+  record(phase, std::move(outcomes), work);
 
   const at::Tensor skip = learner != nullptr
                               ? update(phase, *learner)
@@ -120,27 +119,89 @@ void Engine::run_phase(size_t number, Work& work) {
   for (const std::string& name : phase.trains) networks_.at(name).follow_update(skip);
 }
 
-at::Tensor Engine::run_micro_batch(const PhaseSpec& phase, size_t index, Work& work) {
-  RECORD_USER_SCOPE("forward");
-  State& state = work.states[index];
+std::vector<Engine::Outcome> Engine::accumulate_gradients(size_t number, const Work& work,
+                                                          PhaseBuffers& buffers) {
+  const PhaseSpec& phase = recipe_.phases[number];
+  Learner* learner = phase.trains.empty() ? nullptr : &learners_.at(phase.name);
+  const std::set<std::string> kept = keys_read_after(recipe_, number, {progress_.step, true});
+  const std::set<size_t>& uneven = uneven_losses_[number];
+
+  // A rank's first micro-batch can be counted by its own forward pass. Exact mode counts them all
+  // in one way, since a pass without gradients may round differently.
+  const size_t first_counted = recipe_.run.exact ? 0 : 1;
+  std::vector<LossCounts> counts(work.states.size());
+  for (size_t index = first_counted; index < counts.size() && !uneven.empty(); ++index) {
+    RECORD_USER_SCOPE("count");
+    Pass pass = pass_for(index);
+    pass.items = work.batches[index].items;
+    counts[index] = runner_.count_losses(phase, uneven, work.states[index], pass);
+    buffers.restore();
+  }
+
+  std::optional<StepCounts> totals;
+  std::vector<Outcome> outcomes(work.states.size());
+  for (size_t index = 0; index < outcomes.size(); ++index) {
+    Outcome& outcome = outcomes[index];
+    outcome.state = work.states[index];
+    at::Tensor total;
+    {
+      RECORD_USER_SCOPE("forward");
+      const Pass pass = watched_pass(phase, index, work, outcome);
+      LossTerms losses = runner_.run_losses(phase, outcome.state, pass);
+      for (const auto& [loss, terms] : losses) {
+        if (!uneven.contains(loss)) outcome.assumed_even[loss] = counts_of(terms);
+        if (uneven.contains(loss) && index < first_counted) counts[index][loss] = counts_of(terms);
+      }
+      if (index == 0 && !counts[0].empty())
+        totals.emplace(ranks_, counts, share_.begin, recipe_.run.micro_batches());
+      if (totals) totals->weigh(losses);
+      total = Runner::add_losses(phase, losses, pass);
+    }
+    if (total.defined()) outcome.total = total.detach();
+    if (learner != nullptr && work.observer != nullptr)
+      work.observer->before_backward(total, learner->leaves(), outcome.state);
+    keep_detached(outcome.state, kept);
+    if (learner != nullptr) learner->backward(total);
+    buffers.finish_micro_batch();
+  }
+  return outcomes;
+}
+
+// The pass that leaves its metrics in `outcome`, and shows itself to the observer.
+Pass Engine::watched_pass(const PhaseSpec& phase, size_t index, const Work& work,
+                          Outcome& outcome) {
+  StepObserver* observer = work.observer;
   Pass pass = pass_for(index);
-  pass.on_metric = [&](const std::string& name, const at::Tensor& value) {
-    ledger_.add_loss(name, value, index);
-    if (work.observer != nullptr) work.observer->after_metric(name, value, state);
+  pass.items = work.batches[index].items;
+  pass.on_report = [observer, &outcome](const std::string& name, const Term& term) {
+    outcome.metrics.emplace_back(name, term);
+    if (observer != nullptr) observer->after_metric(name, term.mean, outcome.state);
   };
-  if (work.observer != nullptr) {
-    work.observer->start_micro_batch(index, phase, state);
-    pass.after_injector = [&](const InjectorSpec& spec, const State& now) {
-      work.observer->after_injector(spec, now);
-    };
-  }
-  at::Tensor total = runner_.run_phase(phase, state, pass);
-  if (total.defined()) {
+  pass.on_metric = [report = pass.on_report](const std::string& name, const at::Tensor& value) {
+    report(name, {value, Count::of(1)});
+  };
+  pass.refuse_if = [this](const at::Tensor& wrong, const std::string& message) {
+    ledger_.refuse_if(wrong, fmt::format("step {}: {}", progress_.step + 1, message));
+  };
+  if (observer == nullptr) return pass;
+  observer->start_micro_batch(index, phase, outcome.state);
+  pass.after_injector = [observer](const InjectorSpec& spec, const State& now) {
+    observer->after_injector(spec, now);
+  };
+  return pass;
+}
+
+void Engine::record(const PhaseSpec& phase, std::vector<Outcome> outcomes, Work& work) {
+  ledger_.begin_phase();
+  for (size_t index = 0; index < outcomes.size(); ++index) {
+    Outcome& outcome = outcomes[index];
+    work.states[index] = std::move(outcome.state);
+    for (const auto& [name, term] : outcome.metrics) ledger_.add_loss(name, term, index);
+    if (!outcome.total.defined()) continue;
     at::Tensor& sum = work.totals[index];
-    sum = sum.defined() ? sum + total.detach() : total.detach();
-    if (recipe_.phases.size() > 1) ledger_.add_metric(phase.name + "/loss", total);
+    sum = sum.defined() ? sum + outcome.total : outcome.total;
+    if (recipe_.phases.size() > 1) ledger_.add_metric(phase.name + "/loss", outcome.total);
   }
-  return total;
 }
 
 at::Tensor Engine::update(const PhaseSpec& phase, Learner& learner) {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <limits>
 
 namespace lockstep {
 namespace {
@@ -65,12 +66,19 @@ at::Tensor sum_over_micro_batches(Communicator& ranks, const std::vector<at::Ten
   return total;
 }
 
-size_t Meter::add(const std::string& name, const at::Tensor& value, double weight, double count) {
+size_t Meter::add(const std::string& name, const Term& term) {
   const size_t place = places_;
-  if (value.defined() && value.numel() != 1) fail("the metric {} is not one number", name);
+  if (term.mean.defined() && term.mean.numel() != 1) fail("the metric {} is not one number", name);
+  const auto place_of = [&](const at::Tensor& tensor) {
+    return tensor.defined() ? std::optional(note(tensor)) : std::nullopt;
+  };
   entries_.push_back(
-      {name, value.defined() ? std::optional(note(value)) : std::nullopt, weight, count});
+      {name, place_of(term.mean), term.weight, term.count.known, place_of(term.count.on_device)});
   return place;
+}
+
+void Meter::refuse_if(const at::Tensor& wrong, std::string message) {
+  refusals_.emplace_back(note(wrong), std::move(message));
 }
 
 size_t Meter::note(const at::Tensor& tensor) {
@@ -90,9 +98,15 @@ std::vector<double> Meter::gather_into(Communicator& ranks, std::map<std::string
     at::from_blob(values.data(), {std::ssize(values)}, at::kDouble)
         .copy_(join(std::exchange(rounds_, {})));
   }
+  for (const auto& [place, message] : std::exchange(refusals_, {})) {
+    if (values[place] != 0) throw InputError(message);
+  }
   std::string bytes;
   for (const Entry& entry : std::exchange(entries_, {})) {
-    const Mean part{entry.place ? values[*entry.place] * entry.weight : 0, entry.count};
+    const double count = entry.count_place ? values[*entry.count_place] : entry.count;
+    // The least positive count changes no other, and keeps a mean of nothing from being 0/0.
+    Mean part{0, std::max(count, std::numeric_limits<double>::min())};
+    if (entry.place && count != 0) part.sum = values[*entry.place] * entry.weight * count;
     append_bytes(bytes, entry.name.c_str(), entry.name.size() + 1);
     append_bytes(bytes, &part, 1);
   }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "comm/communicator.h"
+#include "pipeline/count.h"
 #include "train/run/checkpoints.h"
 
 // Sums over the micro-batches of all ranks. Ranks hold contiguous runs of them, so adding rank by
@@ -20,9 +21,11 @@ at::Tensor sum_over_micro_batches(Communicator& ranks, const std::vector<at::Ten
 /// must not change before the round ends.
 class Meter {
  public:
-  /// Adds `value * weight` to the name's sum, and `count` to its count. `value` may be undefined.
-  /// Returns its place, as `note` does.
-  size_t add(const std::string& name, const at::Tensor& value, double weight, double count);
+  /// Adds the term's weighted sum to the name's sum, and its count to the name's. A mean that is
+  /// undefined counts as 0, and so does a mean of nothing. Returns its place, as `note` does.
+  size_t add(const std::string& name, const Term& term);
+  /// Has `gather_into` throw an `InputError` on this rank if `wrong`, a boolean, is true.
+  void refuse_if(const at::Tensor& wrong, std::string message);
   /// Keeps the elements of a tensor, which count towards no mean. Returns the place of the first.
   size_t note(const at::Tensor& tensor);
   /// Sums run round by round, and within a round rank by rank. All ranks end as many.
@@ -37,8 +40,10 @@ class Meter {
     std::optional<size_t> place;
     double weight;
     double count;
+    std::optional<size_t> count_place;  // Of a count on the device.
   };
   std::vector<Entry> entries_;
+  std::vector<std::pair<size_t, std::string>> refusals_;
   std::vector<at::Tensor> open_;    // Of this round.
   std::vector<at::Tensor> rounds_;  // One float64 vector for each earlier one.
   size_t places_ = 0;

@@ -11,10 +11,32 @@
 namespace lockstep {
 namespace {
 
+// No phase has such a name, so these are never taken for its metrics.
+std::string term_name(const PhaseSpec& phase, size_t loss, size_t term) {
+  return fmt::format("#{}/{}/{}", phase.name, loss, term);
+}
+
+// Adds each loss to `means` as the sum of its terms' means, and returns their weighted total.
+double add_up_losses(const Recipe& recipe, int64_t step, std::map<std::string, Mean>& means) {
+  double total = 0;
+  for (const PhaseSpec& phase : recipe.phases) {
+    for (size_t loss = 0; loss < phase.losses.size(); ++loss) {
+      if (!means.contains(term_name(phase, loss, 0))) continue;
+      double value = 0;
+      for (size_t term = 0; means.contains(term_name(phase, loss, term)); ++term)
+        value += means.at(term_name(phase, loss, term)).value();
+      const LossSpec& spec = phase.losses[loss];
+      means[phase.name + "/loss/" + spec.name] = {value, 1};
+      if (const double weight = spec.weight.at(step); weight != 0) total += weight * value;
+    }
+  }
+  return total;
+}
+
 // "PHASE/loss/NAME" becomes "validation/loss/NAME", unless an earlier phase has a use for that.
-std::map<std::string, double> name_for_validation(const Recipe& recipe,
+std::map<std::string, double> name_for_validation(const Recipe& recipe, double total,
                                                   const std::map<std::string, Mean>& means) {
-  std::map<std::string, double> metrics = {{"validation/loss", means.at("loss").value()}};
+  std::map<std::string, double> metrics = {{"validation/loss", total}};
   std::set<std::string> taken = {"loss"};
   for (const PhaseSpec& phase : recipe.phases) {
     for (const auto& [name, mean] : means) {
@@ -30,9 +52,10 @@ std::map<std::string, double> name_for_validation(const Recipe& recipe,
 }  // namespace
 
 Pass validation_pass(const Recipe& recipe, int64_t steps_done, int64_t index, int64_t samples) {
-  return {{std::max<int64_t>(steps_done - 1, 0), false},
-          Key(recipe.run.seed).fold("validation").fold(index),
-          samples};
+  return {.moment = {std::max<int64_t>(steps_done - 1, 0), false},
+          .key = Key(recipe.run.seed).fold("validation").fold(index),
+          .samples = samples,
+          .full_samples = recipe.run.micro_batch};
 }
 
 std::map<std::string, double> validate(const Recipe& recipe, const DataSet& data,
@@ -51,21 +74,23 @@ std::map<std::string, double> validate(const Recipe& recipe, const DataSet& data
   for (int64_t index = mine.begin; index < mine.end; ++index) {
     const MicroBatch batch = next.get();
     next = fetch(index + 1);
-    const auto samples = static_cast<double>(batch.samples);
     Pass pass = validation_pass(recipe, steps_done, index, batch.samples);
-    pass.on_metric = [&](const auto& name, const auto& value) {
-      meter.add(name, value, samples, samples);
-    };
+    pass.items = batch.items;
+    pass.on_report = [&](const std::string& name, const Term& term) { meter.add(name, term); };
+    pass.refuse_if = [&](const at::Tensor& wrong, const auto& why) { meter.refuse_if(wrong, why); };
     State state = runner.state_of(batch);
     for (const PhaseSpec& phase : recipe.phases) {
-      if (phase.gate.open_at(pass.moment))
-        meter.add("loss", runner.run_phase(phase, state, pass), samples, 0);
+      if (!phase.gate.open_at(pass.moment)) continue;
+      for (const auto& [loss, terms] : runner.run_losses(phase, state, pass)) {
+        for (size_t i = 0; i < terms.size(); ++i) meter.add(term_name(phase, loss, i), terms[i]);
+      }
     }
-    meter.add("loss", {}, 0, samples);
   }
   std::map<std::string, Mean> means;
   meter.gather_into(ranks, means);
-  return name_for_validation(recipe, means);
+  const int64_t step = validation_pass(recipe, steps_done, 0, 0).moment.step;
+  const double total = add_up_losses(recipe, step, means);
+  return name_for_validation(recipe, total, means);
 }
 
 }  // namespace lockstep

@@ -13,7 +13,8 @@ namespace lockstep {
 Pass validation_pass(const Recipe& recipe, int64_t steps_done, int64_t index, int64_t samples);
 
 /// Collective. Runs every phase over every held-out sample once, changing nothing, and gives each
-/// metric's mean under its name in metrics.jsonl. Empty if nothing is held out.
+/// metric's total sum over its total count, under its name in metrics.jsonl. Empty if nothing is
+/// held out.
 std::map<std::string, double> validate(const Recipe& recipe, const DataSet& data,
                                        const Runner& runner, Communicator& ranks,
                                        int64_t steps_done);

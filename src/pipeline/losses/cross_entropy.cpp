@@ -1,0 +1,180 @@
+// Softmax cross-entropy, and the checks of its labels.
+
+#include <ATen/ATen.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <span>
+
+#include "pipeline/losses/operands.h"
+#include "pipeline/losses/score_classes.h"
+
+namespace lockstep {
+namespace {
+
+std::span<const int64_t> label_values(const at::Tensor& labels) {
+  return {labels.const_data_ptr<int64_t>(), static_cast<size_t>(labels.numel())};
+}
+
+// The item that a sample of the loader's `key` came from; empty if that is unknown.
+std::string item_of_sample(const Context& context, std::string key, int64_t sample) {
+  constexpr std::string_view kLabel = "_label";
+  const auto first_of = [&](const std::string& table) {
+    return std::ranges::find_if(context.items,
+                                [&](const auto& item) { return item.starts_with(table + ": "); });
+  };
+  auto first = first_of(key);
+  if (first == context.items.end() && key.ends_with(kLabel))
+    first = first_of(key.erase(key.size() - kLabel.size()));
+  if (first == context.items.end()) first = context.items.begin();
+  return sample < context.items.end() - first ? first[sample] : "";
+}
+
+class CrossEntropyLoss final : public Loss {
+ public:
+  void declare(Options& options) override {
+    options.add("logits", keys_.logits, "The key of the scores: [B, classes, ...].").required();
+    options
+        .add("labels", keys_.labels,
+             "The key of the classes (int64 [B, ...]), or of probabilities shaped like `logits`.")
+        .required();
+    options.add("label_smoothing", smoothing_, "The share of each label spread over all classes.")
+        .at_least(0)
+        .at_most(1);
+    options.add("ignore_label", keys_.ignored, "A label that counts in neither loss nor accuracy.");
+    options.add("accuracy", accuracy_, "The name under which the accuracy is logged.")
+        .on_resume(OnResume::kFree);
+  }
+  std::vector<std::string> inputs(int64_t /*step*/) const override {
+    return {keys_.logits, keys_.labels};
+  }
+  std::optional<ClassLabels> class_labels() const override { return keys_; }
+
+  std::vector<std::string> counted_inputs(int64_t /*step*/) const override {
+    return {keys_.labels};
+  }
+  std::vector<Count> counts(const State& state, const Context& /*context*/) const override {
+    const at::Tensor& labels = state.tensor(keys_.labels);
+    const Padding padding = state.padding(keys_.labels);
+    if (labels.is_floating_point() && labels.dim() > 1)
+      return {padding.count(labels.narrow(1, 0, 1))};
+    if (labels.scalar_type() != at::kLong) return {Count()};  // `compute` says what is wrong.
+    return {count_labels(unpadded(state.nearest(keys_.labels), padding))};
+  }
+
+  Terms compute(const State& state, const Context& context) const override {
+    const Operand heads(state, keys_.logits);
+    heads.require_dims(2, "[B, classes, ...]");
+    const at::Tensor& given = state.tensor(keys_.labels);
+    const Padding padding = state.padding(keys_.labels);
+    int64_t classes = INT64_MAX;
+    for (const at::Tensor& logits : heads.tensors) {
+      check_shape(logits, given);
+      classes = std::min(classes, logits.size(1));
+    }
+    if (given.is_floating_point()) return {on_probabilities(heads, given, padding, context)};
+
+    at::Tensor labels = unpadded(given, padding);
+    const at::Tensor nearest = given.is_cpu() || !state.nearest(keys_.labels).is_cpu()
+                                   ? labels
+                                   : unpadded(state.nearest(keys_.labels), padding);
+    if (nearest.is_cpu()) {
+      check_on_host(nearest, classes, state, context);
+    } else {
+      labels = checked_on_device(labels, classes, context);
+    }
+    return {on_classes(heads, labels, count_labels(nearest), context)};
+  }
+
+ private:
+  at::Tensor unpadded(const at::Tensor& labels, const Padding& padding) const {
+    return padding.fill(labels, keys_.ignored).contiguous();
+  }
+
+  Count count_labels(const at::Tensor& labels) const {
+    if (!labels.is_cpu()) return Count::sum_of(labels.ne(keys_.ignored).sum());
+    return Count::of(labels.numel() - std::ranges::count(label_values(labels), keys_.ignored));
+  }
+
+  Term on_classes(const Operand& heads, const at::Tensor& labels, const Count& count,
+                  const Context& context) const {
+    if (heads.tensors.size() == 1 && smoothing_ == 0 && suits_score_classes(heads[0], labels)) {
+      const ClassScores scores = score_classes(heads[0], labels, keys_.ignored);
+      context.report(accuracy_, {scores.accuracy, count});
+      return {scores.loss, count};
+    }
+    const at::Tensor right = heads[0].argmax(1).eq(labels).bitwise_and_(labels.ne(keys_.ignored));
+    context.report(accuracy_, {count.divide(right.sum()), count});
+    return {heads.sum([&](size_t i) {
+              return count.divide(at::cross_entropy_loss(heads[i], labels, {}, at::Reduction::Sum,
+                                                         keys_.ignored, smoothing_));
+            }),
+            count};
+  }
+
+  Term on_probabilities(const Operand& heads, const at::Tensor& given, const Padding& padding,
+                        const Context& context) const {
+    const at::Tensor shares = padding.fill(given);
+    const at::Tensor right = heads[0].argmax(1, true).eq(shares.argmax(1, true));
+    const Count count = padding.count(right);
+    context.report(accuracy_, {count.divide(padding.fill(right).sum()), count});
+    return {heads.sum([&](size_t i) {
+              const at::Tensor each =
+                  at::cross_entropy_loss(heads[i], shares.to(heads[i].scalar_type()), {},
+                                         at::Reduction::None, keys_.ignored, smoothing_);
+              return count.divide(padding.fill(each.unsqueeze(1)).sum());
+            }),
+            count};
+  }
+
+  void check_shape(const at::Tensor& logits, const at::Tensor& labels) const {
+    std::vector<int64_t> shape = logits.sizes().vec();
+    shape.erase(shape.begin() + 1);
+    if (labels.is_floating_point() && labels.sizes() == logits.sizes()) {
+      if (keys_.ignored < 0) return;
+      fail_input("'ignore_label' needs classes, but '{}' holds probabilities; remove it",
+                 keys_.labels);
+    }
+    if (labels.scalar_type() != at::kLong || labels.sizes() != at::IntArrayRef(shape)) {
+      fail_input("for logits {}, '{}' must be int64 {} or probabilities of their shape, but is {}",
+                 format_shape(logits.sizes()), keys_.labels, format_shape(shape),
+                 Value(labels).describe());
+    }
+  }
+
+  void check_on_host(const at::Tensor& labels, int64_t classes, const State& state,
+                     const Context& context) const {
+    const auto values = label_values(labels);
+    const auto bad = std::ranges::find_if(values, [&](int64_t label) {
+      return label != keys_.ignored && (label < 0 || label >= classes);
+    });
+    if (bad == values.end()) return;
+    const int64_t sample = (bad - values.begin()) * context.samples / labels.numel();
+    keys_.check(*bad, classes, item_of_sample(context, state.data_key(keys_.labels), sample));
+  }
+
+  // A GPU's kernel would abort on a wrong label, with no word of the item. So such a label is
+  // ignored for now, and ends the run when the metrics are next read, before anything is saved.
+  at::Tensor checked_on_device(const at::Tensor& labels, int64_t classes,
+                               const Context& context) const {
+    const at::Tensor outside = labels.lt(0).bitwise_or_(labels.ge(classes));
+    context.refuse_if(
+        outside.bitwise_and(labels.ne(keys_.ignored)).any(),
+        fmt::format("'{}' holds a label outside the classes 0 to {} that '{}' scores, for one of "
+                    "{}; give the network more classes, or set 'ignore_label'",
+                    keys_.labels, classes - 1, keys_.logits, fmt::join(context.items, ", ")));
+    return labels.masked_fill(outside, keys_.ignored);
+  }
+
+  ClassLabels keys_;
+  double smoothing_ = 0;
+  std::string accuracy_ = "accuracy";
+};
+
+}  // namespace
+
+void add_cross_entropy_loss(Registry<Loss>& all) {
+  all.add<CrossEntropyLoss>("cross_entropy", "Softmax cross-entropy. It also logs the accuracy.");
+}
+
+}  // namespace lockstep
