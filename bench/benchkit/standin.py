@@ -69,8 +69,6 @@ def join_standin(report: Path) -> None:
         is_available=lambda: True, current_device=lambda: 0, device_count=lambda: 1
     )
     torch._register_device_module("standin", module)
-    # As on CUDA, moving a module must keep the parameters that its optimiser already has.
-    torch.__future__.set_swap_module_params_on_conversion(True)
 
     dist.Backend.register_backend("alone", lambda *_: GroupOfOne(0, 1), devices=["standin"])
     dist.init_process_group("alone", store=dist.HashStore(), rank=0, world_size=1)

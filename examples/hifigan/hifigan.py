@@ -91,7 +91,9 @@ class Fold(nn.Module):
         self.period = period
 
     def forward(self, audio: Tensor) -> Tensor:
-        audio = F.pad(audio, (0, -audio.size(2) % self.period), mode="reflect")
+        # This reflects the end as F.pad would, but has a deterministic gradient on a GPU.
+        missing = -audio.size(2) % self.period
+        audio = torch.cat([audio, audio[..., -1 - missing : -1].flip(2)], 2)
         return audio.view(audio.size(0), 1, -1, self.period)
 
 

@@ -34,7 +34,7 @@ def make_data(folder):
         file.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(random.integers(256, size=(40, 44, 3), dtype="u1")).save(file)
     lockstep("pack", "images", folder / "pictures", folder / "photos", "--labels", "folders")
-    np.save(folder / "labels.npy", np.arange(40) % 10)
+    np.save(folder / "labels.npy", np.arange(40) % 4)
     digits, maps = random.integers(256, size=(40, 28, 28), dtype="u1"), random.random((40, 30, 30))
     for name, array in (("digits", digits), ("maps", maps.astype("f4"))):
         np.save(folder / f"{name}.npy", array)

@@ -9,6 +9,7 @@ import pytest
 from devices import most_ranks, on_device
 from harness import lockstep, metrics, sets
 from PIL import Image
+from script_models import MakesTensors, save_traced
 from shipped import COMMON, FAMILIES, NAMES, STEPS
 from vocoder import tensor_files
 
@@ -75,3 +76,10 @@ def test_an_exact_run_resumes_sharded_on_other_ranks(jobs, tmp_path, name):
     train(job, cut, *sharded, flags=("--stop-at", STEPS - 1), ranks=most_ranks(), code=75)
     train(job, cut, *exact)
     assert tensor_files(cut) == tensor_files(tmp_path / "whole")
+
+
+def test_a_module_traced_on_the_cpu_follows_its_inputs_to_the_device(jobs, tmp_path):
+    traced = f"networks.classifier.file={save_traced(MakesTensors(), tmp_path / 'traced.pt')}"
+    train(jobs["torchscript"], tmp_path / "device", traced, ranks=most_ranks())
+    train(jobs["torchscript"], tmp_path / "cpu", traced, "run.device=cpu")
+    assert losses(tmp_path / "device") == pytest.approx(losses(tmp_path / "cpu"), rel=1e-4)

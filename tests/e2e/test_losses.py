@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from devices import on_device
 from harness import lockstep, metrics, sets
 from PIL import Image
 from torch import Tensor, nn
@@ -127,6 +128,24 @@ def test_a_direct_loss_is_weighed_by_its_count(tmp_path):
     (step,) = metrics("run", "train")
     assert step["loss"] == pytest.approx(loss.item(), rel=1e-5)
     assert step["p/grad_norm"] == pytest.approx(gradient_norm(loss, model), rel=1e-5)
+
+
+@pytest.mark.parametrize("own_loss", [False, True])
+@pytest.mark.parametrize(("precision", "tolerance"), [("ieee", 1e-5), ("fp16", 2e-2)])
+def test_uneven_counts_on_the_device_follow_the_cpu(tmp_path, own_loss, precision, tolerance):
+    tagged_sequences(tmp_path)
+    if own_loss:
+        direct = '{ type = "direct", key = "mean", count = "n" }'
+        write_recipe(tmp_path, OwnLoss(), TAGGING, direct, 'in = ["x", "y"], out = ["mean", "n"]')
+    else:
+        write_recipe(tmp_path, nn.Conv1d(3, 3, 1), TAGGING, TAGS)
+    tower = "phases.p.optimizer={type='sgd', lr=0.01, tuned_by={type='sgd', lr=1e-3}}"
+    settings = ("run.steps=3", "data.y.pad_value=-100", tower)
+    train(*settings, "run.device=cpu", run="cpu")
+    settings += (f"run.precision={precision}",)
+    on_device("train", "recipe.toml", "--run", "run", settings=settings, ranks=2)
+    ours, expected = ([line["loss"] for line in metrics(run, "train")] for run in ("run", "cpu"))
+    assert ours == pytest.approx(expected, rel=tolerance)
 
 
 class Strided(nn.Module):

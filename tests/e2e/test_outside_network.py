@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from devices import ON_DEVICE, device_environment
 from harness import ROOT, metrics, sets
 from installing import call, install_and_move, setting
 from safetensors.torch import load_file, save_file
@@ -58,6 +59,11 @@ def test_the_example_learns_resumes_exactly_and_exports(prefix, programs, recipe
     assert files
     for file in files:
         assert file.read_bytes() == (tmp_path / "cut").joinpath(*file.parts[-3:]).read_bytes()
+
+    on_gpu = (*sets(*ON_DEVICE, "run.steps=10"), "--run", "gpu")
+    call(convnet, *train[:-1], *on_gpu, cwd=tmp_path, **device_environment(None))
+    on_gpu_losses = [line["loss"] for line in metrics(tmp_path / "gpu", "train")]
+    assert on_gpu_losses[-1] < on_gpu_losses[0]
 
     call(convnet, "export", "cut", "--out", "weights.safetensors", cwd=tmp_path)
     stages = nn.Sequential(nn.Conv2d(1, 8, 3, 2, 1, bias=False), nn.BatchNorm2d(8), nn.ReLU())

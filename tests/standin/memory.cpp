@@ -52,8 +52,9 @@ class DeviceAllocator : public c10::DeviceAllocator {
     note_use_of(device.index());
     const std::scoped_lock lock(heap().mutex);
     auto& used = heap().stats.allocated_bytes[0];
-    TORCH_CHECK_WITH(OutOfMemoryError, std::cmp_less_equal(used.current + bytes, memory_bytes()),
-                     "The stand-in cannot hold ", bytes, " bytes more.");
+    const bool fits = std::cmp_less_equal(used.current + bytes, memory_bytes());
+    if (!fits) ++heap().stats.num_ooms;
+    TORCH_CHECK_WITH(OutOfMemoryError, fits, "The stand-in cannot hold ", bytes, " bytes more.");
     used.increase(bytes);
     std::byte* memory = allocate_on_host(bytes);
     heap().on_device.emplace(memory, Allocation{bytes, {bytes, thread_state().stream}});

@@ -217,6 +217,11 @@ void record_on_stream(at::Tensor& tensor, at::Stream stream) {
   device_allocator().recordStream(tensor.storage().data_ptr(), stream);
 }
 
+// As with CUDA, `set_data` may move a parameter between the host and the device.
+bool can_take_data_of(const at::Tensor& /*tensor*/, const at::Tensor& /*other*/) {
+  return true;
+}
+
 // A generic kernel, made of other operators, would win over the fallback. A GPU has its own kernel
 // wherever the CPU has, and also for convolutions and lists of tensors.
 bool needs_naming(const c10::OperatorName& name) {
@@ -240,10 +245,15 @@ TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
   library.fallback(torch::CppFunction::makeFromBoxedFunction<&run_operator>());
 }
 
+TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, library) {
+  library.impl("_has_compatible_shallow_copy_type", can_take_data_of);
+}
+
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("empty.memory_format", empty_in_format);
   library.impl("empty_strided", empty_with_strides);
   library.impl("copy_", copy_into);
+  library.impl("_has_compatible_shallow_copy_type", can_take_data_of);
   library.impl("record_stream", record_on_stream);
   for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
     if (!needs_naming(name)) continue;

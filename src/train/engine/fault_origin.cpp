@@ -6,6 +6,8 @@
 
 #include <atomic>
 
+#include "core/error.h"
+
 namespace lockstep {
 namespace {
 
@@ -58,6 +60,12 @@ bool device_works(c10::Device device) {
 }
 
 }  // namespace
+
+void throw_fault(FaultOrigin origin, const std::string& message) {
+  TORCH_CHECK_WITH(OutOfMemoryError, origin != FaultOrigin::kMemory, message);
+  if (origin == FaultOrigin::kMachine) throw Error(message);
+  throw InputError(message);
+}
 
 void type_cpu_memory_errors() {
   TypedCpuAllocator& typed = typed_cpu_allocator();

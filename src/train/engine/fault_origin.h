@@ -4,11 +4,15 @@
 #include <c10/util/Exception.h>
 
 #include <cstdint>
+#include <string>
 
 namespace lockstep {
 
 /// What a LibTorch error comes from.
 enum class FaultOrigin : uint8_t { kInput, kMemory, kMachine };
+
+/// Throws `message` as the type that stands for `origin`.
+[[noreturn]] void throw_fault(FaultOrigin origin, const std::string& message);
 
 /// Has a failed CPU allocation throw `c10::OutOfMemoryError`, as a GPU's does. Call it before other
 /// threads allocate tensors.

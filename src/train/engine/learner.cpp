@@ -8,6 +8,7 @@
 
 #include "core/log.h"
 #include "core/tensor/safetensors.h"
+#include "train/engine/fault_origin.h"
 
 namespace lockstep {
 
@@ -40,7 +41,15 @@ OptimizerShare Learner::share() const {
 
 void Learner::backward(const at::Tensor& loss) {
   RECORD_USER_SCOPE("backward");
-  gradients_.backward(loss_scale_ && loss.defined() ? loss * loss_scale_->value() : loss);
+  const FaultWatch watch(ranks_.device());
+  try {
+    gradients_.backward(loss_scale_ && loss.defined() ? loss * loss_scale_->value() : loss);
+  } catch (const c10::Error& error) {
+    throw_fault(watch.origin_of(error, backward_has_worked_),
+                fmt::format("{}: in the backward pass: {}", phase_.where,
+                            error.what_without_backtrace()));
+  }
+  backward_has_worked_ = true;
 }
 
 at::Tensor Learner::update(double factor, const std::function<void()>& before_change,

@@ -55,6 +55,7 @@ class Learner {
   std::optional<LossScale> loss_scale_;
   std::optional<double> unreported_factor_;
   std::set<std::string> reported_unused_;
+  bool backward_has_worked_ = false;
 };
 
 }  // namespace lockstep

@@ -17,13 +17,6 @@ namespace {
 
 constexpr const char* kLengthSuffix = "_length";
 
-// Throws `message` as the type that stands for `origin`.
-[[noreturn]] void throw_fault(FaultOrigin origin, const std::string& message) {
-  TORCH_CHECK_WITH(OutOfMemoryError, origin != FaultOrigin::kMemory, message);
-  if (origin == FaultOrigin::kMachine) throw Error(message);
-  throw InputError(message);
-}
-
 // Just these keys and their KEY_length, detached.
 State detached_part(State state, const std::vector<std::string>& keys) {
   keep_detached(state, {keys.begin(), keys.end()});
