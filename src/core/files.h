@@ -10,8 +10,11 @@ namespace lockstep {
 
 namespace fs = std::filesystem;
 
-/// A file open for reading at any offset, from any thread. A file that cannot be opened, or ends
-/// too soon, is an `InputError`; a failing disk is an `Error`.
+// Throughout, a path that is missing or forbidden is an `InputError`. A fault of the machine is
+// retried for some seconds where that is safe, and is then a `FileSystemError` (file_system.h).
+
+/// A file open for reading at any offset, from any thread. One that ends too soon is an
+/// `InputError`. After a fault it is opened again, unless it has been replaced meanwhile.
 class InputFile {
  public:
   explicit InputFile(fs::path path);
@@ -24,13 +27,17 @@ class InputFile {
   void read(uint64_t offset, void* data, size_t size) const;
 
  private:
+  void reopen() const;
+
   fs::path path_;
   int descriptor_;
+  uint32_t version_ = 0;  // A hash of its size and time.
   uint64_t size_ = 0;
 };
 
 /// Writes beside `path` and renames over it on `commit`, so that readers see the old file or the
-/// whole new one. Without a commit, the destructor removes what was written.
+/// whole new one. Without a commit, the destructor removes what was written. After a
+/// `TransientError` from `write` or `commit` the file must be begun again, as `write_file` does.
 class AtomicFile {
  public:
   explicit AtomicFile(fs::path path);
@@ -54,7 +61,7 @@ void write_file(const fs::path& file, std::string_view bytes, bool durable = tru
 /// Appends with one write call, creating the file if need be.
 void append_to_file(const fs::path& file, std::string_view bytes);
 
-/// Creates the folder and its parents; failing that is an `InputError`.
+/// Creates the folder and its parents.
 void make_folder(const fs::path& folder);
 /// Makes a file's bytes, or a folder's names, durable.
 void sync_path(const fs::path& path);

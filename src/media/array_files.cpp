@@ -9,10 +9,12 @@
 #include <charconv>
 #include <cstring>
 
+#include "core/file_system.h"
 #include "core/shape_limits.h"
 #include "core/text.h"
 #include "media/array.h"
 #include "media/bytes.h"
+#include "media/zip_archive.h"
 
 namespace lockstep {
 namespace {
@@ -44,34 +46,45 @@ class PlainStream : public ByteStream {
   InputFile file_;
 };
 
-// It can only move forwards, or start again.
+// It can only move forwards, or start again, as it does after a fault of the file system.
 class CompressedStream : public ByteStream {
  public:
   void read(uint64_t offset, char* out, uint64_t size) override {
-    if (offset < position_) {
-      rewind();
-      position_ = 0;
-    }
-    std::string skipped(std::min(offset - position_, kStep), '\0');
-    while (position_ < offset) advance(skipped.data(), std::min(offset - position_, kStep));
-    while (position_ < offset + size) {
-      advance(out + (position_ - offset), std::min(offset + size - position_, kStep));
-    }
+    from(offset, [&] {
+      while (position_ < offset + size) {
+        advance(out + (position_ - offset), std::min(offset + size - position_, kStep));
+      }
+    });
   }
 
   // The checksum is compared on reading past the end.
   void verify() override {
     char extra = 0;
-    position_ += next(&extra, 1);
+    from(position_, [&] { position_ += next(&extra, 1); });
   }
 
  protected:
+  /// Also recovers from a `TransientError`.
   virtual void rewind() = 0;
   /// 0 at the end.
   virtual uint64_t next(char* out, uint64_t size) = 0;
 
  private:
   static constexpr uint64_t kStep = 1U << 20U;
+
+  template <class Step>
+  void from(uint64_t offset, const Step& step) {
+    bool has_failed = false;
+    with_retries([&] {
+      if (std::exchange(has_failed, true) || offset < position_) {
+        rewind();
+        position_ = 0;
+      }
+      std::string skipped(std::min(offset - position_, kStep), '\0');
+      while (position_ < offset) advance(skipped.data(), std::min(offset - position_, kStep));
+      step();
+    });
+  }
 
   void advance(char* out, uint64_t size) {
     const uint64_t got = next(out, size);
@@ -82,36 +95,39 @@ class CompressedStream : public ByteStream {
   uint64_t position_ = 0;
 };
 
-class GzipStream : public CompressedStream {
+class GzipStream final : public CompressedStream {
  public:
-  GzipStream(const fs::path& file, uint64_t size)
-      : file_(gzopen(file.c_str(), "rbe"), gzclose), size_(size) {
-    if (!file_) fail_input("cannot read it: {}", system_error_text());
+  GzipStream(fs::path path, uint64_t size) : path_(std::move(path)), size_(size) {
+    with_retries([&] { rewind(); });
   }
   uint64_t size_bound() const override { return size_ * kMaxDeflateRatio; }
 
  private:
-  void rewind() override { gzrewind(file_.get()); }
+  void rewind() override {
+    file_.reset();
+    file_.reset(gzopen(path_.c_str(), "rbe"));
+    if (!file_) fail_on_path("read", path_);
+  }
 
   uint64_t next(char* out, uint64_t size) override {
     const int got = gzread(file_.get(), out, size);
     int status = Z_OK;
     gzerror(file_.get(), &status);
-    if (status == Z_ERRNO) fail("cannot read a gzip file: {}", system_error_text());
+    if (status == Z_ERRNO) fail_on_path("read", path_);
+    if (status == Z_MEM_ERROR) throw std::bad_alloc();
     if (status == Z_BUF_ERROR) fail_input("truncated: its gzip stream has no end");
     if (status != Z_OK) fail_input("damaged: its gzip stream fails its check");
     return got;
   }
 
-  std::unique_ptr<gzFile_s, int (*)(gzFile)> file_;
+  fs::path path_;
+  std::unique_ptr<gzFile_s, int (*)(gzFile)> file_{nullptr, gzclose};
   uint64_t size_;
 };
 
-class ZipStream : public CompressedStream {
+class ZipStream final : public CompressedStream {
  public:
-  ZipStream(const fs::path& file, uint64_t size, const std::string& key)
-      : archive_(zip_open(file.c_str(), ZIP_RDONLY, nullptr), zip_discard) {
-    if (!archive_) fail_input("truncated or damaged: its zip directory cannot be read");
+  ZipStream(const fs::path& file, uint64_t size, const std::string& key) : archive_(file) {
     constexpr std::string_view kSuffix = ".npy";
     std::vector<std::string> keys;
     std::vector<zip_stat_t> members;
@@ -126,25 +142,25 @@ class ZipStream : public CompressedStream {
     const zip_stat_t& chosen = members[choose_array(keys, key)];
     index_ = chosen.index;
     size_ = std::min<uint64_t>(chosen.size, size * kMaxDeflateRatio);
-    open_member();
+    rewind();
   }
   uint64_t size_bound() const override { return size_; }
 
  private:
-  void open_member() {
+  void rewind() override {
     member_.reset(zip_fopen_index(archive_.get(), index_, 0));
+    archive_.throw_read_failure();
     if (!member_) fail_input("damaged or unsupported: {}", zip_strerror(archive_.get()));
   }
 
-  void rewind() override { open_member(); }
-
   uint64_t next(char* out, uint64_t size) override {
     const zip_int64_t got = zip_fread(member_.get(), out, size);
+    archive_.throw_read_failure();
     if (got < 0) fail_input("damaged: {}", zip_file_strerror(member_.get()));
     return got;
   }
 
-  std::unique_ptr<zip_t, void (*)(zip_t*)> archive_;
+  ZipArchive archive_;
   std::unique_ptr<zip_file_t, int (*)(zip_file_t*)> member_{nullptr, zip_fclose};
   uint64_t index_ = 0;
   uint64_t size_ = 0;

@@ -1,15 +1,13 @@
 #include "media/listing.h"
 
-#include <dirent.h>
 #include <fcntl.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
-#include <memory>
 #include <set>
 
-#include "core/error.h"
+#include "core/file_system.h"
 
 namespace lockstep {
 namespace {
@@ -20,11 +18,18 @@ int64_t modification_time(const struct stat& status) {
                               status.st_mtim.tv_nsec);
 }
 
+// False, with `errno` set, where the path is missing or forbidden.
+bool read_status(const fs::path& path, struct stat& status, bool follow_link = true) {
+  return retried_call("read", path, [&] {
+           return follow_link ? ::stat(path.c_str(), &status) : ::lstat(path.c_str(), &status);
+         }) == 0;
+}
+
 class FolderWalk {
  public:
   FolderWalk(fs::path root, const fs::path& leave_out) : root_(std::move(root)) {
     struct stat status{};
-    if (::stat(leave_out.c_str(), &status) == 0) left_out_ = {status.st_dev, status.st_ino};
+    if (read_status(leave_out, status)) left_out_ = {status.st_dev, status.st_ino};
   }
 
   Listing run() && {
@@ -43,9 +48,10 @@ class FolderWalk {
   using Identity = std::pair<dev_t, ino_t>;
 
   void enter(const std::string& name) {
-    const std::unique_ptr<DIR, int (*)(DIR*)> folder(::opendir((root_ / name).c_str()), ::closedir);
+    const fs::path folder = root_ / name;
+    const auto try_access = [&] { return ::faccessat(AT_FDCWD, folder.c_str(), R_OK, AT_EACCESS); };
     struct stat status{};
-    if (!folder || ::fstat(::dirfd(folder.get()), &status) != 0) {
+    if (!read_status(folder, status) || retried_call("read", folder, try_access) != 0) {
       const std::string cause = system_error_text();
       if (name.empty()) fail_input("cannot read the folder {}: {}", root_.string(), cause);
       listing_.files.push_back({.name = name, .problem = "cannot read the folder: " + cause});
@@ -57,24 +63,20 @@ class FolderWalk {
       ++listing_.skipped;
       return;
     }
-    errno = 0;
-    while (const dirent* entry = ::readdir(folder.get())) {
-      add(::dirfd(folder.get()), entry->d_name, name.empty() ? "" : name + '/');
-      errno = 0;
-    }
-    if (errno != 0) fail("cannot list {}: {}", (root_ / name).string(), system_error_text());
+    const std::string prefix = name.empty() ? "" : name + '/';
+    for (const std::string& entry : names_in_folder(folder)) add(entry, prefix);
   }
 
-  void add(int folder, const std::string& entry, const std::string& prefix) {
-    if (entry == "." || entry == "..") return;
+  void add(const std::string& entry, const std::string& prefix) {
     if (entry.starts_with('.')) {
       ++listing_.skipped;
       return;
     }
     struct stat status{};
-    const bool exists = ::fstatat(folder, entry.c_str(), &status, AT_SYMLINK_NOFOLLOW) == 0;
+    const fs::path path = root_ / (prefix + entry);
+    const bool exists = read_status(path, status, /*follow_link=*/false);
     const bool is_link = exists && S_ISLNK(status.st_mode);
-    if (!exists || (is_link && ::fstatat(folder, entry.c_str(), &status, 0) != 0)) {
+    if (!exists || (is_link && !read_status(path, status))) {
       const std::string cause = system_error_text();
       listing_.files.push_back({.name = prefix + entry,
                                 .problem = (is_link ? "broken link: " : "cannot read: ") + cause});
@@ -100,8 +102,9 @@ class FolderWalk {
 
 ListedFile describe_file(const fs::path& file) {
   struct stat status{};
-  if (::stat(file.c_str(), &status) != 0) {
-    return {.name = file.filename(), .problem = "cannot read: " + system_error_text()};
+  if (!read_status(file, status)) {
+    const std::string cause = system_error_text();
+    return {.name = file.filename(), .problem = "cannot read: " + cause};
   }
   return {file.filename(), status.st_size, modification_time(status)};
 }

@@ -1,6 +1,8 @@
 #include "store/hdf5.h"
 
-#include "core/error.h"
+#include <charconv>
+
+#include "core/file_system.h"
 
 namespace lockstep {
 namespace {
@@ -33,9 +35,28 @@ std::string hdf5_error_text() {
   return text.substr(start, text.find('\'', start) - start);
 }
 
+// HDF5 keeps the `errno` of a failed system call only in its record of the failure, after the
+// file's name.
+int hdf5_machine_fault() {
+  int fault = 0;
+  const auto keep_fault = [](unsigned /*depth*/, const H5E_error2_t* error, void* out) -> herr_t {
+    constexpr std::string_view kField = ", errno = ";
+    const std::string_view text = error->desc != nullptr ? error->desc : "";
+    const size_t field = text.rfind(kField);
+    if (field == std::string_view::npos) return 0;
+    int number = 0;
+    std::from_chars(text.data() + field + kField.size(), text.data() + text.size(), number);
+    if (number != 0 && !errno_blames_input(number)) *static_cast<int*>(out) = number;
+    return 0;
+  };
+  H5Ewalk2(H5E_DEFAULT, H5E_WALK_DOWNWARD, keep_fault, &fault);
+  return fault;
+}
+
 hid_t hdf5_checked(hid_t result) {
-  if (result < 0) throw Error(hdf5_error_text());
-  return result;
+  if (result >= 0) return result;
+  if (const int fault = hdf5_machine_fault()) fail_with_errno(fault, "the file system failed");
+  throw Error(hdf5_error_text());
 }
 
 Hdf5Id hdf5_unlocked_access() {

@@ -21,7 +21,11 @@ class Hdf5Lock {
 /// Why the last call failed, in HDF5's words.
 std::string hdf5_error_text();
 
-/// Returns `result`, or throws an `Error` with HDF5's reason if it is negative.
+/// The `errno` with which the file system failed the last call, or 0 if it did not.
+int hdf5_machine_fault();
+
+/// Returns `result` unless it is negative. Then it throws a `FileSystemError`, transient or not,
+/// for a fault of the machine, and otherwise an `Error` with HDF5's reason.
 hid_t hdf5_checked(hid_t result);
 
 /// Owns an identifier of any class. It must not outlive the lock.

@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/checksum.h"
-#include "core/error.h"
+#include "core/file_system.h"
 #include "core/json.h"
 #include "core/text.h"
 
@@ -138,20 +138,22 @@ Manifest parse_manifest(const StoreJson& json) {
 }
 
 bool has_shards(const fs::path& folder) {
-  std::error_code error;
-  return std::ranges::any_of(fs::directory_iterator(folder, error), [](const auto& entry) {
-    return matches_pattern("shard-*.h5", entry.path().filename().string());
-  });
+  try {
+    return std::ranges::any_of(names_in_folder(folder), [](const std::string& name) {
+      return matches_pattern("shard-*.h5", name);
+    });
+  } catch (const InputError&) {
+    return false;
+  }
 }
 
 void require_manifest(const fs::path& store) {
-  std::error_code error;
-  const fs::file_status status = fs::status(store / kManifestName, error);
-  if (status.type() != fs::file_type::not_found) return;  // Reading it will say what is wrong.
-  if (!fs::exists(store, error)) {
+  // Reading it will say what else is wrong.
+  if (type_of_path(store / kManifestName) != fs::file_type::not_found) return;
+  if (!path_exists(store)) {
     fail_input("there is no store at {}; make one with `lockstep pack`", store.string());
   }
-  if (!fs::is_directory(store, error)) {
+  if (type_of_path(store) != fs::file_type::directory) {
     fail_input("{} is a file, but a store is a folder that `lockstep pack` makes", store.string());
   }
   if (has_shards(store)) {
@@ -246,6 +248,8 @@ Manifest read_manifest(const fs::path& store) {
     return parse_manifest(json);
   } catch (const InputError&) {
     throw;
+  } catch (const std::bad_alloc&) {
+    throw;
   } catch (const std::exception& error) {
     std::string_view reason = error.what();
     if (reason.starts_with("[json")) reason.remove_prefix(reason.find("] ") + 2);
@@ -256,9 +260,8 @@ Manifest read_manifest(const fs::path& store) {
 
 bool looks_like_store(const fs::path& folder) {
   if (has_shards(folder)) return true;
-  std::error_code error;
-  if (!fs::is_regular_file(folder / kManifestName, error)) return false;
-  if (fs::file_size(folder / kManifestName, error) > kMaxStoreManifestBytes) return false;
+  if (type_of_path(folder / kManifestName) != fs::file_type::regular) return false;
+  if (InputFile(folder / kManifestName).size() > kMaxStoreManifestBytes) return false;
   return read_file(folder / kManifestName).find(fmt::format("\"{}\"", kFormatName)) !=
          std::string::npos;
 }

@@ -5,7 +5,7 @@
 #include <cstring>
 
 #include "core/checksum.h"
-#include "core/error.h"
+#include "core/file_system.h"
 #include "core/shape_limits.h"
 #include "store/hdf5.h"
 
@@ -131,9 +131,15 @@ void check_items(const ShardIndex& index, uint64_t bytes) {
 template <class Read>
 auto with_hdf5(const fs::path& path, Read read) {
   try {
-    const Hdf5Lock lock;
-    const Hdf5Id file(H5Fopen(path.c_str(), H5F_ACC_RDONLY, hdf5_unlocked_access()));
-    return read(file);
+    return with_retries([&] {
+      const Hdf5Lock lock;
+      const Hdf5Id file(H5Fopen(path.c_str(), H5F_ACC_RDONLY, hdf5_unlocked_access()));
+      return read(file);
+    });
+  } catch (const FileSystemError& error) {
+    throw FileSystemError(fmt::format("cannot read {}: {}", path.string(), error.what()));
+  } catch (const std::bad_alloc&) {
+    throw;
   } catch (const std::exception& error) {
     fail_damaged(path, error.what());
   }
@@ -158,7 +164,7 @@ uint64_t ShardLayout::checksum_of(const InputFile& file) const {
 
 std::unique_ptr<InputFile> open_shard(const fs::path& store, const Manifest::Shard& shard) {
   const fs::path path = store / shard.file;
-  if (std::error_code error; fs::status(path, error).type() == fs::file_type::not_found) {
+  if (type_of_path(path) == fs::file_type::not_found) {
     fail_input("the shard {} is missing; restore it, or run the same `lockstep pack` again",
                path.string());
   }
@@ -172,6 +178,16 @@ std::unique_ptr<InputFile> open_shard(const fs::path& store, const Manifest::Sha
     fail_damaged(path, "its checksum is not the one in the manifest");
   }
   return file;
+}
+
+bool has_shard_seal(const fs::path& file) {
+  if (type_of_path(file) != fs::file_type::regular) return false;
+  const InputFile input(file);
+  uint64_t magic = 0;
+  if (input.size() >= ShardLayout::kBytesStart) {
+    input.read(ShardLayout::kSealStart, &magic, sizeof magic);
+  }
+  return magic == ShardLayout::kMagic;
 }
 
 ShardSummary read_shard_summary(const fs::path& file) {

@@ -48,8 +48,12 @@ struct ShardIndex {
   std::vector<float> peaks;
 };
 
+/// Whether lockstep wrote this file as a shard, be it sound or not.
+bool has_shard_seal(const fs::path& file);
+
 // These check the seal first, and throw an `InputError` that names the shard if it is missing,
-// damaged or of a newer version. Any thread.
+// damaged or of a newer version. A file system that keeps failing is a `FileSystemError`. Any
+// thread.
 
 /// Does not read the items' bytes, so it is quick enough to rebuild a manifest with.
 ShardSummary read_shard_summary(const fs::path& file);

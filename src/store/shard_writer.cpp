@@ -10,7 +10,7 @@
 #include <random>
 
 #include "core/checksum.h"
-#include "core/error.h"
+#include "core/file_system.h"
 #include "store/hdf5.h"
 #include "store/shard.h"
 
@@ -140,6 +140,8 @@ struct ShardWriter::State {
     try {
       const Hdf5Lock lock;
       action();
+    } catch (const TransientError& error) {
+      throw TransientError(fmt::format("cannot write {}: {}", path.string(), error.what()));
     } catch (const Error& error) {
       fail_to_write(error.what());
     }
@@ -149,7 +151,7 @@ struct ShardWriter::State {
     for (size_t done = 0; done < size;) {
       const ssize_t written = ::pwrite(descriptor, static_cast<const char*>(data) + done,
                                        size - done, static_cast<off_t>(offset + done));
-      if (written < 0 && errno != EINTR) fail_to_write(system_error_text());
+      if (written < 0 && errno != EINTR) fail_on_path("write", path);
       done += static_cast<size_t>(std::max<ssize_t>(written, 0));
     }
   }
@@ -178,19 +180,17 @@ struct ShardWriter::State {
 ShardWriter::ShardWriter(fs::path file) : state_(std::make_unique<State>()) {
   State& state = *state_;
   state.path = std::move(file);
-  // Random, since process ids repeat between the hosts that share a disk.
-  const fs::path aside =
-      state.path.parent_path() / fmt::format(".writing-{}-{:08x}{:08x}", state.path.stem().string(),
-                                             std::random_device()(), std::random_device()());
-  state.descriptor = ::open(aside.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-  if (state.descriptor < 0) {
-    if (errno != ENOENT && errno != EACCES && errno != EROFS) {
-      state.fail_to_write(system_error_text());
-    }
-    fail_input("cannot write {}: {}", state.path.string(), system_error_text());
-  }
+  fs::path aside;
+  state.descriptor = retried_call("write", state.path, [&] {
+    // Random, since process ids repeat between the hosts that share a disk.
+    aside = state.path.parent_path() / fmt::format(".writing-{}-{:08x}{:08x}",
+                                                   state.path.stem().string(),
+                                                   std::random_device()(), std::random_device()());
+    return ::open(aside.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  });
+  if (state.descriptor < 0) fail_on_path("write", state.path);
   state.aside = aside;
-  state.with_hdf5([&] { state.file.emplace(create_shard_file(aside)); });
+  with_retries([&] { state.with_hdf5([&] { state.file.emplace(create_shard_file(aside)); }); });
 }
 
 ShardWriter::~ShardWriter() = default;
@@ -235,10 +235,10 @@ ShardSummary ShardWriter::commit(ShardOrigin origin) {
   state.write_at(ShardLayout::kSealStart, &seal, sizeof seal);
 
   // Network file systems report a full disk as late as the close.
-  if (::fsync(state.descriptor) != 0 || ::close(std::exchange(state.descriptor, -1)) != 0 ||
-      ::rename(state.aside.c_str(), state.path.c_str()) != 0) {
-    state.fail_to_write(system_error_text());
+  if (::fsync(state.descriptor) != 0 || ::close(std::exchange(state.descriptor, -1)) != 0) {
+    fail_on_path("write", state.path);
   }
+  rename_file(state.aside, state.path);
   state.aside.clear();
   sync_path(fs::absolute(state.path).parent_path());
 

@@ -10,6 +10,7 @@ namespace lockstep {
 /// a name that starts with ".writing-", and renames on `commit`; without one, the destructor
 /// removes what was written. The same items and origin always give the same bytes.
 ///
+/// After a `TransientError` the shard must be begun again, since the kernel may have lost bytes.
 /// A writer belongs to one thread at a time; any number of writers may work at once.
 class ShardWriter {
  public:

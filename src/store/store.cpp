@@ -6,11 +6,12 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <deque>
 #include <fstream>
 #include <mutex>
 
-#include "core/error.h"
+#include "core/file_system.h"
 #include "core/log.h"
 #include "core/text.h"
 #include "store/shard.h"
@@ -18,12 +19,19 @@
 namespace lockstep {
 namespace {
 
-/// A share of the process's limit, since a run has several stores, sockets and logs.
+/// For all stores together: half of the process's limit of files, since a run has sockets and logs
+/// too. The soft limit is raised first, because Slurm passes on a login shell's 1,024, and every
+/// sample from a closed shard costs an open on the metadata server.
 size_t most_open_shards() {
+  constexpr rlim_t kEnough = 131'072;
   rlimit limit{};
   ::getrlimit(RLIMIT_NOFILE, &limit);
-  return std::clamp<rlim_t>(limit.rlim_cur / 16, 2, 512);
+  const rlimit raised{std::min(limit.rlim_max, kEnough), limit.rlim_max};
+  if (raised.rlim_cur > limit.rlim_cur && ::setrlimit(RLIMIT_NOFILE, &raised) == 0) limit = raised;
+  return std::min(limit.rlim_cur, kEnough) / 2;
 }
+
+std::atomic<size_t> open_shards = 0;
 
 /// The node's memory, or the job's share of it if a control group sets one.
 uint64_t memory_allowance() {
@@ -48,7 +56,8 @@ uint64_t memory_allowance() {
 class ShardMapping {
  public:
   explicit ShardMapping(const InputFile& file) : size_(file.size()) {
-    const int descriptor = ::open(file.path().c_str(), O_RDONLY | O_CLOEXEC);
+    const int descriptor = retried_call(
+        "read", file.path(), [&] { return ::open(file.path().c_str(), O_RDONLY | O_CLOEXEC); });
     if (descriptor >= 0) data_ = ::mmap(nullptr, size_, PROT_READ, MAP_SHARED, descriptor, 0);
     const std::string cause = data_ == MAP_FAILED ? system_error_text() : "";
     if (descriptor >= 0) ::close(descriptor);
@@ -87,6 +96,10 @@ class Store::Files {
     }
   }
 
+  Files(const Files&) = delete;
+  Files& operator=(const Files&) = delete;
+  ~Files() { open_shards -= by_age_.size(); }
+
   const std::deque<ShardMapping>& mappings() const { return mappings_; }
 
   /// Whole blocks from `first_block`, verified.
@@ -121,9 +134,11 @@ class Store::Files {
     std::shared_ptr<const InputFile> closing;
     const std::scoped_lock lock(mutex_);
     if (open_[shard]) return file;
-    if (by_age_.size() == most_open_) {
+    if (open_shards >= most_open_ && by_age_.size() >= kFewestOpen) {
       closing = std::move(open_[by_age_.front()]);
       by_age_.pop_front();
+    } else {
+      ++open_shards;
     }
     by_age_.push_back(shard);
     return open_[shard] = file;
@@ -134,6 +149,7 @@ class Store::Files {
   std::vector<fs::path> paths_;
   std::deque<ShardMapping> mappings_;
 
+  static constexpr size_t kFewestOpen = 2;
   const size_t most_open_ = most_open_shards();
   std::mutex mutex_;
   std::vector<std::shared_ptr<const InputFile>> open_;

@@ -155,19 +155,25 @@ TEST(Shard, AShardReplacedUnderAnOpenStoreIsNotMixedIn) {
   EXPECT_INPUT_ERROR(store.read(0, buffer), "shard-00000.h5");
 }
 
-TEST(Shard, OpenFilesAreBounded) {
-  const TemporaryFolder folder;
-  write_store(folder.path(), StoreKind::kAudio, some_clips(40, 10), 1);
-  rlimit usual{};
-  ::getrlimit(RLIMIT_NOFILE, &usual);
-  const rlimit low{64, usual.rlim_max};
-  ::setrlimit(RLIMIT_NOFILE, &low);
-  const Store store(folder.path());
-  ::setrlimit(RLIMIT_NOFILE, &usual);
+// Reads every item of two stores of 40 shards under these limits of open files, in a process of its
+// own since a hard limit cannot be raised again. The exit code is the number of shards left open.
+void read_under_limit(const fs::path& folder, rlimit limit) {
+  ::setrlimit(RLIMIT_NOFILE, &limit);
+  const Store first(folder);
+  const Store second(folder);
   const int64_t before = entries_in("/proc/self/fd");
   std::vector<uint8_t> buffer;
-  for (int64_t i = 0; i < 80; ++i) EXPECT_EQ(store.read(i % 40, buffer)[0], i % 40);
-  EXPECT_EQ(entries_in("/proc/self/fd") - before, 4);
+  for (int64_t i = 0; i < 160; ++i) {
+    if ((i % 2 == 0 ? first : second).read(i / 2 % 40, buffer)[0] != i / 2 % 40) std::abort();
+  }
+  std::_Exit(static_cast<int>(entries_in("/proc/self/fd") - before));
+}
+
+TEST(Shard, OpenFilesAreBoundedByTheHardLimitOnly) {
+  const TemporaryFolder folder;
+  write_store(folder.path(), StoreKind::kAudio, some_clips(40, 10), 1);
+  EXPECT_EXIT(read_under_limit(folder.path(), {64, 64}), ::testing::ExitedWithCode(32), "");
+  EXPECT_EXIT(read_under_limit(folder.path(), {64, 256}), ::testing::ExitedWithCode(80), "");
 }
 
 TEST(StoreFolder, SaysWhatIsWrongWithIt) {

@@ -17,21 +17,23 @@ from torch.utils.data import Dataset
 
 from lockstep.errors import InputError
 from lockstep.store.pictures import decode_picture
+from lockstep.store.retries import with_retries
 from lockstep.store.shard import Shard, refuse_newer
 
 PICTURE_FILES = ("jpeg", "png", "webp", "bmp")
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
-    file = folder / "manifest.json"
-    if not file.exists():
+    try:
+        text = with_retries((folder / "manifest.json").read_bytes)
+    except (FileNotFoundError, NotADirectoryError):
         if any(folder.glob("shard-*.h5")):
             raise InputError(
                 f"the store {folder} is unfinished; run the same `lockstep pack` again"
-            )
-        raise InputError(f"there is no store at {folder}; make one with `lockstep pack`")
+            ) from None
+        raise InputError(f"there is no store at {folder}; make one with `lockstep pack`") from None
     try:
-        manifest = json.loads(file.read_bytes())
+        manifest = json.loads(text)
         is_store = manifest.get("format") == "lockstep-store"
     except (ValueError, AttributeError):
         raise _damaged_manifest(folder, "it is not a JSON object") from None

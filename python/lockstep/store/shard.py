@@ -11,6 +11,7 @@ import h5py
 import xxhash
 
 from lockstep.errors import InputError
+from lockstep.store.retries import with_retries
 
 VERSION = 1
 BLOCK = 4096
@@ -38,15 +39,21 @@ class Shard:
         self.size: int = listed["bytes"]
         self._file_size: int = listed["file_size"]
         self._checksum = int(listed["checksum"], 16)
-        with self._open() as file:
-            self._verify_index(file)
-            with h5py.File(file, "r") as shard:  # Through our handle, so HDF5 takes no lock.
-                self.index = {name: column[()] for name, column in shard["index"].items()}
+        self.index = with_retries(self._read_index)
         if len(self.index["offset"]) != listed["items"]:
             raise self._damaged("the manifest miscounts its items")
 
     def read(self, offset: int, size: int) -> memoryview:
         """A writable copy of those bytes."""
+        return with_retries(lambda: self._read(offset, size))
+
+    def _read_index(self) -> dict[str, Any]:
+        with self._open() as file:
+            self._verify_index(file)
+            with h5py.File(file, "r") as shard:  # Through our handle, so HDF5 takes no lock.
+                return {name: column[()] for name, column in shard["index"].items()}
+
+    def _read(self, offset: int, size: int) -> memoryview:
         first = offset // BLOCK
         end = min(_blocks(offset + size) * BLOCK, self.size)
         data = memoryview(bytearray(end - first * BLOCK))

@@ -1,9 +1,11 @@
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <array>
 #include <optional>
+#include <utility>
 
-#include "core/error.h"
+#include "core/file_system.h"
 #include "store/hdf5.h"
 #include "store/pack/source.h"
 
@@ -14,7 +16,7 @@ std::vector<std::string> datasets_of(hid_t file) {
   std::vector<std::string> names;
   const auto note = [](hid_t group, const char* name, const H5L_info_t* /*link*/, void* out) {
     const hid_t object = H5Oopen(group, name, H5P_DEFAULT);
-    if (object < 0) return 0;  // A dangling link.
+    if (object < 0) return hdf5_machine_fault() != 0 ? -1 : 0;  // Else a dangling link.
     if (H5Iget_type(object) == H5I_DATASET) {
       static_cast<std::vector<std::string>*>(out)->emplace_back(name);
     }
@@ -62,23 +64,11 @@ void require_written(hid_t dataset, hid_t space, const std::vector<int64_t>& sha
              written, needed, fmt::join(shape, ", "));
 }
 
-// Here a failure of HDF5 is the fault of the file.
-template <class Step>
-void with_hdf5_input(const Step& step) {
-  const Hdf5Lock lock;
-  try {
-    step();
-  } catch (const InputError&) {
-    throw;
-  } catch (const Error& error) {
-    fail_input("damaged or unsupported: {}", error.what());
-  }
-}
-
 class Hdf5ArrayReader : public ArrayReader {
  public:
-  Hdf5ArrayReader(const fs::path& path, const std::string& key) {
-    with_hdf5_input([&] { open(path, key.starts_with('/') ? key.substr(1) : key); });
+  Hdf5ArrayReader(fs::path path, const std::string& key)
+      : path_(std::move(path)), key_(key.starts_with('/') ? key.substr(1) : key) {
+    with_dataset([] {});
   }
   Hdf5ArrayReader(const Hdf5ArrayReader&) = delete;
   Hdf5ArrayReader& operator=(const Hdf5ArrayReader&) = delete;
@@ -88,23 +78,50 @@ class Hdf5ArrayReader : public ArrayReader {
   }
 
  private:
-  void open(const fs::path& path, const std::string& key) {
+  // After a fault of the machine the file is opened again. Any other failure is the file's fault.
+  template <class Step>
+  void with_dataset(const Step& step) {
+    with_retries([&] {
+      const Hdf5Lock lock;
+      try {
+        if (!dataset_) open();
+        step();
+      } catch (const TransientError& error) {
+        dataset_.reset();
+        throw TransientError(fmt::format("cannot read {}: {}", path_.string(), error.what()));
+      } catch (const FileSystemError& error) {
+        throw FileSystemError(fmt::format("cannot read {}: {}", path_.string(), error.what()));
+      } catch (const InputError&) {
+        throw;
+      } catch (const Error& error) {
+        fail_input("damaged or unsupported: {}", error.what());
+      }
+    });
+  }
+
+  void open() {
     // Room for a row's chunks, or each would be unpacked again for every read.
     constexpr size_t kCacheSlots = 10'007;
     constexpr size_t kCacheBytes = 256U << 20U;
     const Hdf5Id access = hdf5_unlocked_access();
     hdf5_checked(H5Pset_cache(access, 0, kCacheSlots, kCacheBytes, 1));
-    const Hdf5Id file(H5Fopen(path.c_str(), H5F_ACC_RDONLY, access));
+    const Hdf5Id file(H5Fopen(path_.c_str(), H5F_ACC_RDONLY, access));
     const std::vector<std::string> names = datasets_of(file);
-    Hdf5Id dataset(H5Dopen2(file, names[choose_array(names, key)].c_str(), H5P_DEFAULT));
+    Hdf5Id dataset(H5Dopen2(file, names[choose_array(names, key_)].c_str(), H5P_DEFAULT));
 
     const auto type = hdf5_element_type(Hdf5Id(H5Dget_type(dataset)));
     if (!type) fail_input("unsupported: it holds no booleans, integers or floats of up to 64 bits");
-    type_ = *type;
     const Hdf5Id space(H5Dget_space(dataset));
     if (H5Sget_simple_extent_type(space) == H5S_NULL) fail_input("empty: its dataset has no shape");
     std::vector<hsize_t> sizes(hdf5_checked(H5Sget_simple_extent_ndims(space)));
     hdf5_checked(H5Sget_simple_extent_dims(space, sizes.data(), nullptr));
+    if (!shape_.empty() &&
+        (type_ != *type || !std::ranges::equal(shape_, sizes, [](int64_t a, hsize_t b) {
+           return std::cmp_equal(a, b);
+         }))) {
+      throw FileSystemError("it was replaced while it was being read");
+    }
+    type_ = *type;
     shape_.assign(sizes.begin(), sizes.end());
     if (array_bytes(type_, shape_) > 0) require_written(dataset, space, shape_);
     dataset_.emplace(std::move(dataset));  // It keeps the file open.
@@ -126,7 +143,7 @@ class Hdf5ArrayReader : public ArrayReader {
   }
 
   void fill(int64_t first, int64_t count, char* out, const DecodeLimits& /*limits*/) override {
-    with_hdf5_input([&] {
+    with_dataset([&] {
       const Hdf5Id selection(H5Dget_space(*dataset_));
       std::vector<hsize_t> start(shape_.size());
       std::vector<hsize_t> sizes(shape_.begin(), shape_.end());
@@ -141,6 +158,8 @@ class Hdf5ArrayReader : public ArrayReader {
     });
   }
 
+  fs::path path_;
+  std::string key_;
   std::optional<Hdf5Id> dataset_;
 };
 
