@@ -95,9 +95,6 @@ Node convert_toml(const toml::node& source, const Origin& file, int depth) {
 
 Node parse_toml(std::string_view text, const std::string& name,
                 const std::filesystem::path& folder) {
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
-    fail_input("{}:1: the file is UTF-16; save it as UTF-8", name);
-  }
   if (text.size() > kMaxTomlBytes) {
     fail_input("{} has more than {} MB, so it is no recipe", name, kMaxTomlBytes / 1'000'000);
   }

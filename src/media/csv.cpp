@@ -1,62 +1,13 @@
 #include "media/csv.h"
 
 #include <algorithm>
+#include <map>
 #include <optional>
 
-#include "core/text.h"
-#include "core/utf8.h"
 #include "media/bytes.h"
 
 namespace lockstep {
 namespace {
-
-constexpr uint64_t kMaxTextFileBytes = 2'000'000'000;
-
-void append_utf8(std::string& out, uint32_t code) {
-  const unsigned following = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
-  const uint32_t marker = following == 0 ? 0 : 0xff80U >> following;
-  out.push_back(static_cast<char>(marker | (code >> (6 * following))));
-  for (unsigned i = following; i-- > 0;) {
-    out.push_back(static_cast<char>(0x80U | ((code >> (6 * i)) & 0x3fU)));
-  }
-}
-
-std::string from_utf16(std::string_view bytes, bool big_endian) {
-  std::string text;
-  for (size_t at = 0; at + 2 <= bytes.size(); at += 2) {
-    uint32_t code = integer_at(bytes, at, 2, big_endian);
-    if (code >> 10U == 0x36 && at + 4 <= bytes.size() &&
-        integer_at(bytes, at + 2, 2, big_endian) >> 10U == 0x37) {
-      at += 2;
-      code = 0x10000 + ((code & 0x3ffU) << 10U) + (integer_at(bytes, at, 2, big_endian) & 0x3ffU);
-    }
-    const bool is_half_a_pair = code >> 11U == 0x1b;
-    append_utf8(text, is_half_a_pair ? 0xfffd : code);
-  }
-  return text;
-}
-
-std::string from_windows_1252(std::string_view bytes) {
-  // All else is as in Unicode.
-  constexpr std::u16string_view kFrom128 =
-      u"€\u0081‚ƒ„…†‡ˆ‰Š‹Œ\u008dŽ\u008f\u0090‘’“”•–—˜™š›œ\u009džŸ";
-  static_assert(kFrom128.size() == 32);
-  std::string text;
-  for (const char c : bytes) {
-    const auto byte = static_cast<uint8_t>(c);
-    append_utf8(text, byte >= 128 && byte < 160 ? kFrom128[byte - 128] : byte);
-  }
-  return text;
-}
-
-std::string as_utf8(std::string bytes) {
-  if (bytes.size() >= 2) {
-    if (bytes.starts_with("\xff\xfe") || bytes[1] == '\0') return from_utf16(bytes, false);
-    if (bytes.starts_with("\xfe\xff") || bytes[0] == '\0') return from_utf16(bytes, true);
-  }
-  if (is_utf8(bytes)) return bytes;
-  return from_windows_1252(bytes);
-}
 
 std::string_view trim_cell(std::string_view text) {
   for (size_t before = 0; before != text.size();) {
@@ -86,51 +37,56 @@ std::optional<std::string> take_quoted_cell(std::string_view& text, char separat
   const size_t end =
       separator == ' ' ? at + 1 : std::min(text.find_first_not_of(' ', at + 1), text.size());
   if (end < text.size() && text[end] != separator && text[end] != '\n') return std::nullopt;
-  // Transcripts parted by bars, as LJ Speech's, open a quotation on one line and end it on another.
-  if (separator == '|' && cell.find('\n') != std::string::npos) return std::nullopt;
   text.remove_prefix(end);
   return cell;
 }
 
-}  // namespace
-
-std::string read_text_file(const fs::path& file) {
-  if (InputFile(file).size() > kMaxTextFileBytes) {
-    fail_input(
-        "{} has more than {}, which is too much for a list or table; keep only the columns of "
-        "names and labels",
-        file.string(), format_bytes(kMaxTextFileBytes));
+// By line, from 1: whether it has as many separators as most lines that have any.
+std::vector<bool> find_complete_lines(std::string_view text, char separator) {
+  std::vector<size_t> counts(2);
+  for (const char c : text) {
+    if (c == '\n') counts.push_back(0);
+    if (c == separator) ++counts.back();
   }
-  std::string bytes = read_file(file);
-  if (bytes.starts_with("PK\x03\x04") || bytes.starts_with("\xd0\xcf\x11\xe0")) {
-    fail_input("{} is a workbook or an archive, not text; save it as CSV", file.string());
-  }
-  const std::string raw = as_utf8(std::move(bytes));
-  if (raw.find('\0') < raw.find_last_not_of('\0')) {
-    fail_input("{} is not a text file; save it as CSV in UTF-8", file.string());
-  }
-  constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
-  std::string text;
-  for (size_t at = 0; at < raw.size(); ++at) {
-    if (has_text_at(raw, at, kByteOrderMark)) {
-      at += kByteOrderMark.size() - 1;  // Joined files have them in the middle.
-    } else if (raw[at] != '\0' && raw[at] != '\x1a' && !has_text_at(raw, at, "\r\n")) {
-      text += raw[at] == '\r' ? '\n' : raw[at];
-    }
-  }
-  return text;
+  std::map<size_t, size_t> lines_with;
+  for (const size_t count : counts) lines_with[count] += count > 0 ? 1 : 0;
+  const size_t usual = std::ranges::max_element(lines_with, {}, [](const auto& entry) {
+                         return std::pair(entry.second, entry.first);
+                       })->first;
+  std::vector<bool> complete;
+  for (const size_t count : counts) complete.push_back(count == usual);
+  return complete;
 }
+
+// Whether a cell that was read as quoted from `line` on has taken in parts of complete rows.
+bool joins_complete_rows(std::string_view cell, char separator, int64_t line,
+                         const std::vector<bool>& complete) {
+  if (complete.empty()) return false;
+  const int64_t breaks = std::ranges::count(cell, '\n');
+  if (breaks == 0) return complete[line] && cell.find(separator) != std::string_view::npos;
+  const auto next = complete.begin() + line + 1;
+  return std::find(next, next + breaks, true) != next + breaks;
+}
+
+}  // namespace
 
 std::vector<CsvRow> parse_csv(std::string_view text, char separator) {
   const std::string ends = {separator, '\n'};
+  const std::vector<bool> complete = separator == '\t' || separator == '|'
+                                         ? find_complete_lines(text, separator)
+                                         : std::vector<bool>();
   std::vector<CsvRow> rows;
   for (int64_t line = 1; !text.empty(); ++line) {
     CsvRow row{.line = line};
     for (bool more = true; more;) {
       // Or each space of a run would search the rest of it for a quote.
       if (separator == ' ') text.remove_prefix(std::min(text.find_first_not_of(' '), text.size()));
-      std::optional<std::string> cell = take_quoted_cell(text, separator);
-      if (!cell) {
+      std::string_view after_quotes = text;
+      std::optional<std::string> cell = take_quoted_cell(after_quotes, separator);
+      if (cell && !joins_complete_rows(*cell, separator, line, complete)) {
+        row.starts_quoted = row.starts_quoted || row.cells.empty();
+        text = after_quotes;
+      } else {
         cell = text.substr(0, text.find_first_of(ends));
         text.remove_prefix(cell->size());
       }
@@ -139,6 +95,7 @@ std::vector<CsvRow> parse_csv(std::string_view text, char separator) {
       more = !text.empty() && text[0] != '\n';
       text.remove_prefix(std::min<size_t>(1, text.size()));
     }
+    row.width = row.cells.size();
     while (!row.cells.empty() && row.cells.back().empty()) row.cells.pop_back();
     if (!row.cells.empty()) rows.push_back(std::move(row));
   }

@@ -5,17 +5,13 @@
 #include <string_view>
 #include <vector>
 
-#include "core/files.h"
-
 namespace lockstep {
-
-/// A text file as UTF-8 with "\n" line ends, whether it was saved as UTF-8, UTF-16 or
-/// Windows-1252. A workbook, or any other binary file, is an `InputError`.
-std::string read_text_file(const fs::path& file);
 
 struct CsvRow {
   int64_t line = 0;
   std::vector<std::string> cells;  ///< Unquoted and trimmed, less the empty ones at the end.
+  size_t width = 0;                ///< The number of cells, with those empty ones.
+  bool starts_quoted = false;
 
   std::string_view cell(size_t column) const {
     return column < cells.size() ? std::string_view(cells[column]) : std::string_view();
@@ -23,7 +19,10 @@ struct CsvRow {
 };
 
 /// The rows that are not empty. A separator of ' ' is any run of spaces, and one of '\n' makes a
-/// line one cell. A quote that is not closed at the end of a cell is ordinary text.
+/// line one cell. Quotes follow RFC 4180, and one that is not closed at the end of a cell is text.
+///
+/// Tables of sentences use tabs or bars so as to need no quoting. There a quote is text too, if as
+/// a quote it would join cells of lines that are complete rows as they stand.
 std::vector<CsvRow> parse_csv(std::string_view text, char separator);
 
 }  // namespace lockstep

@@ -3,275 +3,286 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <map>
+#include <ranges>
 
 #include "core/error.h"
 #include "core/log.h"
 #include "core/text.h"
-#include "media/csv.h"
+#include "media/name_column.h"
+#include "media/spelling.h"
 
 namespace lockstep {
 namespace {
 
-std::string_view extension_of_name(std::string_view name) {
-  const size_t dot = name.find_last_of("./");
-  return dot != std::string_view::npos && name[dot] == '.' ? name.substr(dot) : std::string_view();
-}
-
-bool is_less_backwards(std::string_view a, std::string_view b) {
-  return std::lexicographical_compare(a.rbegin(), a.rend(), b.rbegin(), b.rend());
-}
-
-bool is_all_digits(std::string_view text) {
-  return !text.empty() && text.find_first_not_of("0123456789") == std::string_view::npos;
-}
-
-std::string lower_case(std::string_view text) {
-  std::string lower(text);
-  for (char& c : lower) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c + ('a' - 'A')) : c;
-  return lower;
-}
-
-// A table read in the way that names the most items.
-struct NamedRows {
-  std::vector<CsvRow> rows;
-  size_t column = 0;                          // That holds the names.
-  std::vector<std::optional<int64_t>> items;  // By row.
-  // Distinct items named, then rows that both name one and have another cell.
-  std::pair<size_t, size_t> score;
-
-  size_t first_named() const {
-    return std::ranges::find_if(items, [](auto item) { return item.has_value(); }) - items.begin();
-  }
-};
-
-NamedRows match_column(const std::vector<CsvRow>& rows, size_t column, const NameIndex& index) {
-  NamedRows table{.column = column};
-  std::vector<bool> seen(index.names().size() + 1);
-  for (const CsvRow& row : rows) {
-    const auto item = table.items.emplace_back(index.find(row.cell(column)));
-    if (!item) continue;
-    table.score.first += seen[*item + 1] ? 0 : 1;
-    table.score.second += row.cells.size() > 1 ? 1 : 0;
-    seen[*item + 1] = true;
-  }
-  return table;
-}
-
-// The separator and the column are not guessed from the text's looks: each is tried on the names.
-NamedRows read_named_rows(const fs::path& file, const NameIndex& index) {
-  constexpr size_t kMaxColumns = 64;
-  const std::string text = read_text_file(file);
-  NamedRows best;
-  for (const char separator : {',', ';', '\t', '|', '\n', ' '}) {
-    if (separator != '\n' && text.find(separator) == std::string::npos) continue;
-    std::vector<CsvRow> rows = parse_csv(text, separator);
-    size_t columns = 0;
-    for (const CsvRow& row : rows) columns = std::max(columns, row.cells.size());
-    bool improved = false;
-    for (size_t column = 0; column < std::min(columns, kMaxColumns); ++column) {
-      NamedRows table = match_column(rows, column, index);
-      // Spaces are a last resort, since other cells have them inside.
-      const bool is_better =
-          separator == ' ' ? table.score.first > best.score.first : table.score > best.score;
-      if (!is_better && !best.items.empty()) continue;
-      best = std::move(table);
-      improved = true;
-    }
-    if (improved) best.rows = std::move(rows);
-  }
-  if (!best.rows.empty() && best.score.first == 0) {
-    fail_input(
-        "{}: no row names an item; its last row has '{}'{}", file.string(),
-        fmt::join(best.rows.back().cells, " "),
-        index.names().empty() ? "" : fmt::format(", and names look like '{}'", index.names()[0]));
-  }
-  for (size_t i = 0; i < best.rows.size(); ++i) {
-    if (best.items[i] != NameIndex::kAmbiguous) continue;
-    fail_input("{}:{}: '{}' fits several items; write its folders and extension too", file.string(),
-               best.rows[i].line, best.rows[i].cell(best.column));
-  }
-  return best;
-}
+constexpr size_t kMostNamesSearched = 100'000;
 
 std::string nearest_item_hint(std::string_view written, const NameIndex& index) {
-  constexpr size_t kMostSearched = 100'000;
-  if (index.names().size() > kMostSearched) return "";
+  if (index.names().size() > kMostNamesSearched) return "";
   const std::string near = nearest_name(written, {index.names().begin(), index.names().end()});
   if (near.empty()) return "";
-  // The two would look the same. Combining accents start with this byte in UTF-8.
-  const auto has_loose_accent = [](std::string_view name) {
-    return name.find('\xcc') < name.size();
-  };
+  // The two would look the same.
   return fmt::format("; did you mean '{}'?{}", near,
-                     has_loose_accent(near) == has_loose_accent(written)
+                     has_separate_accents(near) == has_separate_accents(written)
                          ? ""
                          : " One has its accents as separate characters, as macOS writes them");
 }
 
-// A title has no media extension, and differs from a name in more than its digits.
-bool looks_like_a_name(std::string_view text, std::string_view known_name) {
-  const auto without_digits = [](std::string_view name) {
-    std::string rest(name);
-    std::erase_if(rest, [](char c) { return c >= '0' && c <= '9'; });
-    return rest;
-  };
-  return kind_by_extension(text) != MediaKind::kOther ||
-         without_digits(text) == without_digits(known_name);
+// A misspelt first name must not pass for a title, or its item would stay in the training set.
+bool is_nearly_a_name(std::string_view written, const NameIndex& index) {
+  if (is_usual_title(written) || index.names().size() > kMostNamesSearched) return false;
+  const std::string_view base = base_of_name(written);
+  std::vector<std::string> bases;
+  for (const std::string_view name : index.names()) {
+    const std::string_view other = base_of_name(name);
+    if (std::abs(std::ssize(other) - std::ssize(base)) <= 2) bases.emplace_back(other);
+  }
+  return !nearest_name(base, bases).empty();
 }
 
-// The last row above the items that has a title over their names.
-CsvRow header_of(const NamedRows& table) {
-  for (size_t i = table.first_named(); i-- > 0;) {
-    const CsvRow& row = table.rows[i];
-    if (row.cells.size() > 1 && kind_by_extension(row.cell(table.column)) == MediaKind::kOther) {
-      return row;
+// A stray quote that a later row closes is valid CSV, but has swallowed the rows between.
+void refuse_swallowed_rows(const TableLayout& table, const NameColumn& names,
+                           const NameIndex& index) {
+  for (const CsvRow& row : table.rows | std::views::drop(table.body)) {
+    for (const std::string& cell : row.cells) {
+      if (cell.find('\n') == std::string::npos) continue;
+      for (const CsvRow& inner : parse_csv(cell, table.separator)) {
+        for (size_t column = 0; inner.width > 1 && column < inner.cells.size(); ++column) {
+          const std::string& text = inner.cells[column];
+          const bool may_be_name =
+              names.holds_numbers ? column == names.number && inner.line > 1 : !is_all_digits(text);
+          if (!may_be_name || !index.find(text)) continue;
+          fail_input(
+              "{}:{}: a quote opens here and closes on a later line, so '{}' may be part of one "
+              "cell or name a row of its own; put each cell that has quotes in quotes, and double "
+              "those inside it",
+              table.file.string(), row.line, text);
+        }
+      }
     }
   }
-  return {};
 }
 
-size_t choose_label_column(const fs::path& file, const NamedRows& table, const std::string& key) {
-  const CsvRow header = header_of(table);
+// A cell too many shifts the label or cuts it short.
+void refuse_long_rows(const TableLayout& table, const NameColumn& names) {
+  size_t narrowest = SIZE_MAX;
+  for (size_t i = 0; i < table.rows.size(); ++i) {
+    if (names.items[i] && table.rows[i].width > 1) {
+      narrowest = std::min(narrowest, table.rows[i].width);
+    }
+  }
+  const size_t titles = table.header.cells.size();
+  for (size_t i = table.body; i < table.rows.size(); ++i) {
+    const CsvRow& row = table.rows[i];
+    if (!names.items[i] && std::ranges::none_of(row.cells, is_file_name)) continue;
+    // A separator at the end of a row is harmless only where no cell can have shifted.
+    const bool may_have_shifted = titles > 0 &&
+                                  row.width > std::max(narrowest, table.header.width) &&
+                                  row.cells.size() >= std::max<size_t>(titles, 3);
+    const size_t most = titles > 0 ? table.header.width : narrowest;
+    if (row.cells.size() <= most && !may_have_shifted) continue;
+    fail_input(
+        "{}:{}: this row has {} cells, but {} {}: '{:.200}'. Put quotes around a cell that holds "
+        "the separator, or give every row the same cells",
+        table.file.string(), row.line, row.width, titles > 0 ? "the header has" : "others have",
+        most, fmt::to_string(fmt::join(row.cells, std::string(1, table.separator))));
+  }
+}
+
+size_t choose_label_column(const TableLayout& table, const NameColumn& names,
+                           const std::string& key) {
   std::set<size_t> filled;
   for (size_t i = 0; i < table.rows.size(); ++i) {
-    for (size_t c = 0; table.items[i] && c < table.rows[i].cells.size(); ++c) {
-      if (c != table.column && !table.rows[i].cells[c].empty()) filled.insert(c);
+    for (size_t c = 0; names.items[i] && c < table.rows[i].cells.size(); ++c) {
+      if (c != names.number && !table.rows[i].cells[c].empty()) filled.insert(c);
     }
   }
-  if (filled.empty()) fail_input("{}: it has names but no column of labels", file.string());
-  if (key.empty() && filled.size() == 1) return *filled.begin();
+  // A column that is titled as the labels holds them even if it is empty.
+  for (size_t c = 0; c < table.header.cells.size(); ++c) {
+    if (c != names.number && table.is_titled_label(c)) filled.insert(c);
+  }
+  if (key.empty()) {
+    std::erase_if(filled, [&](size_t c) {
+      return table.is_titled_index(c) && (table.header.cell(c).empty() || table.counts_rows(c));
+    });
+    const bool starts_with_index = filled.size() > 1 && filled.contains(0) &&
+                                   !table.is_titled_label(0) &&
+                                   (names.rivals.contains(0) || table.counts_rows(0));
+    if (starts_with_index) filled.erase(0);
+  }
+  if (filled.empty()) fail_input("{}: it has names but no column of labels", table.file.string());
+  if (key.empty() && filled.size() == 1) {
+    const size_t only = *filled.begin();
+    if (!table.is_titled_text(only)) return only;
+    fail_input(
+        "{0}: its only other column, {1}, seems to hold free text and not classes; add a column of "
+        "labels, or give --label-key '{1}'",
+        table.file.string(), table.key_of(only));
+  }
 
   std::vector<size_t> fitting;
   std::vector<std::string> choices;
   for (const size_t c : filled) {
-    const std::string title = lower_case(header.cell(c));
-    const std::string number = std::to_string(c + 1);
-    if (key.empty() ? title == "label" || title == "class"
-                    : title == lower_case(key) || number == key) {
-      fitting.push_back(c);
-    }
-    choices.push_back(title.empty() ? number : std::string(header.cell(c)));
+    if (key.empty() ? table.is_titled_label(c) : table.has_key(c, key)) fitting.push_back(c);
+    choices.push_back(table.key_of(c));
   }
   if (fitting.size() == 1) return fitting[0];
-  fail_input("{}: {}; choose one of {} with --label-key", file.string(),
+  fail_input("{}: {}; choose one of {} with --label-key", table.file.string(),
              key.empty() ? "several columns could hold the labels"
                          : fmt::format("'{}' does not name one column of labels", key),
              fmt::join(choices, ", "));
 }
 
-}  // namespace
+/// The rows of a table that name no item, and the items that have no row.
+struct Unmatched {
+  std::vector<const CsvRow*> rows;
+  std::vector<std::string_view> names;
+};
 
-NameIndex::NameIndex(std::vector<std::string_view> names, MediaKind kind)
-    : names_(std::move(names)), kind_(kind) {
-  stems_.reserve(names_.size());
-  for (const std::string_view name : names_) {
-    const std::string_view stem = name.substr(0, name.size() - extension_of_name(name).size());
-    stems_.push_back({stem, std::ssize(stems_)});
-    const std::string_view base = stem.substr(stem.rfind('/') + 1);
-    if (base.starts_with('0') && is_all_digits(base)) digit_counts_.insert(base.size());
+// Numbers that are offset against the items' still name most of them, and all wrongly.
+void refuse_shifted_numbers(const TableLayout& table, const NameColumn& names,
+                            const NameIndex& index, const Unmatched& unmatched) {
+  if (unmatched.names.empty() && !index.numbers_rows()) return;
+  for (const CsvRow* row : unmatched.rows) {
+    const std::string_view written = row->cell(names.number);
+    const std::vector<double> readings = readings_as_number(written);
+    if (row->width < 2 || readings.empty()) continue;
+    if (readings.size() > 1) {
+      fail_input("{}:{}: the name '{}' may be {} or {}; write it without a separator of thousands",
+                 table.file.string(), row->line, written, readings[0], readings[1]);
+    }
+    fail_input(
+        "{}:{}: no item is numbered {}{}, so the table may count the items in another way or "
+        "belong "
+        "to other data. If its numbers are the items' names, give --name-key '{}'",
+        table.file.string(), row->line, written,
+        unmatched.names.empty() ? "" : fmt::format(" and no row names {}", unmatched.names[0]),
+        table.key_of(names.number));
   }
-  std::ranges::sort(stems_, is_less_backwards, &Stem::text);
 }
 
-// An empty `extension` fits any.
-std::optional<int64_t> NameIndex::find_stem(std::string_view stem, std::string_view extension,
-                                            bool whole) const {
-  std::optional<int64_t> found;
-  std::optional<int64_t> preferred;
-  for (auto at = std::ranges::lower_bound(stems_, stem, is_less_backwards, &Stem::text);
-       at != stems_.end() && (whole ? at->text == stem : at->text.ends_with(stem)); ++at) {
-    const std::string_view name = names_[at->position];
-    if (!extension.empty() && name.substr(at->text.size()) != extension) continue;
-    if (whole && extension.empty() && name == stem) return at->position;
-    found = found ? kAmbiguous : at->position;
-    if (kind_ != MediaKind::kOther && kind_by_extension(name) != kind_) continue;
-    if (preferred) return kAmbiguous;
-    preferred = at->position;
+void refuse_misspelt_names(const TableLayout& table, const NameColumn& names,
+                           const Unmatched& unmatched) {
+  if (unmatched.rows.empty()) return;
+  std::map<std::string, std::string_view> by_spelling;
+  std::map<std::pair<std::string, bool>, std::string_view> by_accents;
+  for (const std::string_view name : unmatched.names) {
+    const std::string_view base = base_of_name(name);
+    by_spelling.emplace(spelling_key(base), name);
+    by_accents.emplace(std::pair(accent_key(base), has_separate_accents(base)), name);
   }
-  return preferred ? preferred : found;
+  for (const CsvRow* row : unmatched.rows) {
+    const std::string_view written = row->cell(names.number);
+    if (written.starts_with('#')) continue;
+    const auto refuse = [&](std::string_view name, std::string_view cause) {
+      fail_input("{}:{}: no item is named '{}', and no row names '{}'{}; spell it as the item does",
+                 table.file.string(), row->line, printable(written), name, cause);
+    };
+    const std::string_view base = base_of_name(written);
+    if (const auto twin = by_spelling.find(spelling_key(base)); twin != by_spelling.end()) {
+      refuse(twin->second, "");
+    }
+    const auto twin = by_accents.find({accent_key(base), !has_separate_accents(base)});
+    if (twin == by_accents.end()) continue;
+    refuse(twin->second, ". One has its accents as separate characters, as macOS writes them");
+  }
 }
 
-std::optional<int64_t> NameIndex::find_ending(std::string_view written, bool whole) const {
-  const std::string_view extension = extension_of_name(written);
-  const auto found =
-      find_stem(written.substr(0, written.size() - extension.size()), extension, whole);
-  return found || extension.empty() ? found : find_stem(written, "", whole);
-}
-
-std::optional<int64_t> NameIndex::find(std::string_view written) const {
-  if (written.empty()) return std::nullopt;
-  if (const auto found = find_ending(written, true)) return found;
-  // What follows takes quadratic time, and no path is this long.
-  constexpr size_t kLongestPath = 4096;
-  if (written.size() > kLongestPath) return std::nullopt;
-  std::string path(written);
-  std::ranges::replace(path, '\\', '/');
-  if (const auto found = find_ending('/' + path, false)) return found;
-  // What is left of a longer path must be a whole name: dogs/1.jpg is not cats/1.jpg.
-  for (std::string_view rest = path; !rest.empty();) {
-    if (const auto found = find_ending(rest, true)) return found;
-    rest.remove_prefix(std::min(rest.find('/'), rest.size() - 1) + 1);
-  }
-  for (const size_t digits : digit_counts_) {
-    if (digits <= path.size() || !is_all_digits(path)) continue;
-    if (const auto found = find(std::string(digits - path.size(), '0') + path)) return found;
-  }
-  return std::nullopt;
-}
-
-std::vector<int64_t> read_name_list(const fs::path& file, const NameIndex& index) {
-  const NamedRows table = read_named_rows(file, index);
-  if (table.rows.empty()) return {};
-  const std::string_view first_name = table.rows[table.first_named()].cell(table.column);
-  std::vector<int64_t> items;
-  for (size_t i = 0; i < table.rows.size(); ++i) {
+Unmatched find_unmatched(const TableLayout& table, const NameColumn& names, const NameIndex& index,
+                         const std::vector<TableLabel>& labels) {
+  Unmatched unmatched;
+  bool is_among_items = !table.header.cells.empty();
+  for (size_t i = table.body; i < table.rows.size(); ++i) {
     const CsvRow& row = table.rows[i];
-    const std::string_view written = row.cell(row.cell(table.column).empty() ? 0 : table.column);
-    if (table.items[i]) {
-      items.push_back(*table.items[i]);
-    } else if (row.cells[0].starts_with('#')) {
-      continue;
-    } else if (items.empty() && !looks_like_a_name(written, first_name)) {
-      log::warning("{}:{}: '{}' names no item, and is taken for a title", file.string(), row.line,
-                   written);
-    } else {
-      fail_input("{}:{}: no item is named '{}'{}", file.string(), row.line, written,
-                 nearest_item_hint(written, index));
+    is_among_items = is_among_items || names.items[i];
+    if (names.items[i] || row.cells == table.header.cells) continue;
+    if (is_among_items || row.cells.size() > 1 || is_file_name(row.cell(names.number))) {
+      unmatched.rows.push_back(&row);
     }
   }
-  std::ranges::sort(items);
-  items.erase(std::ranges::unique(items).begin(), items.end());
+  for (int64_t item = 0; item < std::ssize(labels); ++item) {
+    if (labels[item].line == 0 && index.may_be_item(item)) {
+      unmatched.names.push_back(index.names()[item]);
+    }
+  }
+  return unmatched;
+}
+
+}  // namespace
+
+std::vector<int64_t> read_ordered_name_list(const fs::path& file, const NameIndex& index,
+                                            const TableOptions& options) {
+  const TableLayout table = read_table_layout(file, index, options);
+  if (table.rows.empty()) return {};
+  const NameColumn names = choose_name_column(table, index, options, TableUse::kList);
+  refuse_swallowed_rows(table, names, index);
+  const auto first = std::ranges::find_if(names.items, [](auto item) { return item.has_value(); });
+  const std::string_view first_name = table.rows[first - names.items.begin()].cell(names.number);
+  std::vector<int64_t> items;
+  std::vector<bool> is_listed(index.names().size());
+  for (size_t i = 0; i < table.rows.size(); ++i) {
+    const CsvRow& row = table.rows[i];
+    const std::string_view written = row.cell(row.cell(names.number).empty() ? 0 : names.number);
+    const bool is_known_header =
+        row.cells == table.header.cells && (is_usual_title(written) || is_all_digits(written));
+    if (const auto item = names.items[i]) {
+      if (!is_listed[*item]) items.push_back(*item);
+      is_listed[*item] = true;
+    } else if (row.cells[0].starts_with('#') || is_known_header) {
+      continue;
+    } else if (!items.empty() || looks_like_a_name(written, first_name) ||
+               is_nearly_a_name(written, index)) {
+      fail_input("{}:{}: no item is named '{}'{}", file.string(), row.line, written,
+                 nearest_item_hint(written, index));
+    } else if (!is_usual_title(written)) {
+      log::warning("{}:{}: '{}' names no item, and is taken for a title", file.string(), row.line,
+                   written);
+    }
+  }
   return items;
 }
 
-std::vector<std::string> read_label_table(const fs::path& file, const NameIndex& index,
-                                          const std::string& column) {
-  const NamedRows table = read_named_rows(file, index);
+std::vector<int64_t> read_name_list(const fs::path& file, const NameIndex& index,
+                                    const TableOptions& options) {
+  std::vector<int64_t> items = read_ordered_name_list(file, index, options);
+  std::ranges::sort(items);
+  return items;
+}
+
+std::vector<TableLabel> read_label_table(const fs::path& file, const NameIndex& index,
+                                         const TableOptions& options) {
+  const TableLayout table = read_table_layout(file, index, options);
   if (table.rows.empty())
     fail_input("{} is empty; it needs a name and a label a row", file.string());
-  const size_t label_column = choose_label_column(file, table, column);
-  std::vector<std::string> labels(index.names().size());
-  std::vector<const CsvRow*> strangers;
-  const size_t first = table.first_named();
+  const NameColumn names = choose_name_column(table, index, options, TableUse::kLabels);
+  refuse_swallowed_rows(table, names, index);
+  refuse_long_rows(table, names);
+  const size_t label_column = choose_label_column(table, names, options.label_key);
+
+  std::vector<TableLabel> labels(index.names().size());
   for (size_t i = 0; i < table.rows.size(); ++i) {
+    if (!names.items[i]) continue;
     const CsvRow& row = table.rows[i];
-    if (!table.items[i]) {
-      const bool names_a_file = kind_by_extension(row.cell(table.column)) != MediaKind::kOther;
-      if (i > first || names_a_file) strangers.push_back(&row);
-      continue;
+    const std::string_view text = row.cell(label_column);
+    TableLabel& label = labels[*names.items[i]];
+    if (label.text.empty()) {
+      label = {std::string(text), row.line};
+    } else if (label.text != text) {
+      fail_input("{}:{}: {} has the label '{}' here but '{}' on line {}; keep one", file.string(),
+                 row.line, index.names()[*names.items[i]], text, label.text, label.line);
     }
-    std::string& label = labels[*table.items[i]];
-    if (!label.empty() && label != row.cell(label_column)) {
-      fail_input("{}:{}: {} has the label '{}' here but '{}' above; keep one", file.string(),
-                 row.line, index.names()[*table.items[i]], row.cell(label_column), label);
-    }
-    label = row.cell(label_column);
   }
-  if (!strangers.empty()) {
-    const std::string_view written = strangers[0]->cell(table.column);
+
+  const Unmatched unmatched = find_unmatched(table, names, index, labels);
+  if (names.holds_numbers && options.name_key.empty()) {
+    refuse_shifted_numbers(table, names, index, unmatched);
+  }
+  refuse_misspelt_names(table, names, unmatched);
+  if (!unmatched.rows.empty()) {
+    const std::string_view written = unmatched.rows[0]->cell(names.number);
     log::warning("{}: rows that name no item are ignored: {}, the first on line {} ('{}'){}",
-                 file.string(), format_count(std::ssize(strangers)), strangers[0]->line, written,
-                 nearest_item_hint(written, index));
+                 file.string(), format_count(std::ssize(unmatched.rows)), unmatched.rows[0]->line,
+                 written, nearest_item_hint(written, index));
   }
   return labels;
 }

@@ -1,56 +1,43 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
-#include <set>
 #include <string>
-#include <string_view>
 #include <vector>
 
-#include "media/format.h"
+#include "media/name_index.h"
+#include "media/text_file.h"
 
-/// Lists and tables that name items, as editors and spreadsheets save them: UTF-8, UTF-16 or
-/// Windows-1252, any line ends, cells parted by commas, semicolons, tabs or bars, quoted or not,
-/// with empty rows, and with titles or a header above. Errors are `InputError`s that name the file
-/// and the line.
+/// Lists and tables that name items, as editors, spreadsheets, pandas and R save them: with any
+/// line ends, cells parted by commas, semicolons, tabs, bars or spaces, quoted or not, with empty
+/// rows, a row index, and titles or a header above. docs/packing.md states the rules. Errors are
+/// `InputError`s that name the file and the line.
 namespace lockstep {
 
-/// Finds an item by the ways in which people write its name: in full, with backslashes, with
-/// folders in front, or without its extension, its folders or its leading zeros. The names must
-/// outlive it.
-class NameIndex {
- public:
-  /// Where a name without an extension fits several, one whose extension claims `kind` wins.
-  explicit NameIndex(std::vector<std::string_view> names, MediaKind kind = MediaKind::kOther);
-
-  const std::vector<std::string_view>& names() const { return names_; }
-  static constexpr int64_t kAmbiguous = -1;
-  /// The item's position in `names`, or `kAmbiguous` if `written` fits several.
-  std::optional<int64_t> find(std::string_view written) const;
-
- private:
-  std::optional<int64_t> find_ending(std::string_view written, bool whole) const;
-  std::optional<int64_t> find_stem(std::string_view stem, std::string_view extension,
-                                   bool whole) const;
-
-  struct Stem {
-    std::string_view text;  // The path less its extension.
-    int64_t position;
-  };
-  std::vector<std::string_view> names_;
-  MediaKind kind_;
-  std::vector<Stem> stems_;        // Sorted as read backwards, so that equal endings are together.
-  std::set<size_t> digit_counts_;  // Of the names that are numbers with leading zeros.
+struct TableOptions {
+  TextEncoding encoding;
+  // Each is a header's title or a number from 1, and may be empty where only one column fits.
+  std::string name_key;
+  std::string label_key;
+  /// Whether the user can set these, which messages then advise. A list in a recipe has no options.
+  bool from_command_line = false;
 };
 
-/// The items that a file lists, one a row, as sorted positions in `index`, each once. Other
-/// columns are ignored. A row that names no item is an error, unless it is a title above the
-/// first item.
-std::vector<int64_t> read_name_list(const fs::path& file, const NameIndex& index);
+/// The items that a file lists, one a row, as positions in `index`: in the file's order, and each
+/// once. Other columns are ignored. A row that names no item is an error, unless it is a title
+/// above the first item.
+std::vector<int64_t> read_ordered_name_list(const fs::path& file, const NameIndex& index,
+                                            const TableOptions& options = {});
+/// The same items, sorted.
+std::vector<int64_t> read_name_list(const fs::path& file, const NameIndex& index,
+                                    const TableOptions& options = {});
 
-/// The label of each item of `index`, or "" where the table gives none. `column` is a header's
-/// name or a number from 1, and may be empty where only one column could hold the labels.
-std::vector<std::string> read_label_table(const fs::path& file, const NameIndex& index,
-                                          const std::string& column = "");
+struct TableLabel {
+  std::string text;
+  int64_t line = 0;  ///< 0 where the item has no row.
+};
+
+/// The label of each item of `index`, as it is written.
+std::vector<TableLabel> read_label_table(const fs::path& file, const NameIndex& index,
+                                         const TableOptions& options = {});
 
 }  // namespace lockstep

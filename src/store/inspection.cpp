@@ -15,7 +15,8 @@
 #include "media/array.h"
 #include "media/audio.h"
 #include "media/image.h"
-#include "media/table.h"
+#include "media/name_index.h"
+#include "store/item_file.h"
 #include "store/numbers.h"
 #include "store/shard.h"
 
@@ -295,7 +296,7 @@ void extract_item(const Store& store, std::string_view name, const fs::path& fil
     fail_input("an item of kind \"{}\" is written as {}{}, but --out is {}", name_of(store.kind()),
                natural, store.kind() == StoreKind::kArray ? "" : " or .npy", file.string());
   }
-  write_file(file, encode_item(store, find_item(store, name), extension == ".npy"), false);
+  write_item_file(file, encode_item(store, find_item(store, name), extension == ".npy"));
 }
 
 }  // namespace lockstep

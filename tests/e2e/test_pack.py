@@ -193,7 +193,10 @@ def test_a_table_from_excel_gives_the_same_store(tmp_path):
     stores = []
     for i, table in enumerate([clean, excel.encode("utf-8-sig"), excel.encode("cp1252")]):
         (source / "labels.csv").write_bytes(table)
-        options = ("--labels", source / "labels.csv", "--files", source / "labels.csv")
+        options = ["--labels", source / "labels.csv", "--files", source / "labels.csv"]
+        if i == 2:
+            assert "labels.csv:4" in refusal("images", source, tmp_path / "2", *options)
+            options += ["--encoding", "windows-1252"]
         stores.append(pack("images", source, tmp_path / str(i), *options))
     assert stores[0].labels == {"c.png": 1, "x/b.png": 0, "x/ä.png": 1}
     assert stores[0].files() == stores[1].files() == stores[2].files()
@@ -242,6 +245,9 @@ def test_the_public_data_sets(tmp_path):
     assert mnist.labels == {"0": 7, "1": 2, "2": 1}
 
     assert "train-images-idx3-ubyte" in prepare("mnist", download, tmp_path / "x", code=2)
+    shutil.copytree(download / "MNIST", download / "FashionMNIST")
+    both = prepare("mnist", download, tmp_path / "x", "--split=test", code=2)
+    assert "/FashionMNIST/raw" in both and "/MNIST/raw" in both
     for missing in ("clip002", "clip000"):
         (download / "LJSpeech-1.1" / "wavs" / f"{missing}.wav").unlink()
         assert "no item is named" in prepare("ljspeech", download, tmp_path / "x", code=2)

@@ -4,7 +4,6 @@
 #include "core/utf8.h"
 #include "fuzz/target.h"
 #include "media/array.h"
-#include "media/csv.h"
 #include "media/table.h"
 #include "store/pack/source.h"
 
@@ -19,7 +18,11 @@ const std::vector<std::string_view>& listed_names() {
 
 bool check_label_file(const fs::path& file, const std::string& key) {
   Source source;
-  for (const std::string_view name : listed_names()) source.files.emplace_back().name = name;
+  for (const std::string_view name : listed_names()) {
+    SourceFile& listed = source.files.emplace_back();
+    listed.name = name;
+    listed.first_entry = source.entries++;
+  }
   const PackOptions options{.labels = file, .label_key = key, .limits = kSmallLimits};
   if (!accepts([&] { attach_labels(options, source); })) return false;
   require(source.labels.size() == source.files.size(), "each item has a label or a gap");
@@ -60,7 +63,8 @@ std::vector<std::string> label_seeds() {
   for (const char c : std::string_view("a\tyes\r\n7\tno\r\n")) utf16 += {c, '\0'};
   return {"file,size,label\na.wav,1,\"x, \"\"y\"\"\"\ncat/b,2,dog\n",
           "\xef\xbb\xbfTitle\n=\"007\";3,0\r\nC:\\data\\dog\\b.wav;+1\r\na;NA\r\n",
-          "\xe9.wav|\x93quoted\x94\na|#N/A\n",
+          "é.wav|\"quoted\na|#N/A\n",
+          ",id,label\n0,7,1 000\n",
           "a  1\n7  2\n",
           "# kept\na.wav\ncat/b.wav\n",
           utf16,

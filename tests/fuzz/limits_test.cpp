@@ -174,11 +174,13 @@ TEST(ShardIndex, RefusesColumnsOfAnotherTypeOrWidth) {
   EXPECT_FALSE(target.run(edited(sound, little(1, {0, 2, 1}) + "ab", little(1, {5, 2, 1}))));
 }
 
-TEST(TextTables, AlwaysReadAsUtf8) {
-  EXPECT_EQ(read_text_file(scratch_file("labels", "a\xc0\x80")), "aÀ€");
-  EXPECT_EQ(
-      read_text_file(scratch_file("labels", little(2, {0xfeff, 0xd83d, 'a', 0xd83d, 0xde00}))),
-      "\ufffda\U0001f600");
+TEST(TextTables, AreUtf8OrRefused) {
+  for (const std::string& bytes : {std::string("a\xc0\x80"), std::string("\xf4\x90\x80\x80"),
+                                   little(2, {0xfeff, 0xd83d, 'a'})}) {
+    EXPECT_INPUT_ERROR(read_text_file(scratch_file("labels", bytes)), ":1: the file's encoding");
+  }
+  EXPECT_EQ(read_text_file(scratch_file("labels", little(2, {0xfeff, 'a', 0xd83d, 0xde00}))),
+            "a\U0001f600");
 }
 
 // Each of these once took time in the square of its length.

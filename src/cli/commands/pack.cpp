@@ -12,6 +12,7 @@
 #include "cli/command.h"
 #include "comm/communicator.h"
 #include "comm/launch.h"
+#include "core/file_system.h"
 #include "core/host.h"
 
 namespace lockstep {
@@ -91,15 +92,11 @@ PackOptions checked_options(const PackArguments& given, int ranks_on_host) {
   if (options.max_rejects && *options.max_rejects < 0) {
     fail_input("--max-rejects must be 0 or more, but is {}", *options.max_rejects);
   }
-  if (!options.label_key.empty() &&
-      (options.labels.empty() || options.labels == kLabelsFromFolders)) {
-    fail_input("--label-key needs --labels FILE");
-  }
   options.threads =
       within("--threads", given.threads.value_or(default_pack_threads(ranks_on_host)), 1, 1024);
-  if (std::error_code error; options.kind == StoreKind::kArray) {
-    options.rows =
-        given.items.empty() ? !fs::is_directory(options.source, error) : given.items == "rows";
+  if (options.kind == StoreKind::kArray) {
+    options.rows = given.items.empty() ? type_of_path(options.source) != fs::file_type::directory
+                                       : given.items == "rows";
   }
   return options;
 }
@@ -157,6 +154,31 @@ std::vector<Argument> arguments_of_kind(PackArguments& given) {
   }
 }
 
+std::vector<Argument> arguments_of_labels(PackOptions& options) {
+  return {
+      {"--labels", &options.labels,
+       "'folders' for the first-level folders' names, a CSV of names and labels, or an array "
+       "file."},
+      {"--label-key", &options.label_key,
+       "The column (title, or number from 1) or array of --labels, where it has several."},
+      {"--name-key", &options.name_key,
+       "The column (title, or number from 1) that names the items, where several could."},
+      {"--verbatim-labels", &options.verbatim_labels,
+       "Every label is a class as it is written: 'a' beside 'A', 'NA', or words beside numbers."},
+      {"--missing-label", &options.missing_labels,
+       "A label that means there is none, so that its item is rejected. May be repeated."},
+      {"--empty-label", &options.empty_label,
+       "The class of the items whose label is an empty cell (default: they are rejected)."},
+      {"--label-order",
+       &options.label_order,
+       "The order of the files that an array of labels follows, where these differ.",
+       false,
+       {"names", "numbers", "list"}},
+      {"--files", &options.files, "Pack only the files that this list names."},
+      {"--encoding", &options.encoding,
+       "Of a table or list without a byte-order mark, such as windows-1252 (default UTF-8)."}};
+}
+
 Command pack_kind_command(StoreKind kind, std::string name, std::string summary) {
   const auto given = std::make_shared<PackArguments>();
   PackOptions& options = given->options;
@@ -164,12 +186,6 @@ Command pack_kind_command(StoreKind kind, std::string name, std::string summary)
   std::vector<Argument> arguments = {
       {"SOURCE", &options.source, "A folder, searched at every depth, or one file.", true},
       {"STORE", &options.store, "The folder to make, or to finish.", true},
-      {"--labels", &options.labels,
-       "'folders' for the first-level folders' names, a CSV of names and labels, or an array "
-       "file."},
-      {"--label-key", &options.label_key,
-       "The column (title, or number from 1) or array of --labels, where it has several."},
-      {"--files", &options.files, "Pack only the files that this list names."},
       {"--shard-size", &given->shard_size,
        "The source in one shard: a size with its unit (default 256MB), or a count of files or "
        "rows."},
@@ -178,13 +194,15 @@ Command pack_kind_command(StoreKind kind, std::string name, std::string summary)
       {"--max-item-size", &given->max_item_size,
        "Reject an item that is larger, on disk or decoded (default 2GB)."},
       {"--overwrite", &options.overwrite,
-       "Bring a finished store up to date with a changed source or options."},
+       "Bring a finished store up to date with a changed source or options. It stays whole "
+       "meanwhile."},
       {"--threads", &given->threads,
        "Decoding threads in each process (default: its cores, up to 32)."},
       {"--task", &given->task, "Which task of a job array this is, from 0."},
       {"--tasks", &given->tasks, "How many tasks of a job array share the work."}};
-  const std::vector<Argument> own = arguments_of_kind(*given);
-  arguments.insert(arguments.begin() + 2, own.begin(), own.end());
+  for (const auto& more : {arguments_of_labels(options), arguments_of_kind(*given)}) {
+    arguments.insert(arguments.begin() + 2, more.begin(), more.end());
+  }
   return {std::move(name), std::move(summary), std::move(arguments),
           [given] { return run_pack(*given); }};
 }

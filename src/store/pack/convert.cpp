@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "core/error.h"
+#include "core/file_system.h"
 #include "media/audio.h"
 #include "media/image.h"
 #include "media/resize.h"
@@ -98,6 +98,14 @@ std::string without_path(std::string reason, const fs::path& path) {
   return at == std::string::npos ? reason : reason.replace(at, path.native().size(), "the file");
 }
 
+std::string why_unlabelled(int64_t entry, const PackOptions& options, const Source& source) {
+  if (const auto mark = source.missing_marks.find(entry); mark != source.missing_marks.end()) {
+    return fmt::format("no label: '{}' marks a missing one", mark->second);
+  }
+  return options.labels == kLabelsFromFolders ? "no label: it is not inside a class's folder"
+                                              : "no label: the table gives it none";
+}
+
 }  // namespace
 
 std::vector<Converted> Converter::convert(EntryRange range) {
@@ -121,7 +129,7 @@ Converted Converter::convert_file(const SourceFile& file) const {
   const fs::path path = source_.folder / file.name;
   // Even a file that cannot be opened is a stray if it is called notes.txt.
   const bool is_stray = !source_.is_one_file && !is_meant_as_item(path, options_.kind);
-  if (std::error_code error; is_stray && (file.problem.empty() || !fs::is_directory(path, error))) {
+  if (is_stray && (file.problem.empty() || type_of_path(path) != fs::file_type::directory)) {
     return {.tallies = {"stray files"}};
   }
   if (!file.problem.empty()) return {Reject{.reason = without_path(file.problem, path)}};
@@ -161,9 +169,7 @@ void Converter::finish(const SourceFile& file, int64_t row, Converted& entry) co
     if (source_.labels.empty()) return;
     item->label = source_.labels[file.first_entry + row];
     if (item->label != kNoLabel) return;
-    entry = {Reject{.reason = options_.labels == kLabelsFromFolders
-                                  ? "no label: it is not inside a class's folder"
-                                  : "no label: the table gives it none"}};
+    entry = {Reject{.reason = why_unlabelled(file.first_entry + row, options_, source_)}};
   }
   if (auto* reject = std::get_if<Reject>(&entry.result)) reject->name = source_.name_of(file, row);
 }

@@ -1,101 +1,28 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <array>
-#include <cctype>
-#include <charconv>
 #include <cmath>
-#include <map>
 
-#include "core/error.h"
-#include "core/log.h"
+#include "core/file_system.h"
 #include "core/text.h"
-#include "media/table.h"
+#include "media/spelling.h"
+#include "store/pack/label_classes.h"
 #include "store/pack/source.h"
 
 namespace lockstep {
 namespace {
 
-constexpr double kLargestLabel = 0x1p53;
-
 bool is_class_number(double value) {
-  return value >= 0 && value <= kLargestLabel && value == std::floor(value);
+  return value >= 0 && value <= 0x1p53 && value == std::floor(value);
 }
 
-// A spreadsheet may write 3 as "3.0", "3,0", "+3" or "3.00E+00".
-std::optional<double> label_as_number(std::string text) {
-  std::ranges::replace(text, ',', '.');
-  const char* end = text.data() + text.size();
-  double value = 0;
-  const auto result = std::from_chars(text.data() + (text.starts_with('+') ? 1 : 0), end, value);
-  if (result.ec != std::errc() || result.ptr != end || !std::isfinite(value)) return std::nullopt;
-  return value;
-}
-
-// Among words, only Excel's mark is sure: "NA" may be a class.
-bool marks_missing_label(std::string_view text, bool among_numbers) {
-  constexpr std::array kMarks = {"NA",   "N/A",  "n/a",  "NaN", "nan",
-                                 "NULL", "null", "None", "-",   "?"};
-  return text == "#N/A" || (among_numbers && std::ranges::find(kMarks, text) != kMarks.end());
-}
-
-using ClassNumbers = std::map<std::string, int64_t>;
-
-void warn_of_twins(const std::string& origin, const ClassNumbers& classes) {
-  std::map<std::string, std::string_view> spellings;
-  for (const auto& [name, number] : classes) {
-    std::string lower = name;
-    for (char& c : lower) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-    if (const auto [twin, is_new] = spellings.emplace(lower, name); !is_new) {
-      return log::warning("{}: '{}' and '{}' differ only in case, and are two classes", origin,
-                          twin->second, name);
-    }
+// Gives the next entry its label.
+void add_label(const std::string& text, const LabelClasses& classes, Source& source) {
+  const auto found = classes.numbers.find(text);
+  if (found == classes.numbers.end() && !text.empty()) {
+    source.missing_marks[std::ssize(source.labels)] = text;
   }
-}
-
-// Names are numbered in order, as torchvision's ImageFolder does.
-void number_by_name(ClassNumbers& classes, Source& source) {
-  for (auto& [name, number] : classes) {
-    number = std::ssize(source.label_names);
-    source.label_names.push_back(name);
-  }
-}
-
-void number_table_classes(const std::string& table, ClassNumbers& classes, Source& source) {
-  const bool all_numbers = std::ranges::all_of(classes, [](const auto& entry) {
-    return label_as_number(entry.first) || marks_missing_label(entry.first, true);
-  });
-  std::erase_if(classes,
-                [&](const auto& entry) { return marks_missing_label(entry.first, all_numbers); });
-  if (!all_numbers) {
-    const auto is_number = [](const auto& entry) {
-      return label_as_number(entry.first).has_value();
-    };
-    if (const auto number = std::ranges::find_if(classes, is_number); number != classes.end()) {
-      log::warning("{} mixes numbers ('{}') with words ('{}'), so all are taken as names", table,
-                   number->first, std::ranges::find_if_not(classes, is_number)->first);
-    }
-    warn_of_twins(table, classes);
-    return number_by_name(classes, source);
-  }
-  for (auto& [text, number] : classes) {
-    const double value = *label_as_number(text);
-    // "1,000" and "1.000" are each a thousand in some countries and one in others.
-    const bool is_ambiguous = value != 0 && (text.ends_with(",000") || text.ends_with(".000"));
-    if (!is_class_number(value) || is_ambiguous) {
-      fail_input("{}: the label '{}' is not a name, nor plainly a whole number from 0", table,
-                 text);
-    }
-    number = static_cast<int64_t>(value);
-  }
-}
-
-void assign_labels(const std::vector<std::string>& texts, const ClassNumbers& classes,
-                   Source& source) {
-  for (const std::string& text : texts) {
-    const auto found = classes.find(text);
-    source.labels.push_back(found == classes.end() ? kNoLabel : found->second);
-  }
+  source.labels.push_back(found == classes.numbers.end() ? kNoLabel : found->second);
 }
 
 void label_from_table(const PackOptions& options, Source& source) {
@@ -104,34 +31,44 @@ void label_from_table(const PackOptions& options, Source& source) {
     for (int64_t row = 0; row < file.entries(); ++row) names.push_back(source.name_of(file, row));
   }
   const NameIndex index({names.begin(), names.end()}, media_kind_of(options.kind));
-  const std::vector<std::string> texts = read_label_table(options.labels, index, options.label_key);
-  ClassNumbers classes;
-  for (const std::string& text : texts) {
-    if (!text.empty()) classes[text];
+  std::vector<TableLabel> labels = read_label_table(options.labels, index, table_options(options));
+  LabelPlaces places;
+  for (auto& [text, line] : labels) {
+    if (text.empty() && line > 0) text = options.empty_label;
+    if (!text.empty() && !places.contains(text)) {
+      places[text] = fmt::format("{}:{}", options.labels, line);
+    }
   }
-  number_table_classes(options.labels, classes, source);
-  assign_labels(texts, classes, source);
+  const LabelClasses classes = classes_of_table(std::move(places), options);
+  for (const TableLabel& label : labels) add_label(label.text, classes, source);
+  source.label_names = classes.names;
+}
+
+std::string class_folder_of(const SourceFile& file) {
+  const size_t slash = file.name.find('/');
+  return slash == std::string::npos ? "" : file.name.substr(0, slash);
 }
 
 // A folder of nothing but strays is no class.
 void label_from_folders(const PackOptions& options, Source& source) {
-  std::vector<std::string> texts;
-  ClassNumbers classes;
+  LabelPlaces places;
   for (const SourceFile& file : source.files) {
-    const size_t slash = file.name.find('/');
-    const std::string folder = slash == std::string::npos ? "" : file.name.substr(0, slash);
-    if (!folder.empty() && !classes.contains(folder) &&
+    const std::string folder = class_folder_of(file);
+    if (!folder.empty() && !places.contains(folder) &&
         is_meant_as_item(source.folder / file.name, options.kind)) {
-      classes[folder];
+      places[folder] = (source.folder / folder).string();
     }
-    texts.insert(texts.end(), file.entries(), folder);
   }
-  if (classes.empty()) {
+  if (places.empty()) {
     fail_input("--labels folders needs a folder for each class, but {} has none with items",
                options.source.string());
   }
-  number_by_name(classes, source);
-  assign_labels(texts, classes, source);
+  const LabelClasses classes = classes_of_folders(std::move(places), options);
+  for (const SourceFile& file : source.files) {
+    const std::string folder = class_folder_of(file);
+    for (int64_t row = 0; row < file.entries(); ++row) add_label(folder, classes, source);
+  }
+  source.label_names = classes.names;
 }
 
 std::vector<double> read_label_array(const PackOptions& options) {
@@ -142,43 +79,114 @@ std::vector<double> read_label_array(const PackOptions& options) {
       fail_input("labels must be one number an item, but their shape is [{}]",
                  fmt::join(shape, ", "));
     }
-    return array->read(options.limits).values();
+    std::vector<double> values = array->read(options.limits).values();
+    const auto wrong = std::ranges::find_if_not(values, is_class_number);
+    if (wrong == values.end()) return values;
+    fail_input("label {} is {}, but labels are whole numbers from 0", wrong - values.begin(),
+               *wrong);
   } catch (const InputError& error) {
     fail_input("{}: {}", options.labels, error.what());
   }
 }
 
+using FileOrder = std::vector<const SourceFile*>;
+
+// `files` are in order of name.
+FileOrder in_label_order(FileOrder files, std::string_view order) {
+  if (order == "numbers") {
+    std::ranges::stable_sort(files, is_less_by_numbers, &SourceFile::name);
+  } else if (order == "list") {
+    std::ranges::sort(files, {}, &SourceFile::place_in_list);
+  }
+  return files;
+}
+
+std::vector<int64_t> labels_by_entry(const std::vector<double>& values, const FileOrder& files,
+                                     int64_t entries) {
+  std::vector<int64_t> labels(entries, kNoLabel);
+  auto next = values.begin();
+  for (const SourceFile* file : files) {
+    for (int64_t row = 0; row < file->entries(); ++row) {
+      labels[file->first_entry + row] = static_cast<int64_t>(*next++);
+    }
+  }
+  return labels;
+}
+
 // By position. A damaged file keeps its place; a stray has none.
 void label_from_array(const PackOptions& options, Source& source) {
   const std::vector<double> values = read_label_array(options);
-  const auto wrong = std::ranges::find_if_not(values, is_class_number);
-  if (wrong != values.end()) {
-    fail_input("{}: label {} is {}, but labels are whole numbers from 0", options.labels,
-               wrong - values.begin(), *wrong);
-  }
+  FileOrder files;
   int64_t items = 0;
+  const int64_t entries = source.entries;
   for (const SourceFile& file : source.files) {
-    const bool counts = file.rows > 0 || is_meant_as_item(source.folder / file.name, options.kind);
-    for (int64_t row = 0; row < file.entries(); ++row, items += counts ? 1 : 0) {
-      const bool has_label = counts && items < std::ssize(values);
-      source.labels.push_back(has_label ? static_cast<int64_t>(values[items]) : kNoLabel);
-    }
+    if (file.rows == 0 && !is_meant_as_item(source.folder / file.name, options.kind)) continue;
+    files.push_back(&file);
+    items += file.entries();
   }
-  if (items == std::ssize(values)) return;
-  fail_input("{} has {} labels, but {} has {} items; each needs one", options.labels,
-             format_count(std::ssize(values)), options.source.string(), format_count(items));
+  if (items != std::ssize(values)) {
+    fail_input("{} has {} labels, but {} has {} items; each needs one", options.labels,
+               format_count(std::ssize(values)), options.source.string(), format_count(items));
+  }
+  source.labels = labels_by_entry(values, in_label_order(files, options.label_order), entries);
+  for (const std::string_view order : {"numbers", "list"}) {
+    if (!options.label_order.empty() || (order == "list" && options.files.empty())) continue;
+    const FileOrder other = in_label_order(files, order);
+    if (labels_by_entry(values, other, entries) == source.labels) continue;
+    const auto [by_name, by_other] = std::ranges::mismatch(files, other);
+    fail_input(
+        "{0} holds labels by position, but the files have two orders: {1} comes before {2} by "
+        "their "
+        "names as text, and after it by {3}. Give --label-order names or --label-order {4}, or a "
+        "table of names and labels",
+        options.labels, (*by_name)->name, (*by_other)->name,
+        order == "list" ? "--files" : "their numbers", order);
+  }
+}
+
+void refuse_if_given(bool is_given, std::string_view option, std::string_view needs) {
+  if (is_given) fail_input("{} needs {}", option, needs);
 }
 
 }  // namespace
 
+TableOptions table_options(const PackOptions& options) {
+  return {.encoding = {options.encoding.empty() ? "UTF-8" : options.encoding, "--encoding"},
+          .name_key = options.name_key,
+          .label_key = options.label_key,
+          .from_command_line = true};
+}
+
 void attach_labels(const PackOptions& options, Source& source) {
-  if (options.labels == kLabelsFromFolders) return label_from_folders(options, source);
-  if (std::error_code error; !fs::exists(options.labels, error)) {
+  const bool is_folders = options.labels == kLabelsFromFolders;
+  const bool is_file = !options.labels.empty() && !is_folders;
+  if (is_file && !path_exists(options.labels)) {
     fail_input("--labels takes '{}' or a file, and there is no file {}", kLabelsFromFolders,
                options.labels);
   }
-  const bool is_array = kind_of(sniff_format(InputFile(options.labels))) == MediaKind::kArray;
-  (is_array ? label_from_array : label_from_table)(options, source);
+  const bool is_array =
+      is_file && kind_of(sniff_format(InputFile(options.labels))) == MediaKind::kArray;
+  const bool is_table = is_file && !is_array;
+
+  const bool reads_text = is_table || !options.files.empty();
+  const bool has_words = is_table || is_folders;
+  refuse_if_given(!reads_text && !options.encoding.empty(), "--encoding", "a table or --files");
+  refuse_if_given(!reads_text && !options.name_key.empty(), "--name-key", "a table or --files");
+  refuse_if_given(!is_file && !options.label_key.empty(), "--label-key", "--labels FILE");
+  refuse_if_given(!has_words && options.verbatim_labels, "--verbatim-labels",
+                  "a table or folders as --labels");
+  refuse_if_given(!has_words && !options.missing_labels.empty(), "--missing-label",
+                  "a table or folders as --labels");
+  refuse_if_given(!is_table && !options.empty_label.empty(), "--empty-label",
+                  "a table as --labels");
+  refuse_if_given(!is_array && !options.label_order.empty(), "--label-order",
+                  "an array as --labels");
+  refuse_if_given(options.files.empty() && options.label_order == "list", "--label-order list",
+                  "--files");
+
+  if (is_folders) label_from_folders(options, source);
+  if (is_array) label_from_array(options, source);
+  if (is_table) label_from_table(options, source);
 }
 
 }  // namespace lockstep

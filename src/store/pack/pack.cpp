@@ -2,10 +2,11 @@
 
 #include <algorithm>
 
-#include "core/error.h"
+#include "core/file_system.h"
 #include "core/log.h"
 #include "core/text.h"
 #include "store/pack/conveyor.h"
+#include "store/pack/folder.h"
 #include "store/pack/report.h"
 #include "store/shard.h"
 #include "store/shard_writer.h"
@@ -22,18 +23,21 @@ class Packer {
       : options_(options),
         team_(team),
         source_(find_source(options, team)),
-        plan_(plan_store(options, source_)) {}
+        plan_(plan_store(options, source_)),
+        folder_(options, team, source_, plan_) {}
 
   void run() {
-    if (team_.leads()) prepare_store_folder(options_, team_, source_, plan_);
-    team_.barrier();
-    make_shards(missing_shards());
+    // A shard whose writing met a passing fault is begun again, and the finished ones are kept.
+    std::vector<int64_t> missing = missing_shards();
+    while (!missing.empty()) with_retries([&] { make_shards(missing); });
     team_.barrier();
     if (team_.leads()) finish();
   }
 
  private:
-  fs::path path_of(int64_t shard) const { return options_.store / shard_name(shard); }
+  fs::path path_of(int64_t shard) const {
+    return folder_.find(shard).value_or(folder_.destination(shard));
+  }
 
   ShardSummary summary_of(int64_t shard) const {
     ShardSummary summary = read_shard_summary(path_of(shard));
@@ -48,12 +52,11 @@ class Packer {
     const bool had_closed_file = std::ranges::any_of(
         summary.origin.rejected,
         [](const Reject& reject) { return reject.reason.starts_with("cannot read the file"); });
-    return had_closed_file && !team_.independent &&
-           (options_.overwrite || !fs::exists(options_.store / kManifestName));
+    return had_closed_file && !team_.independent && (options_.overwrite || !folder_.was_finished());
   }
 
   bool is_made(int64_t shard) const {
-    if (!fs::exists(path_of(shard))) return false;
+    if (!folder_.find(shard)) return false;
     try {
       const ShardSummary summary = summary_of(shard);
       return !deserves_another_try(summary);
@@ -80,7 +83,9 @@ class Packer {
     return missing;
   }
 
-  void make_shards(const std::vector<int64_t>& shards) {
+  // Takes the shards that it has made off the list. A transient fault is thrown only if there are
+  // none, so that each shard has its own attempts.
+  void make_shards(std::vector<int64_t>& shards) {
     std::vector<EntryRange> batches;
     int64_t entries = 0;
     for (const int64_t shard : shards) {
@@ -90,11 +95,17 @@ class Packer {
     }
     Conveyor conveyor(options_, source_, std::move(batches));
     PackProgress progress(entries, options_, team_);
-    for (const int64_t shard : shards) make_shard(shard, conveyor, progress);
+    auto next = shards.begin();
+    try {
+      for (; next != shards.end(); ++next) make_shard(*next, conveyor, progress);
+    } catch (const TransientError&) {
+      if (next == shards.begin()) throw;
+    }
+    shards.erase(shards.begin(), next);
   }
 
   void make_shard(int64_t shard, Conveyor& conveyor, PackProgress& progress) {
-    ShardWriter writer(path_of(shard));
+    ShardWriter writer(folder_.destination(shard));
     ShardOrigin origin{plan_.settings, plan_.fingerprints[shard]};
     origin.settings.sample_rate = 0;
     for (int64_t entry = plan_.shards[shard].first; entry < plan_.shards[shard].end();) {
@@ -126,7 +137,7 @@ class Packer {
     const auto count = std::ssize(plan_.shards);
     int64_t awaited = 0;
     for (int64_t shard = 0; team_.independent && shard < count; ++shard) {
-      awaited += fs::exists(path_of(shard)) ? 0 : 1;
+      awaited += folder_.find(shard) ? 0 : 1;
     }
     if (awaited > 0) {
       return log::info("this task is done; other tasks have {} of the {} shards still to make",
@@ -140,11 +151,12 @@ class Packer {
     Manifest manifest = make_manifest(summaries);
     if (source_.skipped > 0) manifest.tallies["stray files"] += source_.skipped;
     if (manifest.items == 0) {
-      if (!team_.independent) remove_store(options_.store);
+      if (!team_.independent) folder_.discard();
       refuse_no_items(options_, source_, manifest);
     }
+    folder_.adopt_shards(manifest);
     check_reject_count(options_, manifest);
-    write_manifest(options_.store, manifest);
+    folder_.publish(manifest);
     report_store(options_, manifest);
   }
 
@@ -152,6 +164,7 @@ class Packer {
   const PackTeam& team_;
   Source source_;
   PackPlan plan_;
+  StoreFolder folder_;
   std::optional<std::pair<int64_t, EntryRange>> first_rate_;
 };
 

@@ -4,6 +4,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "media/format.h"
 #include "store/item.h"
@@ -26,6 +27,12 @@ struct PackOptions {
   fs::path files;      ///< A list of the only files to pack, or empty.
   std::string labels;  ///< Empty, `kLabelsFromFolders`, or a file.
   std::string label_key;
+  std::string name_key;  ///< The column of names in a table or list; empty leaves it to the rule.
+  std::string encoding;  ///< Of a table or list; empty for UTF-8.
+  bool verbatim_labels = false;             ///< No label is doubted.
+  std::vector<std::string> missing_labels;  ///< Texts that stand for no label.
+  std::string empty_label;                  ///< What an empty cell stands for, if anything.
+  std::string label_order;  ///< Of an array of labels: "names", "numbers", "list", or empty.
   ShardSize shard_size;
   DecodeLimits limits;
 

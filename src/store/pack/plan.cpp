@@ -1,12 +1,9 @@
 #include "store/pack/plan.h"
 
 #include <algorithm>
-#include <chrono>
-#include <set>
 
 #include "core/checksum.h"
 #include "core/error.h"
-#include "core/log.h"
 #include "core/text.h"
 
 namespace lockstep {
@@ -73,65 +70,6 @@ std::vector<std::string_view> split_record(std::string_view text, std::string_vi
   return parts;
 }
 
-// The first difference between two records, in words.
-std::string describe_change(std::string_view before, std::string_view now) {
-  const auto key_of = [](std::string_view line) { return line.substr(0, line.find('\t')); };
-  const auto has_key = [&](std::string_view record, std::string_view line) {
-    return record.find(fmt::format("\n{}\t", key_of(line))) != std::string_view::npos;
-  };
-  const auto old_lines = split_record(before, "\n");
-  const auto new_lines = split_record(now, "\n");
-  const auto [old_line, new_line] = std::ranges::mismatch(old_lines, new_lines);
-  const bool has_old = old_line != old_lines.end();
-  const bool has_new = new_line != new_lines.end();
-  if (has_old && has_new && key_of(*old_line) == key_of(*new_line)) {
-    return fmt::format("{} has changed", key_of(*new_line));
-  }
-  if (has_new && !has_key(before, *new_line)) return fmt::format("{} is new", key_of(*new_line));
-  if (has_old && !has_key(now, *old_line)) return fmt::format("{} is gone", key_of(*old_line));
-  return "--shard-size has changed";
-}
-
-std::vector<fs::path> files_matching(const fs::path& folder, std::string_view pattern) {
-  std::vector<fs::path> files;
-  std::error_code error;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
-    if (matches_pattern(pattern, entry.path().filename().string())) files.push_back(entry.path());
-  }
-  return files;
-}
-
-void remove_store_file(const fs::path& file) {
-  std::error_code error;
-  fs::remove(file, error);
-  if (error) fail_input("cannot remove {}: {}", file.string(), error.message());
-}
-
-// What a killed pack was writing. In a job array, a recent one may be another task's.
-void remove_leftovers(const fs::path& store, bool others_may_write) {
-  const auto limit = fs::file_time_type::clock::now() - std::chrono::hours(1);
-  for (const fs::path& file : files_matching(store, ".writing-*")) {
-    std::error_code ignored;
-    if (!others_may_write || fs::last_write_time(file, ignored) < limit) fs::remove(file, ignored);
-  }
-}
-
-void remove_stale_shards(const fs::path& store, std::string_view before, std::string_view now) {
-  const auto old_sections = split_record(before, "\n\n");
-  const auto new_sections = split_record(now, "\n\n");
-  std::set<fs::path> kept;
-  for (size_t i = 1; i < std::min(old_sections.size(), new_sections.size()); ++i) {
-    if (old_sections[0] == new_sections[0] && old_sections[i] == new_sections[i]) {
-      kept.insert(shard_name(static_cast<int64_t>(i) - 1));
-    }
-  }
-  remove_store_file(store / kManifestName);
-  for (const fs::path& shard : files_matching(store, "shard-*.h5")) {
-    if (!kept.contains(shard.filename())) remove_store_file(shard);
-  }
-  sync_path(store);  // Or a power cut could leave the new record with the old shards.
-}
-
 }  // namespace
 
 std::vector<EntryRange> cut_entries(const Source& source, EntryRange range, ShardSize size) {
@@ -164,53 +102,50 @@ PackPlan plan_store(const PackOptions& options, const Source& source) {
   return plan;
 }
 
-void prepare_store_folder(const PackOptions& options, const PackTeam& team, const Source& source,
-                          const PackPlan& plan) {
-  const fs::path& store = options.store;
-  make_folder(store);
-  const bool is_finished = fs::exists(store / kManifestName);
-  if (is_finished && !looks_like_store(store)) {
-    fail_input("{} has a {} that is not a store's; name a new folder", store.string(),
-               kManifestName);
+std::string source_record(const Source& source, const PackPlan& plan) {
+  std::string record = settings_section(plan.settings) + '\n';
+  for (const EntryRange shard : plan.shards) {
+    record += shard_section(source, shard, /*with_times=*/true) + '\n';
   }
-  remove_leftovers(store, team.independent);
-
-  std::string now = settings_section(plan.settings) + '\n';
-  for (const EntryRange shard : plan.shards) now += shard_section(source, shard, true) + '\n';
-  // Shards are looked for first: another task writes the record before any.
-  const bool has_shards = is_finished || !files_matching(store, "shard-*.h5").empty();
-  const fs::path record = store / kSourceRecordName;
-  const std::string before = fs::exists(record) ? read_file(record) : "";
-  if (before == now) return;
-
-  if (has_shards) {
-    const std::string change = before.empty()
-                                   ? fmt::format("its {} file is missing", kSourceRecordName)
-                                   : describe_change(before, now);
-    if (team.independent) {
-      fail_input(
-          "{} does not match this pack: {}. The tasks of a job array cannot replace shards; "
-          "remove the store, or pack once without --task",
-          store.string(), change);
-    }
-    if (!options.overwrite && (is_finished || before.empty())) {
-      fail_input(
-          "{} does not match this pack: {}. Add --overwrite to bring it up to date, or name "
-          "a new folder",
-          store.string(), change);
-    }
-    log::warning("since {} was packed, {}; the shards that no longer match are made again",
-                 store.string(), change);
-    remove_stale_shards(store, before, now);
-  }
-  write_file(record, now);
+  return record;
 }
 
-void remove_store(const fs::path& store) {
-  remove_stale_shards(store, "", "");
-  remove_store_file(store / kSourceRecordName);
-  std::error_code not_empty;
-  if (!fs::is_symlink(store, not_empty)) fs::remove(store, not_empty);
+bool is_source_record(std::string_view text) {
+  return text.starts_with("the record's version\t");
+}
+
+int64_t shards_in_record(std::string_view record) {
+  return std::max<int64_t>(0, std::ssize(split_record(record, "\n\n")) - 1);
+}
+
+std::string matching_shards(std::string_view before, std::string_view now) {
+  const auto old_sections = split_record(before, "\n\n");
+  const auto new_sections = split_record(now, "\n\n");
+  std::string matching;
+  for (size_t i = 1; i < new_sections.size(); ++i) {
+    const bool matches = i < old_sections.size() && old_sections[0] == new_sections[0] &&
+                         old_sections[i] == new_sections[i];
+    matching += matches ? '1' : '0';
+  }
+  return matching;
+}
+
+std::string describe_change(std::string_view before, std::string_view now) {
+  const auto key_of = [](std::string_view line) { return line.substr(0, line.find('\t')); };
+  const auto has_key = [&](std::string_view record, std::string_view line) {
+    return record.find(fmt::format("\n{}\t", key_of(line))) != std::string_view::npos;
+  };
+  const auto old_lines = split_record(before, "\n");
+  const auto new_lines = split_record(now, "\n");
+  const auto [old_line, new_line] = std::ranges::mismatch(old_lines, new_lines);
+  const bool has_old = old_line != old_lines.end();
+  const bool has_new = new_line != new_lines.end();
+  if (has_old && has_new && key_of(*old_line) == key_of(*new_line)) {
+    return fmt::format("{} has changed", key_of(*new_line));
+  }
+  if (has_new && !has_key(before, *new_line)) return fmt::format("{} is new", key_of(*new_line));
+  if (has_old && !has_key(now, *old_line)) return fmt::format("{} is gone", key_of(*old_line));
+  return "--shard-size has changed";
 }
 
 }  // namespace lockstep

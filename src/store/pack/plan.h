@@ -30,16 +30,16 @@ struct PackPlan {
 
 PackPlan plan_store(const PackOptions& options, const Source& source);
 
-/// The file in a store that records what its shards were made from, times included.
-inline constexpr std::string_view kSourceRecordName = ".sources";
+/// The text that a store keeps of what its shards were made from, the files' times included.
+std::string source_record(const Source& source, const PackPlan& plan);
+bool is_source_record(std::string_view text);
 
-/// Readies the store's folder, so that every shard left in it is one that `plan` would make.
-/// Shards of a source or settings that have changed are removed if the store is unfinished, and
-/// are otherwise an `InputError` without `overwrite`.
-void prepare_store_folder(const PackOptions& options, const PackTeam& team, const Source& source,
-                          const PackPlan& plan);
+// An empty text counts as a record of no shards.
 
-/// Removes what `pack` wrote, and the folder if that leaves it empty.
-void remove_store(const fs::path& store);
+int64_t shards_in_record(std::string_view record);
+/// For each shard of `now`: '1' if `before` gives it the same settings and source, else '0'.
+std::string matching_shards(std::string_view before, std::string_view now);
+/// The first difference between two records, in words.
+std::string describe_change(std::string_view before, std::string_view now);
 
 }  // namespace lockstep

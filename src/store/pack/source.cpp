@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "core/error.h"
-#include "media/table.h"
+#include "core/file_system.h"
 
 namespace lockstep {
 namespace {
@@ -57,12 +56,23 @@ void drop_own_table(const fs::path& table, const fs::path& folder, Listing& list
   });
 }
 
+// Leaves them in the list's order.
 void keep_listed_files(const PackOptions& options, Listing& listing) {
   std::vector<std::string_view> names;
   for (const ListedFile& file : listing.files) names.push_back(file.name);
   const NameIndex index(std::move(names), media_kind_of(options.kind));
+  TableOptions how = table_options(options);
+  // Beside another table of labels, the keys are that table's.
+  const bool has_own_table = type_of_path(options.labels) == fs::file_type::regular &&
+                             kind_of(sniff_format(InputFile(options.labels))) != MediaKind::kArray;
+  if (std::error_code error;
+      has_own_table && !fs::equivalent(options.labels, options.files, error)) {
+    how = {.encoding = how.encoding};
+  }
   std::vector<ListedFile> kept;
-  for (const int64_t i : read_name_list(options.files, index)) kept.push_back(listing.files[i]);
+  for (const int64_t i : read_ordered_name_list(options.files, index, how)) {
+    kept.push_back(listing.files[i]);
+  }
   if (kept.empty()) fail_input("{} lists no files", options.files.string());
   listing.files = std::move(kept);
 }
@@ -138,27 +148,32 @@ bool is_meant_as_item(const fs::path& file, StoreKind kind) {
 }
 
 Source find_source(const PackOptions& options, const PackTeam& team) {
-  std::error_code error;
-  const fs::file_status status = fs::status(options.source, error);
-  if (error) fail_input("cannot read the source {}: {}", options.source.string(), error.message());
-  if (fs::equivalent(options.source, options.store, error)) {
+  const fs::file_type type = type_of_path(options.source);
+  if (type == fs::file_type::not_found || type == fs::file_type::none) {
+    fail_on_path("read the source", options.source);
+  }
+  if (std::error_code error; fs::equivalent(options.source, options.store, error)) {
     fail_input("{} is both the source and the store; name a new folder for the store",
                options.store.string());
   }
-  Source source{.folder = options.source, .is_one_file = !fs::is_directory(status)};
+  Source source{.folder = options.source, .is_one_file = type != fs::file_type::directory};
   if (source.is_one_file) source.folder = options.source.parent_path();
 
   Listing listing = listing_from_bytes(team.broadcast(
       team.leads() ? listing_to_bytes(list_source(options, source.is_one_file)) : ""));
   source.skipped = listing.skipped;
   source.files.reserve(listing.files.size());
-  for (ListedFile& file : listing.files) source.files.push_back({std::move(file)});
+  for (ListedFile& file : listing.files) {
+    source.files.push_back({std::move(file)});
+    source.files.back().place_in_list = std::ssize(source.files);
+  }
+  if (!options.files.empty()) std::ranges::sort(source.files, {}, &SourceFile::name);
   if (options.rows) cut_into_rows(options, source);
   for (SourceFile& file : source.files) {
     file.first_entry = source.entries;
     source.entries += file.entries();
   }
-  if (!options.labels.empty()) attach_labels(options, source);
+  attach_labels(options, source);
   return source;
 }
 

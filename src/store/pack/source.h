@@ -1,11 +1,13 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "media/array.h"
 #include "media/listing.h"
+#include "media/table.h"
 #include "store/pack/pack.h"
 
 namespace lockstep {
@@ -16,6 +18,7 @@ struct SourceFile : ListedFile {
   int64_t first_entry = 0;
   int64_t rows = 0;  ///< 0 if it is not cut.
   int64_t row_bytes = 0;
+  int64_t place_in_list = 0;  ///< Of `--files`.
 
   int64_t entries() const { return rows > 0 ? rows : 1; }
   int64_t entry_bytes() const { return rows > 0 ? row_bytes : size; }
@@ -30,6 +33,7 @@ struct Source {
   int64_t skipped = 0;          ///< As in `Listing`.
   std::vector<int64_t> labels;  ///< By entry, with `kNoLabel` for gaps; empty if there are none.
   std::vector<std::string> label_names;
+  std::map<int64_t, std::string> missing_marks;  ///< By entry: what stood in place of its label.
 
   const SourceFile& file_of(int64_t entry) const;
   /// "a/b.wav"; for rows "7", or "a/b.npy/7" if the source is a folder.
@@ -39,8 +43,10 @@ struct Source {
 /// Collective. Only the leader walks the folder, which is slow on a shared disk.
 Source find_source(const PackOptions& options, const PackTeam& team);
 
-/// Fills in `source.labels` and `source.label_names`.
+/// Fills in the labels, if there are any. An option that they make no use of is an `InputError`.
 void attach_labels(const PackOptions& options, Source& source);
+
+TableOptions table_options(const PackOptions& options);
 
 MediaKind media_kind_of(StoreKind kind);
 

@@ -3,20 +3,21 @@
 #include <algorithm>
 #include <set>
 
+#include "core/file_system.h"
 #include "core/options.h"
 #include "core/text.h"
+#include "media/text_file.h"
 #include "train/recipe/overrides.h"
 
 namespace lockstep {
 namespace {
 
 fs::path find_recipe(const fs::path& name, const fs::path& folder) {
-  std::error_code error;
-  if (const fs::path file = folder / name; fs::is_regular_file(file, error)) return file;
+  if (fs::path file = folder / name; type_of_path(file) == fs::file_type::regular) return file;
   if (!name.has_parent_path()) {
     const fs::path shipped = shipped_recipes_folder() / name;
     for (const fs::path& file : {shipped, fs::path(shipped.string() + ".toml")}) {
-      if (fs::is_regular_file(file, error)) return file;
+      if (type_of_path(file) == fs::file_type::regular) return file;
     }
   }
   fail_input("there is no recipe file {}, and no shipped recipe of that name; {}",
@@ -26,7 +27,7 @@ fs::path find_recipe(const fs::path& name, const fs::path& folder) {
 // `chain` holds the files that extend this one.
 Node read_with_bases(const fs::path& file, std::vector<fs::path> chain) {
   chain.push_back(fs::canonical(file));
-  Node tree = parse_toml(read_file(file), file.string(), fs::absolute(file).parent_path());
+  Node tree = parse_toml(read_text_file(file), file.string(), fs::absolute(file).parent_path());
   const Node* extends = tree.find("extends");
   if (extends == nullptr) return tree;
 
