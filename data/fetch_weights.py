@@ -49,6 +49,8 @@ def download(url: str, target: Path) -> None:
     try:
         with file, urllib.request.urlopen(url, timeout=60) as response:
             shutil.copyfileobj(response, file)
+            file.flush()
+            os.fsync(file.fileno())
         if not is_whole(partial):
             stop(f"{url} did not give a whole safetensors file; try again, or {by_hand}", 1)
         partial.replace(target)

@@ -8,6 +8,7 @@ al., 2012): from the template, and to it. They go into one NPY file, for `lockst
 import argparse
 import os
 import sys
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -78,6 +79,22 @@ def both_maps(template: Basis, unit_area: bool, file: Path) -> NDArray[np.float3
     return np.array([absolute_map(template, basis), absolute_map(basis, template)], np.float32)
 
 
+def save_whole(out: Path, maps: NDArray[np.float32]) -> None:
+    """Leaves all of the file or none, and spares one that was made there meanwhile."""
+    with tempfile.TemporaryDirectory(prefix=".making-", dir=out.parent) as aside:
+        with Path(aside, out.name).open("wb") as file:
+            np.save(file, maps)
+            file.flush()
+            os.fsync(file.fileno())
+        if not out.exists():
+            Path(aside, out.name).rename(out)
+            return
+        handle, other = tempfile.mkstemp(".npy", f"{out.stem}-", out.parent)
+        os.close(handle)
+        Path(aside, out.name).replace(other)
+    refuse(f"{out} was made by something else meanwhile, so the maps are in {other}")
+
+
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a positive whole number, but is {text!r}")
@@ -127,7 +144,7 @@ def main() -> None:
         refuse(f"{current} {error}")
     finally:
         pool.shutdown(cancel_futures=True)
-    np.save(args.out, np.concatenate(maps))
+    save_whole(args.out, np.concatenate(maps))
     print(f"wrote {2 * len(maps)} maps to {args.out}, with {template} as the template")
 
 

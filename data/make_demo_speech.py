@@ -2,6 +2,7 @@
 """Makes a small set of speech-like clips, offline: glottal pulses and noise through formants."""
 
 import argparse
+import tempfile
 import wave
 from pathlib import Path
 
@@ -77,6 +78,16 @@ def make_clip(random: np.random.Generator, seconds: float) -> Signal:
     return 0.9 * clip / np.abs(clip).max()
 
 
+def write_clips(folder: Path, count: int) -> None:
+    folder.mkdir()
+    for number in range(count):
+        random = np.random.default_rng(number)
+        samples = make_clip(random, random.uniform(2, 4))
+        with wave.open(str(folder / f"clip-{number:02}.wav"), "wb") as file:
+            file.setparams((1, 2, RATE, 0, "NONE", ""))
+            file.writeframes(np.round(samples * 32767).astype("<i2").tobytes())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="a folder to create")
@@ -86,15 +97,11 @@ def main() -> None:
         parser.error(f"{arguments.folder} exists already")
 
     # Renamed at the end, so that an interrupted run leaves no half-made set.
-    aside = arguments.folder.with_name(arguments.folder.name + ".part")
-    aside.mkdir(parents=True, exist_ok=True)
-    for number in range(arguments.clips):
-        random = np.random.default_rng(number)
-        samples = make_clip(random, random.uniform(2, 4))
-        with wave.open(str(aside / f"clip-{number:02}.wav"), "wb") as file:
-            file.setparams((1, 2, RATE, 0, "NONE", ""))
-            file.writeframes(np.round(samples * 32767).astype("<i2").tobytes())
-    aside.rename(arguments.folder)
+    parent = arguments.folder.parent
+    parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".making-", dir=parent) as aside:
+        write_clips(Path(aside, "clips"), arguments.clips)
+        Path(aside, "clips").rename(arguments.folder)
 
 
 if __name__ == "__main__":

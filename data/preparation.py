@@ -34,7 +34,10 @@ def find(download: Path, patterns: list[str], expected: str) -> Path:
         refuse(f"{download} is not a folder; download and unpack the data set first")
     for pattern in patterns:
         for above in ("", "*/", "*/*/"):
-            if found := sorted(download.glob(above + pattern)):
+            found = sorted(download.glob(above + pattern))
+            if len({path.parent for path in found}) > 1:
+                refuse(f"{download} has both {found[0]} and {found[-1]}; name the folder of one")
+            if found:
                 return found[0]
     refuse(f"{download} has no {expected}; name the folder that the download was unpacked into")
 
