@@ -42,7 +42,7 @@ BackwardPass::BackwardPass(at::Tensor loss, const LeafNumbers& wanted) : loss_(s
 
   const auto root = torch::autograd::impl::gradient_edge(loss_).function;
   ska::flat_hash_set<const torch::autograd::Node*> seen;
-  std::vector<const std::shared_ptr<torch::autograd::Node>*> stack = {&root};
+  std::vector<const AutogradNodePtr*> stack = {&root};
   while (!stack.empty()) {
     const auto& node = *stack.back();
     stack.pop_back();

@@ -3,13 +3,10 @@
 #include <ATen/core/Tensor.h>
 
 #include <functional>
-#include <memory>
 #include <unordered_map>
 #include <vector>
 
-namespace torch::autograd {
-struct Node;
-}  // namespace torch::autograd
+#include "core/tensor/torch_version.h"
 
 namespace lockstep {
 
@@ -31,7 +28,7 @@ class BackwardPass {
  private:
   at::Tensor loss_;
   std::vector<int> reached_;
-  std::vector<std::shared_ptr<torch::autograd::Node>> accumulators_;
+  std::vector<AutogradNodePtr> accumulators_;
   bool has_other_leaves_ = false;
 };
 

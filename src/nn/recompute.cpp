@@ -12,6 +12,7 @@
 
 #include "core/error.h"
 #include "core/tensor/map_tensors.h"
+#include "core/tensor/torch_version.h"
 
 namespace lockstep {
 namespace {
@@ -168,8 +169,7 @@ Values segment(const std::function<Values(const Values&)>& body, const Values& a
 
   const RecomputedCall call = std::exchange(recomputed_call, {});
   const auto leave = c10::make_scope_exit([&] { recomputed_call = call; });
-  const std::shared_ptr<RecomputeBackward> node(new RecomputeBackward(call, placed->device()),
-                                                torch::autograd::deleteNode);
+  const auto node = make_autograd_node<RecomputeBackward>(call, placed->device());
   for (const at::Tensor& source : sources) node->saved.emplace_back(source, /*is_output=*/false);
   // The first run builds a graph too: it shows which weights are used, and then goes.
   const Values given = map_tensors(arguments, as_new_leaf);
