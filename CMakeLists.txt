@@ -4,6 +4,8 @@ project(lockstep VERSION 0.1.0 LANGUAGES C CXX)
 option(LOCKSTEP_CUDA "Build the CUDA and NCCL flavour" OFF)
 option(LOCKSTEP_TESTS "Build the tests and benchmarks" ON)
 option(LOCKSTEP_WERROR "Treat the compiler's warnings as errors" OFF)
+set(LOCKSTEP_TORCH "" CACHE PATH
+  "The folder with lib/libtorch.so of a Python's PyTorch. If it is set, the build is for a wheel")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -24,7 +26,11 @@ foreach(folder core device comm media store nn models optim pipeline train cli)
   add_subdirectory(src/${folder})
 endforeach()
 
-include(cmake/Install.cmake)
+if(LOCKSTEP_TORCH)
+  include(cmake/InstallWheel.cmake)
+else()
+  include(cmake/Install.cmake)
+endif()
 
 if(LOCKSTEP_TESTS)
   enable_testing()

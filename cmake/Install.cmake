@@ -9,12 +9,9 @@ set_property(TARGET lockstep PROPERTY INSTALL_RPATH "$ORIGIN/../lib" ${CMAKE_INS
 install(TARGETS lockstep DESTINATION bin)
 install(PROGRAMS launch/run DESTINATION bin RENAME lockstep-run)
 
-install(DIRECTORY configs data examples DESTINATION share/lockstep USE_SOURCE_PERMISSIONS
-  REGEX "/(__pycache__|build)$" EXCLUDE)
-install(PROGRAMS slurm/train.sbatch slurm/pack.sbatch DESTINATION share/lockstep/slurm)
-install(PROGRAMS packaging/smoke-test DESTINATION share/lockstep)
-install(FILES README.md DESTINATION share/doc/lockstep)
-install(DIRECTORY docs DESTINATION share/doc/lockstep)
+install(DIRECTORY configs DESTINATION share/lockstep)
+set(share share)
+include(cmake/InstallShare.cmake)
 
 # The packages that an archive needs beside it: the build's own, less the tools.
 if(LOCKSTEP_CUDA)
@@ -46,6 +43,7 @@ install(FILES ${PROJECT_BINARY_DIR}/install/environment.yml DESTINATION share/lo
 
 if(NOT CMAKE_CROSSCOMPILING)
   install(CODE "set(scratch [[${PROJECT_BINARY_DIR}/install]])
+                set(share \"\${CMAKE_INSTALL_PREFIX}/share\")
                 set(program [[$<TARGET_FILE:lockstep>]])")
   install(SCRIPT cmake/InstallCompletion.cmake)
 endif()

@@ -4,7 +4,7 @@ function(install_completion shell folder)
     OUTPUT_FILE "${scratch}/completion.${shell}" COMMAND_ERROR_IS_FATAL ANY)
   foreach(name IN LISTS ARGN)
     file(INSTALL "${scratch}/completion.${shell}"
-      DESTINATION "${CMAKE_INSTALL_PREFIX}/share/${folder}" RENAME ${name})
+      DESTINATION "${share}/${folder}" RENAME ${name})
   endforeach()
   set(CMAKE_INSTALL_MANIFEST_FILES "${CMAKE_INSTALL_MANIFEST_FILES}" PARENT_SCOPE)
 endfunction()

@@ -60,6 +60,33 @@ ensure_cuda_tools() {
   CONDA_OVERRIDE_CUDA=$1 ensure_environment "tools-cuda-$1" "$envs/tools-cuda-$1.yml"
 }
 
+# ensure_wheel_environment: makes $envs/wheel, which has the compilers and every library but
+# LibTorch. Its MPI is PyPI's build, which can be moved into the wheel.
+ensure_wheel_environment() {
+  local prefix=$envs/wheel
+  [[ $envs != *[[:space:]]* ]] ||
+    die "conda's compilers cannot live in '$envs'; set LOCKSTEP_ENVS to a folder with no spaces"
+  mkdir -p "$envs"
+  sed -E '/^  - (libtorch|mkl-devel|numpy|openmpi)=/d' "$root/environment.yml" |
+    cat - "$root/packaging/wheel/packages.yml" >"$envs/wheel.yml"
+  ensure_environment wheel "$envs/wheel.yml"
+  cmp -s "$root/packaging/wheel/mpi.txt" "$prefix/mpi/made-from.txt" && return
+  rm -rf "$prefix/mpi"
+  "$prefix/bin/python" -I -m pip install --quiet --root-user-action ignore --only-binary :all: \
+    --prefix "$prefix/mpi" --requirement "$root/packaging/wheel/mpi.txt" >&2 ||
+    die "cannot install Open MPI from PyPI"
+  cp "$root/packaging/wheel/mpi.txt" "$prefix/mpi/made-from.txt"
+}
+
+# Prints how many compilers may run at once. One takes up to 2 GB, and a login node is shared.
+compiler_jobs() {
+  local memory jobs
+  memory=$(awk '/^MemAvailable/ { print int($2 / 2000000) }' /proc/meminfo)
+  jobs=$(printf '%s\n' "$(env -u OMP_NUM_THREADS nproc)" "$((memory > 0 ? memory : 1))" 16 |
+    sort -n | sed -n 1p)
+  echo "${LOCKSTEP_JOBS:-$jobs}"
+}
+
 # require_gpu WHAT: stops, before anything large is installed, on a host that has no GPU.
 require_gpu() {
   [[ $(nvidia-smi --list-gpus 2>/dev/null) == GPU* ]] ||

@@ -9,10 +9,13 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 # What device/kernel.h declares: all that differs between the flavours.
-if(LOCKSTEP_CUDA)
+if(LOCKSTEP_CUDA_KERNELS)
   add_library(lockstep_gpu_kernels STATIC cuda/launch.cu)
   set_target_properties(lockstep_gpu_kernels PROPERTIES
-    CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON CUDA_RUNTIME_LIBRARY Shared)
+    CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON)
+  if(NOT LOCKSTEP_TORCH)
+    set_target_properties(lockstep_gpu_kernels PROPERTIES CUDA_RUNTIME_LIBRARY Shared)
+  endif()
   target_compile_options(lockstep_gpu_kernels PRIVATE
     $<$<BOOL:${LOCKSTEP_WERROR}>:--Werror=all-warnings>)
   target_link_libraries(lockstep_gpu_kernels PRIVATE c10_cuda)

@@ -1,4 +1,7 @@
-"""pip installs python/ from a wheel and from a git URL, with no network."""
+"""pip installs python/ from a wheel and from a git URL, with no network.
+
+The repository's root gives the wheel with the trainer: see test_wheel.py and `.ci/wheel`.
+"""
 
 import os
 import re
@@ -27,7 +30,7 @@ def repository(tmp_path_factory):
     folder = tmp_path_factory.mktemp("repository")
     litter = shutil.ignore_patterns("__pycache__", "build", "*.egg-info")
     shutil.copytree(ROOT / "python", folder / "python", ignore=litter)
-    shutil.copy(ROOT / "pyproject.toml", folder)
+    shutil.copy(ROOT / "pyproject.toml", folder)  # It builds the trainer, and must not be taken.
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message", "Test"]):
         call(*git, *words, cwd=folder)
@@ -38,13 +41,13 @@ def modules(package):
     return {file.relative_to(package) for file in package.rglob("*.py")}
 
 
-@pytest.mark.parametrize("source", ["wheel", "#subdirectory=python", "root"])
+@pytest.mark.parametrize("source", ["wheel", "#subdirectory=python"])
 def test_pip_installs_the_whole_package_and_its_command(repository, tmp_path, source):
     if source == "wheel":
         call(*PIP, "wheel", *OFFLINE, repository / "python", cwd=tmp_path)
         (wanted,) = tmp_path.glob("lockstep-*-py3-none-any.whl")
     else:
-        wanted = f"git+{repository.as_uri()}{source.removeprefix('root')}"
+        wanted = f"git+{repository.as_uri()}{source}"
     site = tmp_path / "site"
     call(*PIP, "install", *OFFLINE, "--no-compile", "--target", site, wanted, cwd=tmp_path)
 

@@ -1,0 +1,91 @@
+"""The wheel's commands `lockstep` and `lockstep-run`.
+
+Each checks the PyTorch beside it, and then replaces this process with the real program. Signals and
+exit codes are therefore the program's own, and no Python runs while it trains.
+"""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from lockstep.pytorch import PyTorch, find_pytorch
+
+ENGINE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_engine")
+
+
+def _refuse(message: str) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(2)
+
+
+def _matching_pytorch() -> PyTorch:
+    with open(os.path.join(ENGINE, "pytorch.txt")) as file:
+        wanted = file.read().strip()
+    found = find_pytorch()
+    if found is not None and found.build == wanted:
+        return found
+    import shlex
+
+    _refuse(
+        f"this lockstep was built for PyTorch {wanted}, but {sys.executable} has "
+        f"{found.build if found else 'none'}. Install that PyTorch, or rebuild lockstep "
+        f"in its checkout:\n  launch/setup --python {shlex.quote(sys.executable)}"
+    )
+
+
+def _site_mpi() -> tuple[str, str] | None:
+    """The mpirun and the folder of libraries of the Open MPI that LOCKSTEP_MPI names."""
+    if not (prefix := os.environ.get("LOCKSTEP_MPI")):
+        return None
+    prefix = os.environ["LOCKSTEP_MPI"] = os.path.abspath(prefix)
+    for name in ("lib", "lib64", f"lib/{os.uname().machine}-linux-gnu"):
+        if os.path.exists(os.path.join(prefix, name, "libmpi.so.40")):
+            return os.path.join(prefix, "bin", "mpirun"), os.path.join(prefix, name)
+    _refuse(
+        f"LOCKSTEP_MPI must be the prefix of an Open MPI 4.1 or 5, but {prefix} has no "
+        "lib/libmpi.so.40; unset it for the wheel's own"
+    )
+
+
+def _become(program: str, arguments: Sequence[str]) -> NoReturn:
+    # Python ignores these two, and the program would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execv(program, [program, *arguments])
+    except OSError as error:
+        _refuse(f"cannot run {program}: {error.strerror}; install the wheel again")
+
+
+def start(program: str, arguments: Sequence[str]) -> NoReturn:
+    """Becomes a program that was built with the wheel, named by its path below `ENGINE`."""
+    folders = [os.path.join(_matching_pytorch().prefix, "lib")]
+    if site := _site_mpi():
+        folders.append(site[1])  # Second, since it may be a system's folder, with anything in it.
+    else:
+        folders.insert(
+            0, os.path.join(ENGINE, "mpi", "lib")
+        )  # First, since conda's may hold an MPI.
+    if inherited := os.environ.get("LD_LIBRARY_PATH"):
+        folders.append(inherited)
+    os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(folders)
+    _become(os.path.join(ENGINE, program), arguments)
+
+
+def main() -> NoReturn:
+    start("bin/lockstep", sys.argv[1:])
+
+
+def run() -> NoReturn:
+    """Each rank starts through the command `lockstep`, and so finds its libraries on any host."""
+    _matching_pytorch()  # Here, so that a mismatch is reported once and not by every rank.
+    if site := _site_mpi():
+        options = os.environ.get("LOCKSTEP_MPIRUN_OPTIONS", "")
+        os.environ["LOCKSTEP_MPIRUN_OPTIONS"] = f"-x LOCKSTEP_MPI {options}"
+    if not os.environ.get("LOCKSTEP_MPIRUN"):
+        own = os.path.join(ENGINE, "mpi", "bin", "mpirun")
+        os.environ["LOCKSTEP_MPIRUN"] = site[0] if site else own
+    command = os.path.join(os.path.dirname(os.path.realpath(sys.argv[0])), "lockstep")
+    _become(os.path.join(ENGINE, "bin", "lockstep-run"), ["--program", command, *sys.argv[1:]])
