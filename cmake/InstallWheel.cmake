@@ -22,4 +22,6 @@ install(DIRECTORY ${mpi}/bin ${mpi}/etc ${mpi}/lib ${mpi}/share ${mpi_licences} 
 
 set(share ${SKBUILD_DATA_DIR}/share)
 include(cmake/InstallShare.cmake)
+# The program runs to write these, and a site's PyTorch may need the user's search path for that.
+install(CODE [[set(ENV{LD_LIBRARY_PATH} "$ENV{LOCKSTEP_USER_LIBRARY_PATH}")]])
 install(SCRIPT cmake/InstallCompletion.cmake)

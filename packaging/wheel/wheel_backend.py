@@ -72,6 +72,7 @@ def _enter_environment() -> None:
         # pip deletes its copy of a repository, and the next build should not start from nothing.
         cache = variables.get("XDG_CACHE_HOME") or Path.home() / ".cache"
         variables["LOCKSTEP_ENVS"] = str(Path(cache) / "lockstep")
+    variables["LOCKSTEP_USER_LIBRARY_PATH"] = variables.get("LD_LIBRARY_PATH", "")
     script = """
         source launch/env.sh && ensure_wheel_environment && enter_environment wheel &&
         CMAKE_BUILD_PARALLEL_LEVEL=$(compiler_jobs) CMAKE_EXECUTABLE=$envs/wheel/bin/cmake \\
