@@ -88,12 +88,22 @@ find_binary() {
   type -P lockstep
 }
 
+# --gpus-per-task hides a node's other GPUs from each task, and NCCL must see them to reach them.
+check_gpu_binding() {
+  [[ -n ${SLURM_GPUS_PER_TASK:-} || ${SLURM_TRES_PER_TASK:-} == *gpu* ]] || return 0
+  [[ ${SLURM_GPU_BIND:-} != *none && ${LOCKSTEP_SRUN_OPTIONS:-} != *--gpu-bind=none* ]] || return 0
+  local text="--gpus-per-task hides a node's other GPUs from NCCL; use --gpus-per-node instead"
+  (($1 <= SLURM_JOB_NUM_NODES)) || refuse "$text, or add --gpu-bind=none"
+  say "warning: with more than one task a node, $text"
+}
+
 # Sets `start` to the words that start the program on every rank.
 choose_launcher() {
   local launcher=${LOCKSTEP_LAUNCHER:-} options place
   local ranks=${SLURM_NTASKS:-$((SLURM_JOB_NUM_NODES * ${SLURM_NTASKS_PER_NODE:-1}))}
   ((${SLURM_GPUS_ON_NODE:-0} * SLURM_JOB_NUM_NODES <= ranks)) ||
     say "warning: the job has more GPUs than tasks; use --ntasks-per-node=$SLURM_GPUS_ON_NODE"
+  check_gpu_binding "$ranks"
   if [[ -z $launcher ]]; then
     [[ $(srun --mpi=list 2>&1) == *pmix* ]] && launcher=srun || launcher=mpirun
   fi
@@ -132,7 +142,9 @@ train() {
   "${start[@]}" train "$recipe" --run "$run" "${arguments[@]}" </dev/null &
   child=$!
   # USR1 is the signal that either launcher passes on to the ranks.
-  trap 'signalled=yes; kill -USR1 "$child" 2>/dev/null' USR1 TERM
+  trap 'signalled=yes; kill -USR1 "$child" 2>/dev/null' USR1
+  # Slurm's TERM reaches mpirun too, and a signal just then would hasten its killing of the ranks.
+  trap 'signalled=yes; sleep 1; kill -USR1 "$child" 2>/dev/null' TERM
   while
     signalled=''
     wait "$child"

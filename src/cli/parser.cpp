@@ -15,7 +15,13 @@ void add_argument(CLI::App& app, const Argument& argument) {
           return app.add_flag(argument.name, *target, argument.help);
         } else if constexpr (std::is_same_v<T, std::filesystem::path>) {
           return app.add_option_function<std::string>(
-              argument.name, [target](const std::string& text) { *target = text; }, argument.help);
+              argument.name,
+              [target, name = argument.name](const std::string& text) {
+                // As from a shell variable that is not set; the command would take it for left out.
+                if (text.empty()) fail_input("{} is empty, but must be a path", name);
+                *target = text;
+              },
+              argument.help);
         } else {
           return app.add_option(argument.name, *target, argument.help);
         }

@@ -95,8 +95,7 @@ class CosineSchedule final : public Schedule {
   void declare(Options& options) override {
     options
         .add("length", length_,
-             "When the minimum is reached, warm-up included. By default at the run's end, so that "
-             "a change of `run.steps` reshapes the curve.")
+             "When the minimum is reached, warm-up included. By default at the run's end.")
         .above(0);
     declare_min_factor(options, min_factor_);
     Schedule::declare(options);
@@ -241,6 +240,13 @@ double Schedule::rate(double base, int64_t step) const {
   const double position = position_of(step);
   const double warm = position < warmup_ ? std::lerp(start_factor_, 1.0, position / warmup_) : 1;
   return base * warm * factor(position);
+}
+
+double Schedule::share_in_run_of(int64_t steps, int64_t step) {
+  std::swap(run_.steps, steps);
+  const double share = rate(1, step);
+  run_.steps = steps;
+  return share;
 }
 
 std::string Schedule::in_units(double length) const {

@@ -28,6 +28,9 @@ class Schedule : public Component {
   /// The rate at `step`, counted from 0, of an optimiser whose own rate is `base`.
   double rate(double base, int64_t step) const;
 
+  /// The share of the rate at `step` if the run had `steps` steps. It leaves the schedule as it is.
+  double share_in_run_of(int64_t steps, int64_t step);
+
   /// The validation metric that it follows, if it is a plateau schedule. The rate is then
   /// multiplied by the factor of a `PlateauState`, which `follow` moves after each validation.
   virtual std::optional<std::string> metric() const { return std::nullopt; }

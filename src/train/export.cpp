@@ -4,14 +4,17 @@
 #include "core/tensor/safetensors.h"
 #include "models/file_architecture.h"
 #include "train/export_metadata.h"
-#include "train/run/checkpoints.h"
+#include "train/record.h"
+#include "train/run/own_files.h"
 
 namespace lockstep {
 
-void export_network(const fs::path& run, const std::string& network, bool ema,
+void export_network(const fs::path& run, const std::string& network, std::optional<bool> wanted_ema,
                     const fs::path& out) {
   const Checkpoint checkpoint = find_checkpoint(run);
   const std::string name = checkpoint.choose_network(network);
+  const bool validated_ema = delivers_average(checkpoint, name);
+  const bool ema = wanted_ema.value_or(validated_ema);
   const SafetensorsFile source(checkpoint.weights_file(name, ema));
   const Recipe recipe = load_recipe(checkpoint.recipe_file());
   const auto metadata = export_metadata(checkpoint, recipe, name, ema);
@@ -24,6 +27,7 @@ void export_network(const fs::path& run, const std::string& network, bool ema,
   if (fs::exists(folder / "manifest.json") && fs::exists(folder / "recipe.toml")) {
     fail_input("--out must not be inside the checkpoint {}", folder.string());
   }
+  check_may_replace_tensors(out, "lockstep_export", "an export");
   make_folder(folder);
 
   NamedTensors tensors;
@@ -36,9 +40,8 @@ void export_network(const fs::path& run, const std::string& network, bool ema,
   write_safetensors(out, std::move(tensors), metadata);
   log::info("Wrote the {} weights of '{}' after step {} to {}", ema ? "averaged" : "raw", name,
             checkpoint.progress.step, out.string());
-  if (!ema && checkpoint.has(ema_file_name(name))) {
-    log::info("The run also has averaged weights, which `infer` uses; --ema exports those");
-  }
+  if (ema != validated_ema)
+    log::info("The run validated its {} weights", validated_ema ? "averaged" : "raw");
 }
 
 }  // namespace lockstep

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "core/files.h"
@@ -7,7 +8,9 @@
 namespace lockstep {
 
 /// Writes one network's weights as safetensors under PyTorch's key names. `network` may be empty
-/// if the run has just one. The metadata is that of `export_metadata`.
-void export_network(const fs::path& run, const std::string& network, bool ema, const fs::path& out);
+/// if the run has just one. The metadata is that of `export_metadata`. With no `wanted_ema`, the
+/// weights are those that the run validated. It replaces no file but an export.
+void export_network(const fs::path& run, const std::string& network, std::optional<bool> wanted_ema,
+                    const fs::path& out);
 
 }  // namespace lockstep

@@ -7,8 +7,8 @@
 #include "core/log.h"
 #include "core/options.h"
 #include "media/tensor/mel.h"
-#include "store/manifest.h"
 #include "train/engine/statistics.h"
+#include "train/record.h"
 
 namespace lockstep {
 namespace {
@@ -128,31 +128,29 @@ void add_feature_tables(const Recipe& recipe, const Statistics& statistics,
   }
 }
 
-// Only the store knows its label names, and its rate if the recipe states none.
-std::optional<StoreSettings> store_settings(const std::string& key, const DataOptions& table) {
-  try {
-    return read_manifest(table.store).settings;
-  } catch (const InputError&) {
-    log::info("{} cannot be read, so the metadata has only what the recipe says of data.{}",
-              table.store.string(), key);
-    return std::nullopt;
-  }
-}
-
-void add_data_tables(const Recipe& recipe, ExportMetadata& metadata) {
+void add_data_tables(const Recipe& recipe, const TableRecords& records, ExportMetadata& metadata) {
   std::set<int64_t> rates;
   for (const auto& [key, options] : recipe.data) {
     Node table = *recipe.tree.find("data")->find(key);
-    if (const auto store = store_settings(key, options)) {
-      if (store->sample_rate > 0 && !options.sample_rate) {
-        table.set("sample_rate", Node(store->sample_rate));
+    if (const auto found = records.find(key); found != records.end()) {
+      const TableRecord& record = found->second;
+      table.set("kind", Node(record.kind));
+      if (record.sample_rate > 0) {
+        table.set("sample_rate", Node(record.sample_rate));
+        rates.insert(record.sample_rate);
       }
-      if (store->sample_rate > 0) rates.insert(options.sample_rate.value_or(store->sample_rate));
+      if (record.short_side > 0) table.set("stored_short_side", Node(record.short_side));
       Node::Array names;
-      for (const std::string& name : store->label_names) names.emplace_back(name);
+      for (const std::string& name : record.classes) names.emplace_back(name);
       if (!names.empty()) metadata["labels." + key] = Node(std::move(names)).text();
+    } else {
+      log::warning(
+          "the run has no record of data.{}, and {} is gone or has changed, so the export names no "
+          "classes of it",
+          key, options.store.string());
     }
-    metadata["data." + key] = spelled_out(std::move(table), {"store", "validation", "exclude"});
+    metadata["data." + key] =
+        spelled_out(std::move(table), {"store", "validation", "exclude", "class_names"});
   }
   if (const auto rate = recipe.sample_rate()) rates = {*rate};
   if (rates.size() == 1) metadata["sample_rate"] = std::to_string(*rates.begin());
@@ -170,7 +168,7 @@ ExportMetadata export_metadata(const Checkpoint& checkpoint, const Recipe& recip
                               {"weights", "freeze", "ema", "file", "copied_from"})},
       {"step", std::to_string(checkpoint.progress.step)},
       {"weights", ema ? "ema" : "raw"}};
-  add_data_tables(recipe, metadata);
+  add_data_tables(recipe, recorded_tables(checkpoint), metadata);
   add_feature_tables(recipe, read_statistics(checkpoint), metadata);
   return metadata;
 }

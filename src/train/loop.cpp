@@ -8,6 +8,7 @@
 #include "core/log.h"
 #include "core/text.h"
 #include "store/loader/loader.h"
+#include "train/engine/faults.h"
 #include "train/engine/validation.h"
 #include "train/samples.h"
 
@@ -16,6 +17,8 @@ namespace {
 
 constexpr int64_t kMostUnsettledSteps = 100;
 constexpr double kMostUnsettledSeconds = 10;
+// The device may lag this far behind the host, so a step can take that much longer than the last.
+constexpr double kPauseSlack = kMostUnsettledSeconds;
 
 bool divides(int64_t period, int64_t step) {
   return period > 0 && step % period == 0;
@@ -25,76 +28,100 @@ std::optional<double> seconds_of(const std::optional<Duration>& duration) {
   return duration ? std::optional(duration->seconds) : std::nullopt;
 }
 
-// Until a save has been timed, the disk is taken for a slow one.
-double guess_save_seconds(const Engine& engine) {
-  constexpr double kBytesASecond = 50e6;
-  double bytes = 0;
-  for (const auto& [file, tensors] : engine.state_files()) {
-    for (const auto& [name, tensor] : tensors) bytes += static_cast<double>(tensor.nbytes());
-  }
-  return bytes / kBytesASecond;
+// Whether a validation may have a metric that an earlier one lacks.
+bool metrics_can_change(const Recipe& recipe) {
+  const auto changes = [](const Gate& gate) { return gate.after > 0 || gate.before.has_value(); };
+  return std::ranges::any_of(recipe.phases, [&](const PhaseSpec& phase) {
+    return changes(phase.gate) || std::ranges::any_of(phase.operations(), [&](const auto& entry) {
+             return changes(entry.first->gate);
+           });
+  });
 }
 
 }  // namespace
 
-TrainingLoop::TrainingLoop(Training training)
+TrainingLoop::TrainingLoop(Training training, bool saved)
     : with_(std::move(training)),
       progress_(with_.engine.progress()),
-      watcher_(with_.run, seconds_of(with_.recipe.run.time_limit), with_.folder != nullptr) {
+      watcher_(with_.run, seconds_of(with_.recipe.run.time_limit), with_.folder != nullptr),
+      checkpointer_(with_.recipe.checkpoint, to_toml(with_.recipe.tree), with_.engine, with_.ranks,
+                    with_.reporter, with_.folder, saved) {
   if (with_.profiled) profile_.emplace(*with_.profiled, with_.run, with_.ranks);
-  if (with_.folder == nullptr) return;
-  with_.reporter.begin(with_.run, progress_.step);
-  saver_.emplace(*with_.folder, to_toml(with_.recipe.tree));
-  with_.engine.before_update = [this] { saver_->protect(); };
-  if (progress_.save_seconds == 0) progress_.save_seconds = guess_save_seconds(with_.engine);
+  if (with_.folder != nullptr) with_.reporter.begin(with_.run, progress_.step);
 }
 
-ExitCode TrainingLoop::run(std::optional<int64_t> stop_at, bool saved) {
-  const RunOptions& run = with_.recipe.run;
-  const CheckpointOptions& keeping = with_.recipe.checkpoint;
-  if (saved) saved_step_ = progress_.step;
-  if (!saved && progress_.step > 0) save();  // The new run must not depend on the old one's folder.
-  Loader loader(with_.data, with_.engine.loader_plan(with_.machine.loader_threads));
-
-  // However near the deadline is, a try makes one step.
-  std::string reason = agree_to_stop(-INFINITY);
-  Stopwatch watch;
-  double waited = with_.ranks.seconds_waiting();
-  while (progress_.step < run.steps && reason.empty()) {
-    if (stop_at && progress_.step >= *stop_at) return finish("--stop-at");
-    if (profile_) profile_->between_steps(progress_.step);
-    advance(loader);
-    const double seconds = watch.seconds();
-    times_.seconds += seconds;
-    times_.waiting_for_ranks += with_.ranks.seconds_waiting() - waited;
-    const int64_t step = progress_.step;
-    if (settling_due(step)) settle();
-
-    const bool best = validation_due(step) && run_validation();
-    watch = {};
-    waited = with_.ranks.seconds_waiting();
-    if (divides(run.check_replicas_every, step)) with_.engine.check_replicas();
-    // While updates are being skipped, new checkpoints would only push out the last good ones.
-    const bool regular = divides(keeping.every, step) && progress_.skips_in_a_row.empty();
-    if (regular || best || divides(keeping.keep_every, step)) save();
-    collect_save(false);
-    reason = agree_to_stop(seconds);
+ExitCode TrainingLoop::run(std::optional<int64_t> stop_at) {
+  std::string reason;
+  try {
+    reason = run_steps(stop_at);
+  } catch (const SharedFault& fault) {
+    if (progress_.step > 0) save_last_step();
+    with_.reporter.event(progress_.step, "fault", {{"cause", std::string(fault.what())}});
+    with_.ranks.barrier();
+    throw;
   }
-  return finish(progress_.step < run.steps ? reason : "");
+  return finish(reason);
 }
 
-void TrainingLoop::advance(Loader& loader) {
+std::string TrainingLoop::run_steps(std::optional<int64_t> stop_at) {
+  if (progress_.step > 0) {  // A new run must not depend on the folder that it began from.
+    checkpointer_.start();
+    checkpointer_.finish();
+  }
+  if (std::exchange(progress_.validation_pending, false)) {
+    if (validation_due(progress_.step)) run_validation();
+    checkpointer_.amend();
+  }
+  Loader loader(with_.data, with_.engine.loader_plan(with_.machine.loader_threads));
+  while (progress_.step < with_.recipe.run.steps) {
+    if (stop_at && progress_.step >= *stop_at) return "--stop-at";
+    if (profile_) profile_->between_steps(progress_.step);
+    if (std::string reason = advance(loader); !reason.empty()) return reason;
+    after_step();
+  }
+  return "";
+}
+
+std::string TrainingLoop::advance(Loader& loader) {
   const std::string name = fmt::format("step {}", progress_.step + 1);
   with_.ranks.set_activity(name);
   RECORD_USER_SCOPE(name);
-  const Stopwatch loading;
-  const std::vector<MicroBatch> batches = [&] {
+  LauncherPause::allow(step_seconds_ ? kPauseSlack + (3 * *step_seconds_)
+                                     : with_.recipe.run.timeout.seconds);
+  const Stopwatch watch;
+  const double waited = with_.ranks.seconds_waiting();
+  // Before the ranks confer, so that they all learn of a rank that cannot read its samples.
+  std::vector<MicroBatch> batches;
+  if (fault_.empty()) {
     RECORD_USER_SCOPE("wait for data");
-    return loader.next();
-  }();
-  times_.waiting_for_data += loading.seconds();
+    fault_ = attempt(with_.ranks, [&] {
+      with_.reporter.check_writes();
+      batches = loader.next();
+    });
+  }
+  const double loading = watch.seconds();
+  if (std::string reason = agree_to_stop(); !reason.empty()) return reason;
+
   with_.engine.advance(batches);
   progress_.validation.clear();
+  step_seconds_ = watch.seconds();
+  times_.seconds += *step_seconds_;
+  times_.waiting_for_data += loading;
+  times_.waiting_for_ranks += with_.ranks.seconds_waiting() - waited;
+  return "";
+}
+
+void TrainingLoop::after_step() {
+  const CheckpointOptions& keeping = with_.recipe.checkpoint;
+  const int64_t step = progress_.step;
+  if (settling_due(step)) settle();
+  const bool best = validation_due(step) && run_validation();
+  if (divides(with_.recipe.run.check_replicas_every, step)) with_.engine.check_replicas();
+  // While updates are being skipped, new checkpoints would only push out the last good ones.
+  const bool regular = divides(keeping.every, step) && progress_.skips_in_a_row.empty();
+  if (!regular && !best && !divides(keeping.keep_every, step)) return;
+  LauncherPause::allow(with_.recipe.run.timeout.seconds);
+  checkpointer_.start();
 }
 
 // Note [settling]. Steps leave their metrics and skips on the device, so the host runs ahead of it.
@@ -129,33 +156,56 @@ bool TrainingLoop::run_validation() {
   const Stopwatch watch;
   const int64_t step = progress_.step;
   with_.ranks.set_activity(fmt::format("the validation after step {}", step));
+  LauncherPause::allow(with_.recipe.run.timeout.seconds + (2 * progress_.validation_seconds));
+  progress_.validation_pending = true;
   progress_.validation =
       validate(with_.recipe, with_.data, with_.engine.runner(), with_.ranks, step);
+  attempt_together(with_.ranks, [&] { check_followed_metrics(); });
+  progress_.validation_pending = false;
   with_.reporter.validated(step, progress_.validation);
-  if (with_.folder != nullptr) {
+  if (with_.folder != nullptr && fault_.empty()) {
     const auto samples_of = [&](int64_t count) { return fixed_samples(with_.data, count); };
-    with_.reporter.save_samples(
-        render_samples(with_.recipe, with_.engine.runner(), step, samples_of));
+    fault_ = attempt(with_.ranks, [&] {
+      with_.reporter.save_samples(
+          render_samples(with_.recipe, with_.engine.runner(), step, samples_of));
+    });
   }
   progress_.validation_seconds = watch.seconds();
   // Not after a run's last step alone: extending the run would then differ from never stopping.
   if (divides(with_.recipe.validation.every, step)) follow_plateaus();
+  return follow_best();
+}
 
+void TrainingLoop::check_followed_metrics() const {
+  const auto check = [&](const std::string& where, const std::string& metric) {
+    if (progress_.validation.contains(metric)) return;
+    std::vector<std::string> names;
+    for (const auto& [name, value] : progress_.validation) names.push_back(name);
+    const std::string lack =
+        fmt::format("{}: validation has no {}; {}", where, metric, suggest(metric, names));
+    if (!metrics_can_change(with_.recipe)) throw InputError(lack);
+    log::warning("{}", lack);
+  };
+  if (const auto& best = with_.recipe.checkpoint.best) check("checkpoint.best", best->metric);
+  for (const PhaseSpec& phase : with_.recipe.phases) {
+    const auto metric = phase.schedule ? phase.schedule->metric() : std::nullopt;
+    if (metric && progress_.step > phase.gate.after) check(phase.where + ".schedule", *metric);
+  }
+}
+
+bool TrainingLoop::follow_best() {
   const auto& wanted = with_.recipe.checkpoint.best;
-  auto& best = progress_.best;
-  if (best && (!wanted || wanted->metric != best->metric || wanted->mode != best->mode))
-    best.reset();
   if (!wanted) return false;
   const auto found = progress_.validation.find(wanted->metric);
-  if (found == progress_.validation.end()) {
-    log::warning("this validation has no {}, so it cannot be the best", wanted->metric);
+  if (found == progress_.validation.end() || !std::isfinite(found->second)) return false;
+  const double value = found->second;
+  auto& best = progress_.best;
+  if (best && (wanted->metric != best->metric || wanted->mode != best->mode)) {
+    progress_.former_bests.insert(best->step);
+  } else if (best && (wanted->mode == "min" ? value >= best->value : value <= best->value)) {
     return false;
   }
-  const double value = found->second;
-  if (!std::isfinite(value) ||
-      (best && (wanted->mode == "min" ? value >= best->value : value <= best->value)))
-    return false;
-  best = {wanted->metric, wanted->mode, step, value};
+  best = {wanted->metric, wanted->mode, progress_.step, value};
   return true;
 }
 
@@ -164,11 +214,7 @@ void TrainingLoop::follow_plateaus() {
     const auto metric = phase.schedule ? phase.schedule->metric() : std::nullopt;
     if (!metric || progress_.step <= phase.gate.after) continue;
     const auto found = progress_.validation.find(*metric);
-    if (found == progress_.validation.end()) {
-      log::warning("this validation has no {} for the schedule of phase {} to follow", *metric,
-                   phase.name);
-      continue;
-    }
+    if (found == progress_.validation.end()) continue;
     // Rank 0's value decides for all.
     const double value =
         std::strtod(with_.ranks.broadcast(fmt::format("{}", found->second)).c_str(), nullptr);
@@ -185,71 +231,75 @@ void TrainingLoop::follow_plateaus() {
 
 void TrainingLoop::end_as_diverged(const Skip& last) {
   if (profile_) profile_->finish(progress_.step);
-  collect_save(true);
+  if (const std::string failure = checkpointer_.wait(); !failure.empty())
+    log::warning("{}", failure);
+  const std::optional<int64_t> saved = checkpointer_.saved_step();
   with_.reporter.event(progress_.step, "diverged", {{"phase", last.phase}});
   with_.ranks.barrier();
   throw Error(
       fmt::format("the run diverged: phase {} skipped {} updates in a row (run.max_skips), up to "
                   "step {}. {}. To see why: lockstep replay {} --step {}",
                   last.phase, last.in_a_row, last.step,
-                  saved_step_ ? fmt::format("The checkpoint of step {} is intact", *saved_step_)
-                              : "It has no checkpoint yet",
+                  saved ? fmt::format("The checkpoint of step {} is intact", *saved)
+                        : "It has no checkpoint yet",
                   with_.run.string(), last.step),
       ExitCode::kDiverged);
 }
 
-std::string TrainingLoop::agree_to_stop(double step_seconds) {
+std::string TrainingLoop::agree_to_stop() {
   if (with_.folder != nullptr) with_.folder->check_held();
+  // However near the deadline is, a try makes one step.
+  const double step_seconds = step_seconds_.value_or(-INFINITY);
   // Twice a save, since one may still be under way, and twice a step, since steps vary.
   const double validation = validation_due(progress_.step + 1) ? progress_.validation_seconds : 0;
   constexpr double kExitSeconds = 0.5;
   const double reserve =
       (2 * (progress_.save_seconds + step_seconds)) + (1.2 * validation) + kExitSeconds;
-  // The first byte says whether this rank wants the next step settled.
   const bool overdue =
       !since_settled_ || since_settled_->seconds() + step_seconds > kMostUnsettledSeconds;
+
+  // Three flags, and then this rank's fault or else its reason to stop.
+  enum Flag : uint8_t { kOverdue, kSaveFailed, kFault, kFlags };
+  std::string mine(kFlags, '0');
+  mine[kOverdue] = overdue ? '1' : '0';
+  mine[kSaveFailed] = checkpointer_.has_failed() ? '1' : '0';
+  mine[kFault] = fault_.empty() ? '0' : '1';
   const std::vector<std::string> all =
-      with_.ranks.all_gather((overdue ? '1' : '0') + watcher_.reason(reserve));
-  overdue_ = all[0][0] == '1';
-  for (const std::string& reason : all) {
-    if (reason.size() > 1) return reason.substr(1);
+      with_.ranks.all_gather(mine + (fault_.empty() ? watcher_.reason(reserve) : fault_));
+  overdue_ = all[0][kOverdue] == '1';
+  std::string reason;
+  for (const std::string& theirs : all) {
+    if (theirs[kFault] == '1') throw SharedFault(theirs.substr(kFlags));
+    if (reason.empty()) reason = theirs.substr(kFlags);
   }
-  return "";
+  if (all[0][kSaveFailed] == '1') {
+    settle();
+    checkpointer_.finish();
+  }
+  return reason;
 }
 
-void TrainingLoop::save() {
-  if (std::exchange(saved_step_, progress_.step) == progress_.step) return;
-  collect_save(true);
-  const Engine::StateFiles files = with_.engine.collect_state_files();
-  if (!saver_) return;
-  const CheckpointOptions& keeping = with_.recipe.checkpoint;
-  saver_->start(files, progress_,
-                {keeping.keep, keeping.keep_every,
-                 progress_.best ? std::optional(progress_.best->step) : std::nullopt});
-}
-
-void TrainingLoop::collect_save(bool wait) {
-  const auto saved = saver_ ? saver_->collect(wait) : std::nullopt;
-  if (!saved) return;
-  progress_.save_seconds = saved->write_seconds;
-  log::info("Saved step {} ({} in {})", saved->step,
-            format_bytes(static_cast<double>(saved->bytes)), format_duration(saved->write_seconds));
-  with_.reporter.event(progress_.step, "checkpoint",
-                       {{"of_step", saved->step},
-                        {"bytes", static_cast<int64_t>(saved->bytes)},
-                        {"write_seconds", saved->write_seconds},
-                        {"stall_seconds", saved->stall_seconds}});
+void TrainingLoop::save_last_step() {
+  LauncherPause::allow(with_.recipe.run.timeout.seconds);
+  settle();
+  const int64_t step = progress_.step;
+  with_.ranks.set_activity(fmt::format("the save after step {}", step));
+  if (with_.recipe.run.check_replicas_every > 0 && checkpointer_.saved_step() != step)
+    with_.engine.check_replicas();
+  checkpointer_.start();
+  checkpointer_.finish();
+  if (profile_) profile_->finish(step);
 }
 
 ExitCode TrainingLoop::finish(const std::string& reason) {
-  settle();
+  save_last_step();
+  // No rank exits before the checkpoint is durable.
+  for (const std::string& fault : with_.ranks.all_gather(
+           fault_.empty() ? attempt(with_.ranks, [&] { with_.reporter.check_writes(); })
+                          : fault_)) {
+    if (!fault.empty()) throw SharedFault(fault);
+  }
   const int64_t step = progress_.step;
-  if (profile_) profile_->finish(step);
-  with_.ranks.set_activity(fmt::format("the save after step {}", step));
-  if (with_.recipe.run.check_replicas_every > 0 && saved_step_ != step)
-    with_.engine.check_replicas();
-  save();
-  collect_save(true);
   if (reason.empty()) {
     with_.reporter.event(step, "finish");
     log::info("Finished at step {}: {}", step, checkpoint_folder(with_.run, step).string());
@@ -257,7 +307,6 @@ ExitCode TrainingLoop::finish(const std::string& reason) {
     with_.reporter.event(step, "stop", {{"reason", reason}});
     log::info("Stopped after step {} ({}). Run the command again to go on.", step, reason);
   }
-  with_.ranks.barrier();  // No rank exits before the checkpoint is durable.
   return reason.empty() ? ExitCode::kFinished : ExitCode::kContinue;
 }
 

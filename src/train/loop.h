@@ -3,12 +3,12 @@
 #include <optional>
 #include <string>
 
+#include "train/checkpointer.h"
 #include "train/engine/engine.h"
 #include "train/machine.h"
 #include "train/profile.h"
 #include "train/reporter.h"
 #include "train/run/stop.h"
-#include "train/saver.h"
 
 namespace lockstep {
 
@@ -26,37 +26,45 @@ struct Training {
 };
 
 /// Steps the engine, and decides when to validate, save and stop. Every decision is a function of
-/// what all ranks know, or is agreed at the end of a step.
+/// what all ranks know, or is agreed before a step.
 class TrainingLoop {
  public:
-  explicit TrainingLoop(Training training);
+  /// `saved` says whether the run folder has a checkpoint of the present step.
+  TrainingLoop(Training training, bool saved);
 
-  /// Collective. `saved` says whether the run folder has a checkpoint of the present step.
-  ExitCode run(std::optional<int64_t> stop_at, bool saved);
+  /// Collective. A failure that leaves the last step whole is thrown only once that step is saved.
+  ExitCode run(std::optional<int64_t> stop_at);
 
  private:
-  void advance(Loader& loader);
+  /// Returns why it stopped early, or "".
+  std::string run_steps(std::optional<int64_t> stop_at);
+  /// Makes the next step, unless the ranks agree to stop; then it returns why.
+  std::string advance(Loader& loader);
+  /// Validates and saves, as far as those are due.
+  void after_step();
   bool settling_due(int64_t step) const;
   void settle();
   bool validation_due(int64_t step) const;
   /// Whether the step is the best so far.
   bool run_validation();
+  void check_followed_metrics() const;
   void follow_plateaus();
+  bool follow_best();
   [[noreturn]] void end_as_diverged(const Skip& last);
-  std::string agree_to_stop(double step_seconds);
-  void save();
-  void collect_save(bool wait);
+  std::string agree_to_stop();
+  void save_last_step();
   ExitCode finish(const std::string& reason);
 
   Training with_;
   Progress& progress_;
   StopWatcher watcher_;
-  std::optional<Saver> saver_;
-  std::optional<int64_t> saved_step_;
+  Checkpointer checkpointer_;
   std::optional<Profile> profile_;
-  StepTimes times_;  // Of the unsettled steps.
+  StepTimes times_;                     // Of the unsettled steps.
+  std::optional<double> step_seconds_;  // Of the last step.
   std::optional<Stopwatch> since_settled_;
   bool overdue_ = false;
+  std::string fault_;  // This rank's, from `attempt`, until the others are told.
 };
 
 }  // namespace lockstep

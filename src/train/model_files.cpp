@@ -17,7 +17,7 @@ std::optional<ModelFile> model_in(const Checkpoint& checkpoint, const std::strin
 }
 
 std::optional<ModelFile> model_of_weights(const std::string& name, const NetworkSpec& spec) {
-  if (!spec.weights || spec.weights->random || !names_a_run(spec.weights->from))
+  if (!spec.weights || spec.weights->random || !weights_name_a_run(spec.weights->from))
     return std::nullopt;
   const Checkpoint checkpoint = find_checkpoint(spec.weights->from, Verify::kManifest);
   return model_in(checkpoint, checkpoint.choose_network(spec.weights->network, name));

@@ -31,7 +31,7 @@ class ModelFiles {
   const std::vector<std::string>& notes() const { return notes_; }
   /// The chosen files whose contents are not those of the checkpoint's copies.
   std::vector<RecipeChange> changes_since(const Checkpoint& checkpoint) const;
-  /// Copies the files to the folder, and has the resolved recipe `tree` name the copies.
+  /// Gives the files to the folder to copy, and has the resolved recipe `tree` name the copies.
   void keep_in(RunFolder& folder, Node& tree) const;
 
  private:

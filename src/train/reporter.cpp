@@ -17,8 +17,20 @@ void Reporter::begin(const fs::path& run, int64_t step) {
   board_.emplace(run, step);
 }
 
+void Reporter::write(const std::function<void()>& action) {
+  try {
+    if (file_ != nullptr) action();
+  } catch (const Error&) {
+    if (!failed_write_) failed_write_ = std::current_exception();
+  }
+}
+
+void Reporter::check_writes() const {
+  if (failed_write_) std::rethrow_exception(failed_write_);
+}
+
 void Reporter::record(const std::string& kind, int64_t step, const MetricFields& fields) {
-  if (file_ != nullptr) file_->append(kind, step, fields);
+  write([&] { file_->append(kind, step, fields); });
   if (board_) board_->add_metrics(step, fields);
 }
 
@@ -103,7 +115,7 @@ void Reporter::show_progress(const Progress& progress) {
       format_duration(seconds_a_step * static_cast<double>(recipe_.run.steps - progress.step))));
 }
 
-void Reporter::report_skip(const Skip& skip) const {
+void Reporter::report_skip(const Skip& skip) {
   constexpr size_t kItemsShown = 16;
   log::warning(
       "step {}: all ranks skipped the update of phase {}: {}. Its items: {}{}", skip.step,
@@ -131,9 +143,9 @@ void Reporter::save_samples(const std::map<fs::path, std::string>& files) {
   }
 }
 
-void Reporter::event(int64_t step, const std::string& name, MetricFields fields) const {
+void Reporter::event(int64_t step, const std::string& name, MetricFields fields) {
   fields.emplace(fields.begin(), "event", name);
-  if (file_ != nullptr) file_->append("event", step, fields);
+  write([&] { file_->append("event", step, fields); });
 }
 
 }  // namespace lockstep

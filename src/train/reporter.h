@@ -1,5 +1,7 @@
 #pragma once
 
+#include <exception>
+#include <functional>
 #include <map>
 #include <optional>
 #include <set>
@@ -34,11 +36,15 @@ class Reporter {
   void validated(int64_t step, const std::map<std::string, double>& metrics);
   /// On the rank that writes. Takes each file's bytes by its path below samples/.
   void save_samples(const std::map<fs::path, std::string>& files);
-  void event(int64_t step, const std::string& name, MetricFields fields = {}) const;
+  void event(int64_t step, const std::string& name, MetricFields fields = {});
+
+  /// A write that fails does not throw, so that the run can save first. This throws its failure.
+  void check_writes() const;
 
  private:
+  void write(const std::function<void()>& action);
   void record(const std::string& kind, int64_t step, const MetricFields& fields);
-  void report_skip(const Skip& skip) const;
+  void report_skip(const Skip& skip);
   MetricFields gather_speed() const;
   void show_progress(const Progress& progress);
 
@@ -47,6 +53,7 @@ class Reporter {
   const MetricsFile* file_;
   fs::path run_;
   std::optional<TensorBoard> board_;
+  std::exception_ptr failed_write_;
   std::map<std::string, double> rates_;
   std::set<std::string> warned_;  // The counts of non-finite values that have been above 0.
   StepTimes times_;               // Since the last line.

@@ -59,9 +59,13 @@ std::vector<TaskFile> list_task_files(const fs::path& path, const InputSpec& inp
   return files;
 }
 
-TaskRunner::TaskRunner(const Recipe& recipe, const TaskSpec& task, const Runner& runner,
-                       int64_t seed, int64_t step)
-    : recipe_(recipe), task_(task), runner_(runner), key_(Key(seed).fold("infer")), step_(step) {
+TaskRunner::TaskRunner(const TaskSpec& task, std::map<std::string, InputPreparation> inputs,
+                       const Runner& runner, int64_t seed, int64_t step)
+    : task_(task),
+      inputs_(std::move(inputs)),
+      runner_(runner),
+      key_(Key(seed).fold("infer")),
+      step_(step) {
   plan_stages();
 }
 
@@ -93,15 +97,11 @@ void TaskRunner::plan_stages() {
 
 State TaskRunner::load(const std::string& key, const TaskFile& file) const {
   const InputSpec& input = task_.inputs.at(key);
-  const auto table = recipe_.data.find(input.like.empty() ? key : input.like);
-  const StoreKind kind =
-      kind_called(input.kind, StoreKind::kAudio, StoreKind::kImage, StoreKind::kArray);
-  const LoadedFile loaded =
-      load_file(file.path, kind, table == recipe_.data.end() ? DataOptions() : table->second,
-                input.sample_rate ? input.sample_rate : recipe_.sample_rate());
+  const InputPreparation& how = inputs_.at(key);
+  const LoadedFile loaded = load_file(file.path, how.kind, how.options, how.sample_rate, how.crop);
   if (input.shape) check_input_shape(loaded.tensor, *input.shape, file.path);
   State state;
-  const bool audio = kind == StoreKind::kAudio;
+  const bool audio = how.kind == StoreKind::kAudio;
   state.set(key, runner_.to_device(loaded.tensor),
             audio ? std::optional(loaded.sample_rate) : std::nullopt);
   if (audio)

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "train/engine/runner.h"
+#include "train/task_inputs.h"
 
 namespace lockstep {
 
@@ -21,8 +22,8 @@ std::vector<TaskFile> list_task_files(const fs::path& path, const InputSpec& inp
 /// just one of them run once a file rather than once a combination.
 class TaskRunner {
  public:
-  TaskRunner(const Recipe& recipe, const TaskSpec& task, const Runner& runner, int64_t seed,
-             int64_t step);
+  TaskRunner(const TaskSpec& task, std::map<std::string, InputPreparation> inputs,
+             const Runner& runner, int64_t seed, int64_t step);
 
   /// `files` has one for each input, in name order. The draws follow from the seed, the files'
   /// names and `sample`, so they are the same on any rank.
@@ -40,8 +41,8 @@ class TaskRunner {
   State load(const std::string& key, const TaskFile& file) const;
   void inject(const std::vector<size_t>& injectors, Key key, State& state) const;
 
-  const Recipe& recipe_;
   const TaskSpec& task_;
+  std::map<std::string, InputPreparation> inputs_;
   const Runner& runner_;
   Key key_;
   int64_t step_;

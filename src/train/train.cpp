@@ -5,9 +5,14 @@
 
 #include "core/log.h"
 #include "core/text.h"
+#include "core/utf8.h"
+#include "train/classes.h"
+#include "train/engine/faults.h"
 #include "train/loop.h"
 #include "train/recipe/flow.h"
+#include "train/record.h"
 #include "train/resume.h"
+#include "train/run/lineage.h"
 
 namespace lockstep {
 namespace {
@@ -30,6 +35,48 @@ Recipe recipe_of(const TrainRequest& request) {
   return recipe;
 }
 
+// A run must be able to read its own recipe back, and TOML holds only UTF-8.
+void check_paths_are_text(const Node& node) {
+  if (const auto* text = node.as<std::string>(); text != nullptr && !is_utf8(*text)) {
+    fail_input("{}: the path {} is not UTF-8, so the run could not record it; rename its folder",
+               node.origin.place, *text);
+  }
+  if (const auto* items = node.as<Node::Array>()) {
+    for (const Node& item : *items) check_paths_are_text(item);
+  } else if (const auto* entries = node.as<Node::Table>()) {
+    // A run names its copy of a model by a relative path.
+    const bool is_copy = node.find("copied_from") != nullptr;
+    for (const auto& [key, value] : *entries) {
+      if (!is_copy || key != "file") check_paths_are_text(value);
+    }
+  }
+}
+
+// A resumed run goes on keeping and validating what it did, unless the recipe says otherwise.
+Recipe recipe_to_resume(TrainRequest request, const Checkpoint& checkpoint) {
+  Recipe recipe = recipe_of(request);
+  const std::vector<std::string> settings = is_run_folder(request.run)
+                                                ? retention_left_out(recipe, request.run)
+                                                : std::vector<std::string>();
+  if (!settings.empty()) {
+    log::info("Keeping the run's {}", fmt::join(settings, " and "));
+    request.overrides.insert(request.overrides.end(), settings.begin(), settings.end());
+    recipe = recipe_of(request);
+  }
+  for (auto& [name, spec] : recipe.networks) {
+    if (spec.ema.enabled && !spec.ema.deliver && checkpoint.has(ema_file_name(name)))
+      spec.ema.delivered = delivers_average(checkpoint, name);
+  }
+  return recipe;
+}
+
+DataTables tables_of(const TrainRequest& request, const Recipe& recipe,
+                     const std::optional<Checkpoint>& own) {
+  if (own) return tables_as_trained(recipe, *own);
+  if (request.from.empty()) return tables_for_new_run(recipe);
+  return tables_for_new_run(recipe, find_checkpoint(request.from, Verify::kManifest));
+}
+
 struct Start {
   std::optional<RunFolder> folder;  // On rank 0.
   std::optional<Checkpoint> checkpoint;
@@ -43,7 +90,9 @@ void find_start(const TrainRequest& request, const RunOptions& run, Communicator
   std::string other;
   if (ranks.rank() == 0) {
     start.folder.emplace(request.run);
+    check_for_lost_checkpoints(request.run, !request.from.empty());
     if (const auto newest = newest_checkpoint(request.run, Verify::kAllFiles)) {
+      if (!request.from.empty()) check_began_from(request.run, request.from);
       own = fs::absolute(newest->folder);
     } else if (!request.from.empty()) {
       other = fs::absolute(find_checkpoint(request.from).folder);
@@ -74,7 +123,7 @@ void describe_run(const Recipe& recipe, const DataSet& data, const Engine& engin
 
 // Records whether the run is still one that exact mode vouches for.
 void note_exactness(const Recipe& recipe, const Machine& machine, Progress& progress,
-                    const Reporter& reporter) {
+                    Reporter& reporter) {
   const bool exact =
       recipe.run.exact &&
       (progress.step == 0 || (progress.exact && progress.platform == machine.platform));
@@ -90,66 +139,113 @@ void note_exactness(const Recipe& recipe, const Machine& machine, Progress& prog
   progress.platform = machine.platform;
 }
 
-}  // namespace
+// The changes that are taken. None, rather than an empty list, if the run is already finished.
+std::optional<std::vector<std::string>> changes_to_take(const TrainRequest& request,
+                                                        const Start& start, const Recipe& recipe,
+                                                        const ModelFiles& models,
+                                                        const DataSet& data) {
+  if (!start.checkpoint) return std::vector<std::string>();
+  const Continuation own =
+      request.accept_changes ? Continuation::kAcceptChanges : Continuation::kResume;
+  std::vector<std::string> changes =
+      check_changes(*start.checkpoint, recipe, models, data.identities(),
+                    start.from_another_run ? Continuation::kFromAnotherRun : own, data.records());
+  const Progress& progress = start.checkpoint->progress;
+  if (progress.step < recipe.run.steps || progress.validation_pending) return changes;
+  if (start.from_another_run) {
+    fail_input("--from {} is at step {}, so with run.steps = {} nothing would be trained; raise it",
+               request.from.string(), progress.step, recipe.run.steps);
+  }
+  log::info("{} is finished, at step {}. To train on, raise run.steps.", request.run.string(),
+            progress.step);
+  return std::nullopt;
+}
 
-ExitCode train(const TrainRequest& request, Communicator& ranks) {
-  ranks.set_activity("start-up");
-  if (request.stop_at && *request.stop_at < 0)
-    fail_input("--stop-at must not be negative, but is {}", *request.stop_at);
-  Recipe recipe = recipe_of(request);
+// Drops the best values of validations that later ones cannot be compared with.
+void restart_comparisons(const Start& start, const DataSet& data, Progress& progress) {
+  if (start.from_another_run) {
+    progress.best.reset();
+    progress.former_bests.clear();
+  }
+  if (!start.checkpoint || !holds_out_other_items(*start.checkpoint, data.records())) return;
+  if (progress.best) progress.former_bests.insert(progress.best->step);
+  progress.best.reset();
+  for (auto& [phase, plateau] : progress.plateaus) plateau.best.reset();
+}
+
+void report_start(const TrainRequest& request, const Start& start,
+                  const std::vector<std::string>& changes, int64_t ranks, Reporter& reporter) {
+  MetricFields facts = {{"ranks", ranks}};
+  if (!start.checkpoint) return reporter.event(0, "start", facts);
+  const int64_t step = start.checkpoint->progress.step;
+  log::info("{} after step {}, from {}", start.from_another_run ? "Starting" : "Resuming", step,
+            start.checkpoint->folder.string());
+  facts.emplace_back("from", start.checkpoint->folder.string());
+  if (start.from_another_run) {
+    for (auto& fact : describe_origin(request.from, *start.checkpoint))
+      facts.push_back(std::move(fact));
+  }
+  reporter.event(step, "resume", facts);
+  if (changes.empty()) return;
+  log::info("Taking these changes:\n  {}", fmt::join(changes, "\n  "));
+  reporter.event(step, "changes", {{"changes", changes}});
+}
+
+ExitCode start_and_train(const TrainRequest& request, Communicator& ranks, Start& start) {
+  // Only a first look, since the checks that need no folder must not make or lock one.
+  const std::optional<Checkpoint> own = peek_at_checkpoint(request.run);
+  Recipe recipe = own ? recipe_to_resume(request, *own) : recipe_of(request);
+  check_paths_are_text(recipe.tree);
   recipe.run.check_ranks(ranks.size());
   std::optional<ProfiledSteps> profiled;
   if (!request.profile.empty()) profiled = ProfiledSteps::parse(request.profile, recipe.run.steps);
   ranks.set_timeout(recipe.run.timeout.seconds);
   const Machine machine = set_up_machine(recipe.run, ranks);
-  const DataSet data(recipe.data);
+  const DataSet data(tables_of(request, recipe, own));
   const std::vector<Moment> moments = check_recipe_on_data(recipe, data);
 
-  Start start;
   find_start(request, recipe.run, ranks, start);
   const ModelFiles models(recipe, request.run, start.checkpoint, request.accept_changes);
-  std::vector<std::string> changes;
-  if (start.checkpoint) {
-    const Continuation own =
-        request.accept_changes ? Continuation::kAcceptChanges : Continuation::kResume;
-    changes = check_changes(*start.checkpoint, recipe, models, data.identities(),
-                            start.from_another_run ? Continuation::kFromAnotherRun : own);
-    if (const int64_t step = start.checkpoint->progress.step;
-        !start.from_another_run && step >= recipe.run.steps) {
-      log::info("{} is finished, at step {}. To train on, raise run.steps.", request.run.string(),
-                step);
-      return ExitCode::kFinished;
-    }
-  }
+  const auto changes = changes_to_take(request, start, recipe, models, data);
+  if (!changes) return ExitCode::kFinished;
 
   Engine engine(recipe, data, ranks, moments, start.checkpoint);
   Progress& progress = engine.progress();
-  if (start.from_another_run) progress.best.reset();
+  restart_comparisons(start, data, progress);
   ranks.barrier();  // Every rank has read the checkpoint, and has no objection.
   if (start.folder) {
     models.keep_in(*start.folder, recipe.tree);
     start.folder->begin(start.from_another_run ? -1 : progress.step, to_toml(recipe.tree));
   }
   for (const std::string& note : models.notes()) log::warning("{}", note);
+  if (profiled && profiled->last <= progress.step)
+    log::warning("--profile {} records nothing: the run is at step {}", request.profile,
+                 progress.step);
 
   Reporter reporter(recipe, ranks, start.folder ? &start.folder->metrics() : nullptr);
   describe_run(recipe, data, engine, machine, ranks);
-  MetricFields facts = {{"ranks", int64_t{ranks.size()}}};
-  if (start.checkpoint) {
-    log::info("{} after step {}, from {}", start.from_another_run ? "Starting" : "Resuming",
-              progress.step, start.checkpoint->folder.string());
-    facts.emplace_back("from", start.checkpoint->folder.string());
-  }
-  reporter.event(progress.step, start.checkpoint ? "resume" : "start", facts);
-  if (!changes.empty()) {
-    log::info("Taking these changes:\n  {}", fmt::join(changes, "\n  "));
-    reporter.event(progress.step, "changes", {{"changes", changes}});
-  }
+  report_start(request, start, *changes, ranks.size(), reporter);
   note_exactness(recipe, machine, progress, reporter);
 
   TrainingLoop loop({recipe, data, ranks, machine, engine, reporter,
-                     start.folder ? &*start.folder : nullptr, request.run, profiled});
-  return loop.run(request.stop_at, start.checkpoint && !start.from_another_run);
+                     start.folder ? &*start.folder : nullptr, request.run, profiled},
+                    start.checkpoint && !start.from_another_run);
+  return loop.run(request.stop_at);
+}
+
+}  // namespace
+
+ExitCode train(const TrainRequest& request, Communicator& ranks) {
+  ranks.set_activity("start-up");
+  if (request.stop_at && *request.stop_at < 0)
+    fail_input("--stop-at must not be negative, but is {}", *request.stop_at);
+  const LauncherPause pause;
+  Start start;
+  ExitCode code = ExitCode::kFailed;
+  explain_lack_of_memory([&] { code = start_and_train(request, ranks, start); });
+  start.folder.reset();
+  ranks.barrier();  // Once a rank leaves, mpirun may kill the one that holds the lock.
+  return code;
 }
 
 }  // namespace lockstep

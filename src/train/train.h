@@ -15,7 +15,7 @@ struct TrainRequest {
   fs::path recipe;  ///< Empty for that of `run`, or else of `from`.
   std::vector<std::string> overrides;
   fs::path run;
-  fs::path from;  ///< Ignored once `run` has a checkpoint, so that the same command resumes.
+  fs::path from;  ///< Once `run` has a checkpoint, only the one that began it may be repeated.
   std::optional<int64_t> stop_at;
   bool accept_changes = false;
   std::string profile;  ///< "A:B", or empty.

@@ -141,8 +141,7 @@ def run(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def files(run):
-    """What `infer` uses: the average, where there is one."""
-    return {name: export(run, name, *["--ema"] * ("ema" in t)) for name, t in TABLES.items()}
+    return {name: export(run, name) for name in TABLES}
 
 
 @pytest.fixture(scope="module")
@@ -208,7 +207,7 @@ def test_the_metadata_has_normalisation_and_labels_but_no_path(run, files):
 
 def test_raw_and_averaged_weights_are_the_checkpoints(run, files):
     checkpoint = run / "checkpoints" / "step-000000002"
-    raw, averaged = load_file(file := export(run, "critic")), load_file(files["critic"])
+    raw, averaged = load_file(file := export(run, "critic", "--raw")), load_file(files["critic"])
     torch.testing.assert_close(raw, load_file(checkpoint / "network.critic.safetensors"))
     torch.testing.assert_close(averaged, load_file(checkpoint / "ema.critic.safetensors"))
     assert not torch.equal(raw["hidden.weight_orig"], averaged["hidden.weight_orig"])

@@ -2,7 +2,9 @@
 
 import json
 import shutil
+from pathlib import Path
 
+import classifier
 import numpy as np
 import pytest
 import torch
@@ -80,3 +82,54 @@ def test_an_export_loads(old):
     saved = load_file(old / CHECKPOINT / "ema.classifier.safetensors")
     torch.testing.assert_close(load_export(old / "export.safetensors").state_dict(), saved)
     assert read_export_info(old / "export.safetensors").labels == {"images": ["even", "odd"]}
+
+
+COLOURS = ["blue", "green", "red"]
+# Where the classifier's runs look for their stores.
+RECORDED = Path("/tmp/lockstep-fixture-classifier")
+
+
+@pytest.fixture
+def released(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "classifier-0.1.0", tmp_path / "old"))
+    return ("data.x.store=store", "data.x.validation=held")
+
+
+def test_a_run_without_a_record_is_labelled_rightly_or_not_at_all(released):
+    RECORDED.unlink(missing_ok=True)
+    assert classifier.exported_classes("run@best") is None
+    RECORDED.symlink_to(Path.cwd())
+    try:
+        assert classifier.exported_classes("run@best") == COLOURS
+        # That release validated the raw weights, on pictures that `pack` had shrunk.
+        torch.testing.assert_close(load_file("export.safetensors"), load_file("raw.safetensors"))
+        classifier.lockstep("infer run@best --input x=pictures --out out")
+        validated = classifier.column("run", "validation/loss")[0]
+        assert classifier.cross_entropy_of_results("out", COLOURS) == pytest.approx(validated, 1e-5)
+
+        shutil.move("pictures/blue", "pictures/violet")
+        classifier.lockstep("pack images pictures store --labels folders --overwrite")
+        assert classifier.exported_classes("run@best") is None
+    finally:
+        RECORDED.unlink()
+
+
+def test_a_run_without_a_record_gains_one_and_keeps_its_checkpoints(released):
+    classifier.lockstep("train --run run", *released, "checkpoint.keep_every=0")
+    assert classifier.kept("run") == [4, 8, 12]
+    metadata = classifier.export_metadata("run")
+    assert (metadata["weights"], json.loads(metadata["labels.x"])) == ("raw", COLOURS)
+
+
+def test_a_released_branch_takes_only_its_own_from(released):
+    classifier.lockstep(f"train --run branch --from {RECORDED}/run@8", *released, code=2)
+    classifier.lockstep(f"train --run branch --from {RECORDED}/run@4", *released)
+
+
+@pytest.mark.parametrize("weights", ["raw", "ema"])
+def test_fine_tuning_takes_the_classes_of_a_released_export(released, weights):
+    shutil.rmtree("pictures/blue")
+    classifier.lockstep("pack images pictures fewer --labels folders --short-side 4")
+    tuning = (f"networks.net.weights={weights}.safetensors", "data.x.store=fewer")
+    classifier.lockstep("train recipe.toml --run tuned", *tuning)
+    assert classifier.exported_classes("tuned") == COLOURS

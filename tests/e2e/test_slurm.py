@@ -80,8 +80,12 @@ def test_one_submission_survives_its_cuts(cluster, recipe, tmp_path, launcher):
     assert_as_if_uninterrupted(run, recipe, steps)
 
 
-def test_scancel_saves_and_never_requeues(cluster, recipe, tmp_path):
-    job = cluster.submit(tmp_path, recipe, "run", *sets(ENDLESS), options=TWO_NODES)
+@pytest.mark.parametrize("launcher", ["srun", "mpirun"])
+def test_scancel_saves_and_never_requeues(cluster, recipe, tmp_path, launcher):
+    slow = sets(ENDLESS, "run.batch=128", "checkpoint.every=0", "validation.every=0")
+    job = cluster.submit(
+        tmp_path, recipe, "run", *slow, options=TWO_NODES, LOCKSTEP_LAUNCHER=launcher
+    )
     await_training(tmp_path / "run")
     cluster.run("scancel", job.name)
     state, _, requeues = job.end()

@@ -93,6 +93,20 @@ def test_each_task_becomes_a_rank_on_its_node(cluster, tmp_path, launcher):
     assert sorted((tmp_path / "hosts").read_text().split()) == ["node1", "node1", "node2", "node2"]
 
 
+def test_gpus_per_task_is_refused_where_it_hides_a_peer(cluster, tmp_path_factory):
+    """The cluster has no GPUs, so the site's file sets what Slurm would."""
+    for tasks, site, code, said in (
+        (2, "", 2, True),
+        (1, "", 0, True),
+        (2, "SLURM_GPU_BIND=none", 0, False),
+    ):
+        folder = tmp_path_factory.mktemp("gpus")
+        (folder / "site").write_text(f"SLURM_GPUS_PER_TASK=1 {site}")
+        options = ["--nodes=1", f"--ntasks={tasks}"]
+        job = submit(cluster, folder, ["exit 0"], options=options, LOCKSTEP_SITE="./site")
+        assert job.end()[1] == code and ("--gpus-per-node" in job.log()) == said, job.log()
+
+
 def test_a_job_that_may_not_be_requeued_says_so(cluster, tmp_path):
     job = submit(cluster, tmp_path, ["save 1; exit 75"], options=["--no-requeue"])
     assert job.end() == ("FAILED", 75, 0)

@@ -141,7 +141,7 @@ def test_exact_mode_holds_on_any_ranks_and_across_resumes(train, tmp_path):
     assert tensor_files(tmp_path / "three") == expected == tensor_files(tmp_path / "resumed")
 
     assert len({line["classify/lr"] for line in metrics(tmp_path / "one", "train")}) > 1
-    raw, average = (exported(tmp_path / "one", "classifier", *ema) for ema in ([], ["--ema"]))
+    raw, average = (exported(tmp_path / "one", "classifier", *ema) for ema in (["--raw"], []))
     assert not torch.equal(raw["head.weight"], average["head.weight"])
     assert torch.equal(raw["level"], average["level"]) and raw["calls"] == STEPS
     Everything().load_state_dict(average, strict=True)

@@ -5,6 +5,7 @@
 
 #include "core/tensor/safetensors.h"
 #include "support/files.h"
+#include "train/engine/faults.h"
 #include "train/saver.h"
 
 namespace lockstep {
@@ -13,6 +14,7 @@ namespace {
 TEST(Retention, KeepsTheNewestTheBestAndEveryNth) {
   EXPECT_THAT(steps_to_remove({10, 20, 30, 40, 50, 60, 70}, {2, 30, 20}),
               ::testing::ElementsAre(10, 40, 50));
+  EXPECT_THAT(steps_to_remove({10, 20, 30}, {1, 0, {}, {10}}), ::testing::ElementsAre(20));
   EXPECT_THAT(steps_to_remove({10}, {3, 0, {}}), ::testing::IsEmpty());
 }
 
@@ -20,7 +22,10 @@ TEST(Manifest, RoundTripsAndNoticesAnyChangedByte) {
   Checkpoint checkpoint;
   checkpoint.progress = {.step = 12,
                          .unlogged = {{"loss", {0.1, 3}}, {"bad", {NAN, 1}}},
-                         .best = {{"m", "min", 8, -2.5}}};
+                         .best = {{"m", "min", 8, -2.5}},
+                         .tables = {{"x", {"image", {"cat", "dog"}, 0, 256, "5e"}}},
+                         .validates_average = {{"a", true}},
+                         .former_bests = {4}};
   checkpoint.files["network.a.safetensors"] = {100, 0xfedcba9876543210ULL};
   const std::string text = checkpoint.manifest();
   EXPECT_EQ(Checkpoint::from_manifest(text, {}).manifest(), text);
@@ -41,6 +46,7 @@ TEST(MetricsFile, RewindingDropsLaterAndTornLines) {
   append_to_file(run / "metrics.jsonl", R"({"kind":"train","step":1,"lo)");
   metrics.rewind_to(1);
   EXPECT_EQ(read_file(run / "metrics.jsonl"), first);
+  EXPECT_THAT(read_file(run / "metrics.discarded.jsonl"), ::testing::HasSubstr(R"("step":2)"));
 }
 
 TEST(RunLock, RefusesALiveHolderAndReplacesADeadOne) {
@@ -75,6 +81,19 @@ TEST(RunLock, AHolderOnAnotherHostIsJudgedByItsHeartbeat) {
   EXPECT_NO_THROW(RunLock(run.path(), 0.2));
 }
 
+TEST(LackOfMemory, NamesWhatWouldNeedLess) {
+  for (const bool on_device : {false, true}) {
+    EXPECT_THAT(
+        [&] {
+          explain_lack_of_memory([&] {
+            TORCH_CHECK_WITH(OutOfMemoryError, !on_device, "tried to allocate 2 GiB");
+            throw std::bad_alloc();
+          });
+        },
+        ::testing::ThrowsMessage<Error>(::testing::ContainsRegex("micro_batch.*recompute")));
+  }
+}
+
 TEST(Saver, SavesTheValuesAsTheyStoodAtTheStart) {
   const testing::TemporaryFolder run;
   const RunFolder folder(run.path());
@@ -85,7 +104,7 @@ TEST(Saver, SavesTheValuesAsTheyStoodAtTheStart) {
   saver.protect();
   for (const auto& [name, tensor] : tensors) tensor.zero_();
   EXPECT_EQ(saver.collect(true)->step, 3);
-  const SafetensorsFile file(find_checkpoint(run.path()).weights_file("net", {}));
+  const SafetensorsFile file(find_checkpoint(run.path()).weights_file("net", false));
   for (const auto& [name, tensor] : tensors)
     EXPECT_TRUE(file.read(name).eq(1).all().item<bool>()) << name;
 }

@@ -19,8 +19,7 @@ Command infer_command() {
        set_argument(&request->overrides),
        {"--seed", &request->seed, "The noise follows from this and the input's name."},
        {"--count", &request->count, "How many results to draw, for each input if there are any."},
-       {"--ema", &request->ema,
-        "Insists on averaged weights. By default they are used where they exist."},
+       {"--ema", &request->ema, "Uses the averaged weights. By default those that were validated."},
        {"--raw", &request->raw, "Uses the raw weights."}},
       [request] {
         if (!launched_on_several_ranks()) return infer(*request, nullptr);

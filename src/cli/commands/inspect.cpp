@@ -10,6 +10,7 @@
 #include "core/text.h"
 #include "store/inspection.h"
 #include "store/loader/speed.h"
+#include "train/run/own_files.h"
 #include "train/run/summary.h"
 
 namespace lockstep {
@@ -23,11 +24,18 @@ struct InspectArguments {
   fs::path out;
   bool speed = false;
   std::vector<std::string> settings;
-  SpeedTrial trial;
+  std::optional<int64_t> batch;
+  std::optional<int64_t> threads;
+  std::optional<double> seconds;
+
+  bool has_speed_options() const { return !settings.empty() || batch || threads || seconds; }
 };
 
 void report_speed(const InspectArguments& arguments) {
-  const SpeedTrial& trial = arguments.trial;
+  SpeedTrial trial;
+  trial.batch = arguments.batch.value_or(trial.batch);
+  trial.threads = arguments.threads.value_or(trial.threads);
+  trial.seconds = arguments.seconds.value_or(trial.seconds);
   if (trial.batch < 1 || trial.batch > 65'536 || trial.threads < 0 || trial.threads > 1024 ||
       !(trial.seconds > 0)) {
     fail_input(
@@ -55,13 +63,16 @@ void inspect_store(const InspectArguments& arguments) {
   if (arguments.item.empty() != arguments.out.empty()) {
     fail_input("--item NAME and --out FILE go together");
   }
-  if (!arguments.settings.empty() && !arguments.speed) fail_input("--set goes with --speed");
+  if (arguments.has_speed_options() && !arguments.speed)
+    fail_input("each of --batch, --threads, --seconds and --set goes with --speed");
   if (arguments.verify) {
     verify_store(arguments.path);
     log::info("every checksum of {} holds", arguments.path.string());
   }
   if (!arguments.item.empty()) {
+    check_may_replace(arguments.out);
     extract_item(Store(arguments.path), arguments.item, arguments.out);
+    write_file(arguments.out, mark_as_own(read_file(arguments.out)));
     log::info("wrote {}", arguments.out.string());
   }
   if (arguments.speed) {
@@ -88,7 +99,7 @@ TextStyle style_of_output() {
 
 void inspect_run(const InspectArguments& arguments) {
   if (!arguments.item.empty() || !arguments.out.empty() || arguments.speed ||
-      !arguments.settings.empty()) {
+      arguments.has_speed_options()) {
     fail_input("{} is a run or a checkpoint, which takes only --json and --verify",
                arguments.path.string());
   }
@@ -99,7 +110,6 @@ void inspect_run(const InspectArguments& arguments) {
 
 Command inspect_command() {
   const auto arguments = std::make_shared<InspectArguments>();
-  SpeedTrial& trial = arguments->trial;
   return {
       "inspect",
       "Summarises or verifies a store, a run or a checkpoint.",
@@ -110,9 +120,9 @@ Command inspect_command() {
        {"--out", &arguments->out, "A WAV, PNG or NPY file"},
        {"--speed", &arguments->speed, "Measure how fast the loader gives a store's samples"},
        {"--set", &arguments->settings, "For --speed: an option of a data table, such as crop=256"},
-       {"--batch", &trial.batch, "For --speed: the samples in a batch"},
-       {"--threads", &trial.threads, "For --speed: the loader's threads"},
-       {"--seconds", &trial.seconds, "For --speed: how long to measure"}},
+       {"--batch", &arguments->batch, "For --speed: the samples in a batch"},
+       {"--threads", &arguments->threads, "For --speed: the loader's threads"},
+       {"--seconds", &arguments->seconds, "For --speed: how long to measure"}},
       [arguments] {
         if (is_run_or_checkpoint(arguments->path)) {
           inspect_run(*arguments);

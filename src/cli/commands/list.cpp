@@ -17,6 +17,8 @@ Command list_command() {
            {"name", &request->name, "Just this one of them."},
            {"--markdown", &request->markdown, "Writes the kind's page of docs/reference."}},
           [request] {
+            if (request->markdown && request->kind.empty())
+              fail_input("--markdown needs a kind, such as losses");
             fmt::print("{}", request->kind.empty()
                                  ? reference_overview()
                                  : reference(request->kind, request->name, request->markdown));

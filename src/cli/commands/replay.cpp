@@ -2,6 +2,7 @@
 
 #include "cli/command.h"
 #include "comm/launch.h"
+#include "train/run/own_files.h"
 
 namespace lockstep {
 
@@ -16,7 +17,12 @@ Command replay_command() {
         "Where that micro-batch is saved. By default replay-step-N.safetensors."},
        set_argument(&request->overrides)},
       [request] {
-        return run_on_ranks([&](Communicator& ranks) { return replay(*request, ranks); });
+        return run_on_ranks([&](Communicator& ranks) {
+          if (request->out.empty())
+            request->out = fmt::format("replay-step-{}.safetensors", request->step);
+          check_may_replace_tensors(request->out, "items", "the state of a replay");
+          return replay(*request, ranks);
+        });
       }};
 }
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
+#include <set>
 
 #include "core/text.h"
 
@@ -105,6 +106,10 @@ void declare_values(DataOptions& data, Options& o) {
         "The tensors' type; \"auto\" is float32, but int64 for unscaled arrays of 32-bit or 64-bit "
         "integers.")
       .one_of({"auto", "float32", "float64", "int64"});
+  o.add("class_names", data.class_names,
+        "The labels' names, in the order of their numbers. By default those that the first "
+        "weights were trained on, or else the store's.")
+      .on_resume(OnResume::kFree);  // A resume compares the lists that were in effect.
 }
 
 void declare_statements(DataOptions& data, Options& o) {
@@ -281,6 +286,10 @@ void DataOptions::validate() const {
                   "needs one number, or one for each channel, but has {} in `mean` and {} in `std`",
                   means, deviations);
     }
+  }
+  std::set<std::string> named;
+  for (const std::string& name : class_names) {
+    if (!named.insert(name).second) fail_option("class_names", "has '{}' twice", name);
   }
   if (dtype == "int64" && changes_values()) {
     fail_option("dtype", "cannot be \"int64\" with `peak`, `scale` or `normalize`");

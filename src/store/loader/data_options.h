@@ -86,6 +86,7 @@ struct DataOptions {
   Fraction scale;
   std::optional<Normalize> normalize;
   std::string dtype = "auto";
+  std::vector<std::string> class_names;  ///< By number; empty for the store's own numbering.
 
   // Statements that are checked against the store.
   std::string kind;

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <deque>
 #include <numeric>
 
@@ -33,6 +34,43 @@ void check_validation_store(const Store& training, const Store& validation) {
     fail_option("validation", "{} is {}, but {} is {}", validation.folder().string(),
                 describe(validation), training.folder().string(), describe(training));
   }
+  const auto has_names = [](const Store& store) {
+    return !store.manifest().settings.label_names.empty();
+  };
+  if (training.has_labels() &&
+      (!validation.has_labels() || has_names(training) != has_names(validation))) {
+    fail_option("validation",
+                "{} must be labelled as {} is; pack both with the same kind of --labels",
+                validation.folder().string(), training.folder().string());
+  }
+}
+
+TableRecord record_of_stores(const DataOptions& options, const StoreSettings& training,
+                             const StoreSettings& validated) {
+  const auto side = validated.options.find("short-side");
+  return {.kind = std::string(name_of(training.kind)),
+          .classes = options.class_names.empty() ? training.label_names : options.class_names,
+          .sample_rate = training.sample_rate,
+          .short_side = side == validated.options.end()
+                            ? 0
+                            : std::strtoll(side->second.c_str(), nullptr, 10)};
+}
+
+SampleList::Column training_column(const std::string& key, const DataOptions& options,
+                                   const std::shared_ptr<const Store>& store,
+                                   std::vector<int64_t> items) {
+  SampleList::Column column{key, &options, store, std::move(items), store->has_labels()};
+  if (options.class_names.empty()) return column;
+  if (store->manifest().settings.label_names.empty()) {
+    fail_option("class_names", "needs labels with names, but {} has {}", store->folder().string(),
+                store->has_labels() ? "bare numbers" : "no labels");
+  }
+  if (options.classes && std::ssize(options.class_names) > *options.classes) {
+    fail_option("classes", "is {}, but the run has {} classes; see `class_names`", *options.classes,
+                options.class_names.size());
+  }
+  column.label_map = match_labels(*store, options.class_names, "store", "the run's class list");
+  return column;
 }
 
 }  // namespace
@@ -50,6 +88,7 @@ struct DataSet::State {
   std::map<fs::path, std::shared_ptr<const Store>> stores;
   std::deque<TableGroup> groups;
   std::map<std::string, std::string> identities;
+  TableRecords records;
 
   /// Tables that name one store share its index, and its cache if any of them asks for one.
   std::shared_ptr<const Store> open(const fs::path& folder) {
@@ -66,12 +105,16 @@ struct DataSet::State {
   }
 
   SampleList::Column validation_column(const SampleList::Column& training) {
-    SampleList::Column column{
-        training.key, training.options, training.store, {}, training.labelled};
+    SampleList::Column column{training.key, training.options,  training.store,
+                              {},           training.labelled, training.label_map};
     if (!validates_on_store(*training.options)) return column;
     column.store = open(training.options->validation.path);
     check_validation_store(*training.store, *column.store);
-    column.label_map = match_labels(*training.store, *column.store);
+    if (!training.labelled) return column;
+    const std::vector<std::string>& stated = training.options->class_names;
+    column.label_map = match_labels(
+        *column.store, stated.empty() ? training.store->manifest().settings.label_names : stated,
+        "validation", stated.empty() ? training.store->folder().string() : "the run's class list");
     return column;
   }
 
@@ -80,7 +123,7 @@ struct DataSet::State {
     const auto store = open(options.store);
     Split split = split_store(*store, options);
     group.excluded = split.excluded;
-    training.push_back({key, &options, store, std::move(split.training), store->has_labels()});
+    training.push_back(training_column(key, options, store, std::move(split.training)));
     if (!options.validation.is_set()) return;
     held.push_back(validation_column(training.back()));
     if (validates_on_store(options)) {
@@ -102,7 +145,7 @@ struct DataSet::State {
     const auto partners = [](const Columns& columns, const Store& partner) {
       return find_partners(*columns.front().store, columns.front().items, partner);
     };
-    training.push_back({key, &options, store, partners(training, *store), store->has_labels()});
+    training.push_back(training_column(key, options, store, partners(training, *store)));
     if (held.empty()) return;
     held.push_back(validation_column(training.back()));
     held.back().items = partners(held, *held.back().store);
@@ -118,9 +161,14 @@ struct DataSet::State {
       in_data_table(entry.first, [&] { add_partner(entry.first, training, held); });
     }
     // Taken before short items are dropped, so that a resume may accept a new crop.
-    for (const SampleList::Column& column : training) {
+    for (size_t i = 0; i < training.size(); ++i) {
+      const SampleList::Column& column = training[i];
       group.keys.push_back(column.key);
       identities[column.key] = identity_of(column);
+      const Store& validated = *(held.empty() ? column : held[i]).store;
+      records[column.key] = record_of_stores(*column.options, column.store->manifest().settings,
+                                             validated.manifest().settings);
+      if (!held.empty()) records[column.key].validation = identity_of(held[i]);
     }
     group.training.emplace(std::move(training));
     if (held.empty()) return;
@@ -157,6 +205,13 @@ struct DataSet::State {
   }
 };
 
+TableRecord read_table_record(const DataOptions& options) {
+  const StoreSettings training = read_manifest(options.store).settings;
+  return record_of_stores(
+      options, training,
+      validates_on_store(options) ? read_manifest(options.validation.path).settings : training);
+}
+
 DataSet::DataSet(const DataTables& tables) {
   check_data_tables(tables);
   auto state = std::make_unique<State>();
@@ -181,6 +236,10 @@ std::vector<std::string> DataSet::keys() const {
 
 std::map<std::string, std::string> DataSet::identities() const {
   return state_->identities;
+}
+
+const TableRecords& DataSet::records() const {
+  return state_->records;
 }
 
 int64_t DataSet::training_items() const {

@@ -9,6 +9,7 @@
 
 #include "core/tensor/value.h"
 #include "store/loader/data_options.h"
+#include "store/loader/table_record.h"
 
 namespace lockstep {
 
@@ -38,6 +39,8 @@ class DataSet {
   /// For each table, a hash of the store's contents and of which items train. A resume must not
   /// change it.
   std::map<std::string, std::string> identities() const;
+  /// For each table, what a checkpoint keeps of its stores.
+  const TableRecords& records() const;
   /// One epoch: the training items of the largest table.
   int64_t training_items() const;
   /// A line for each table.
@@ -62,6 +65,9 @@ class DataSet {
   struct State;
   std::unique_ptr<const State> state_;
 };
+
+/// What the manifests of a table's stores say of it. It has no hash of the held-out items.
+TableRecord read_table_record(const DataOptions& options);
 
 /// Noise in the shapes that the recipe alone implies; an `InputError` says what it leaves unknown.
 MicroBatch example_micro_batch(const DataTables& tables, int64_t samples);

@@ -14,32 +14,6 @@ std::string format_extent(PixelSize size, CutAxes axes) {
   return fmt::format("{} long", size.width);
 }
 
-PixelSize scaled_size(PixelSize size, SizeRatio ratio, CutAxes axes) {
-  return {axes == CutAxes::kPlane ? ratio.of(size.height) : 1, ratio.of(size.width)};
-}
-
-Pick scaled_pick(const Pick& lead, int64_t item, SizeRatio ratio, CutAxes axes) {
-  const PixelWindow& window = lead.cut.window;
-  const PixelSize size = scaled_size({window.height, window.width}, ratio, axes);
-  return {item,
-          scaled_size(lead.used, ratio, axes),
-          {scaled_size(lead.cut.size, ratio, axes),
-           {ratio.of(window.top), ratio.of(window.left), size.height, size.width},
-           lead.cut.flip}};
-}
-
-CutRule cut_rule_of(const DataOptions& options, CutAxes axes) {
-  CutRule rule{.align = options.align, .flip = options.flip};
-  if (!options.crop.empty()) {
-    rule.crop = {axes == CutAxes::kPlane ? options.crop.front() : 1, options.crop.back()};
-  }
-  if (!options.resize) return rule;
-  const std::vector<int64_t>& size = options.resize->size;
-  rule.short_side = options.resize->short_side;
-  if (!size.empty()) rule.size = {size[0], size[1]};
-  return rule;
-}
-
 void check_sample_size(const std::vector<int64_t>& shape) {
   constexpr double kMostElements = 0x1p31;
   if (std::reduce(shape.begin(), shape.end(), 1.0, std::multiplies<double>()) <= kMostElements)

@@ -25,6 +25,13 @@ struct Pick {
   Cut cut;
 };
 
+/// What a table's `resize`, `crop`, `align` and `flip` say.
+CutRule cut_rule_of(const DataOptions& options, CutAxes axes);
+
+/// The size, and the sample of `item`, in a paired table that shares another's crop at `ratio`.
+PixelSize scaled_size(PixelSize size, SizeRatio ratio, CutAxes axes);
+Pick scaled_pick(const Pick& lead, int64_t item, SizeRatio ratio, CutAxes axes);
+
 /// Turns the items of one store into tensors, as one table's options say. Any thread.
 class SampleReader {
  public:

@@ -87,21 +87,19 @@ std::vector<int64_t> find_partners(const Store& leader, std::span<const int64_t>
       lonely.size() > 1 ? fmt::format(" (nor have {} more)", lonely.size() - 1) : "");
 }
 
-std::vector<int64_t> match_labels(const Store& training, const Store& validation) {
-  const std::vector<std::string>& known = training.manifest().settings.label_names;
-  const std::vector<std::string>& names = validation.manifest().settings.label_names;
-  if (!training.has_labels()) return {};
-  if (!validation.has_labels() || known.empty() != names.empty()) {
-    fail_option("validation",
-                "{} must be labelled as {} is; pack both with the same kind of --labels",
-                validation.folder().string(), training.folder().string());
-  }
+std::vector<int64_t> match_labels(const Store& store, const std::vector<std::string>& classes,
+                                  const char* option, const std::string& owner) {
+  std::map<std::string_view, int64_t> numbers;
+  for (int64_t number = 0; number < std::ssize(classes); ++number)
+    numbers[classes[number]] = number;
   std::vector<int64_t> labels;
-  for (const std::string& name : names) {
-    labels.push_back(std::ranges::find(known, name) - known.begin());
-    if (labels.back() < std::ssize(known)) continue;
-    fail_option("validation", "{} has the label '{}', which {} lacks", validation.folder().string(),
-                name, training.folder().string());
+  for (const std::string& name : store.manifest().settings.label_names) {
+    const auto found = numbers.find(name);
+    if (found == numbers.end()) {
+      fail_option(option, "{} has the label '{}', which {} lacks", store.folder().string(), name,
+                  owner);
+    }
+    labels.push_back(found->second);
   }
   return labels;
 }

@@ -25,8 +25,9 @@ bool validates_on_store(const DataOptions& options);
 std::vector<int64_t> find_partners(const Store& leader, std::span<const int64_t> items,
                                    const Store& partner);
 
-/// For each label of `validation`, the label that has its name in `training`; empty where labels
-/// are bare numbers.
-std::vector<int64_t> match_labels(const Store& training, const Store& validation);
+/// For each named label of `store`, its position in `classes`. A name that is not there is blamed
+/// on `option`; `owner` says in words whose classes they are.
+std::vector<int64_t> match_labels(const Store& store, const std::vector<std::string>& classes,
+                                  const char* option, const std::string& owner);
 
 }  // namespace lockstep

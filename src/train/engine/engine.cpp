@@ -48,6 +48,11 @@ Engine::Engine(const Recipe& recipe, const DataSet& data, Communicator& ranks,
   }
   load_state(checkpoint);
   progress_.stores = data.identities();
+  progress_.tables = data.records();
+  progress_.validates_average.clear();
+  for (const auto& [name, spec] : recipe.networks) {
+    if (spec.ema.enabled) progress_.validates_average[name] = spec.ema.delivered;
+  }
   complete_statistics(recipe, runner_, moments, statistics_sample(recipe.run, data, ranks),
                       statistics_);
 }

@@ -4,10 +4,10 @@
 
 #include <set>
 
-#include "core/tensor/safetensors.h"
+#include "core/tensor/safetensors_set.h"
 #include "core/text.h"
 #include "models/file_architecture.h"
-#include "train/run/checkpoints.h"
+#include "train/record.h"
 
 namespace lockstep {
 namespace {
@@ -21,11 +21,17 @@ std::string first_few(const char* heading, std::vector<std::string> keys) {
                      count > kShown ? ", ..." : "");
 }
 
-SafetensorsFile open_weights(const fs::path& file) {
+SafetensorsSet open_weights(const fs::path& file) {
   try {
-    return SafetensorsFile(file);
+    return SafetensorsSet(file);
   } catch (const InputError&) {
     const fs::path ending = file.extension();
+    if (ending.empty() && file.parent_path().filename() == "blobs") {
+      fail_input(
+          "{} is no safetensors file. If you named a link to an index, as in Hugging Face's cache, "
+          "name the link's folder instead",
+          file.string());
+    }
     if (!fs::exists(file) || (ending != ".pth" && ending != ".pt" && ending != ".ckpt")) throw;
     fail_input(
         "{} is not a safetensors file; `python -m lockstep convert` makes one of a PyTorch "
@@ -58,7 +64,7 @@ std::vector<std::string> load_weights(const Network& network, const fs::path& fi
                                       const std::string& prefix,
                                       const std::vector<std::string>& skip,
                                       const Architecture* architecture) {
-  const SafetensorsFile source = open_weights(file);
+  const SafetensorsSet source = open_weights(file);
   NamedTensors wanted = state_of(network);
   const auto* defined = dynamic_cast<const FileArchitecture*>(architecture);
   std::erase_if(wanted, [&](const NamedTensor& entry) {
@@ -101,25 +107,30 @@ std::vector<std::string> load_weights(const Network& network, const fs::path& fi
   return {names.begin(), names.end()};
 }
 
+fs::path weights_path(const std::string& name, const WeightsSpec& spec, Verify verify) {
+  if (weights_name_a_run(spec.from)) {
+    const Checkpoint checkpoint = find_checkpoint(spec.from, verify);
+    const std::string network = checkpoint.choose_network(spec.network, name);
+    return checkpoint.weights_file(network,
+                                   spec.ema ? *spec.ema : delivers_average(checkpoint, network));
+  }
+  if (!spec.network.empty() || spec.ema) {
+    fail_input("'network' and 'ema' choose among a run's weights, but {} is no run",
+               spec.from.string());
+  }
+  return spec.from;
+}
+
 std::vector<std::string> load_weights(const Network& network, const std::string& name,
                                       const WeightsSpec& spec, const Architecture& architecture) {
   if (spec.random) return {};
-  if (names_a_run(spec.from)) {
-    const Checkpoint checkpoint = find_checkpoint(spec.from);
-    const fs::path file =
-        checkpoint.weights_file(checkpoint.choose_network(spec.network, name), spec.ema);
-    return load_weights(network, file, spec.prefix, spec.skip, &architecture);
-  }
-  if (!fs::exists(spec.from)) {
+  if (!names_a_run(spec.from) && !fs::exists(spec.from)) {
     const std::string advice = architecture.weights_advice();
     fail_input("there is no weights file or run {}{}{}", spec.from.string(),
                advice.empty() ? "" : "; ", advice);
   }
-  if (!spec.network.empty() || spec.ema) {
-    fail_input("'network' and 'ema' choose among a run's weights, but {} is a file",
-               spec.from.string());
-  }
-  return load_weights(network, spec.from, spec.prefix, spec.skip, &architecture);
+  return load_weights(network, weights_path(name, spec, Verify::kAllFiles), spec.prefix, spec.skip,
+                      &architecture);
 }
 
 }  // namespace lockstep

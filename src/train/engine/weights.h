@@ -5,22 +5,27 @@
 
 #include "nn/network.h"
 #include "train/recipe/network.h"
+#include "train/run/checkpoints.h"
 
 namespace lockstep {
 
 /// A network's parameters, then its buffers: what a weights file holds.
 NamedTensors state_of(const Network& network);
 
-/// Fills the network from a safetensors file, and returns the keys that it loaded. Every missing,
-/// unexpected or misshapen key outside `skip` is listed in one `InputError`, before anything
-/// changes. A key that `architecture` ignores is not unexpected, and one that it omits is not
-/// missing.
+/// Fills the network from safetensors, as `SafetensorsSet` finds them, and returns the keys that it
+/// loaded. Every missing, unexpected or misshapen key outside `skip` is listed in one `InputError`,
+/// before anything changes. A key that `architecture` ignores is not unexpected, and one that it
+/// omits is not missing.
 std::vector<std::string> load_weights(const Network& network, const fs::path& file,
                                       const std::string& prefix = "",
                                       const std::vector<std::string>& skip = {},
                                       const Architecture* architecture = nullptr);
 
-/// The same for what a recipe's `weights` say of the network called `name`.
+/// The safetensors that a recipe's `weights` name for the network called `name`. Of a run they are
+/// the weights that it delivers, unless `spec` chooses.
+fs::path weights_path(const std::string& name, const WeightsSpec& spec, Verify verify);
+
+/// Loads what a recipe's `weights` say of the network called `name`.
 std::vector<std::string> load_weights(const Network& network, const std::string& name,
                                       const WeightsSpec& spec, const Architecture& architecture);
 

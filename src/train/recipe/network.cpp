@@ -11,7 +11,8 @@ std::optional<Node> network_table_in_run(const std::string& name, const Node& we
   WeightsSpec source;
   Problems reported_later;
   read_option(copy, Place{reported_later, ""}, source);
-  if (reported_later.count() > 0 || source.random || !names_a_run(source.from)) return std::nullopt;
+  if (reported_later.count() > 0 || source.random || !weights_name_a_run(source.from))
+    return std::nullopt;
   try {
     const Checkpoint checkpoint = find_checkpoint(source.from, Verify::kManifest);
     const fs::path file = checkpoint.recipe_file();
@@ -29,12 +30,15 @@ std::optional<Node> network_table_in_run(const std::string& name, const Node& we
 }  // namespace
 
 void WeightsSpec::declare(Options& options) {
-  options.add("from", from, "A safetensors file, a run, RUN@best, RUN@STEP or a checkpoint.")
+  options
+      .add("from", from,
+           "A safetensors file, an index of shards or its folder; a run, RUN@best, RUN@STEP or a "
+           "checkpoint.")
       .required();
   options.add("network", network,
               "Which of the run's networks. By default its only one, or that of the same name.");
   options.add("ema", ema,
-              "Takes the run's averaged weights. By default it does where there are any.");
+              "Takes the run's averaged weights. By default it does if the run validated those.");
   options.add("prefix", prefix, "Takes only the keys that start with this, and strips it.");
   options.add("skip", skip, "Patterns of keys that are not loaded, such as \"head.*\".");
 }
@@ -48,6 +52,18 @@ void WeightsSpec::read(Node& node, const Place& place) {
   } else {
     OptionType<fs::path>::read(node, place, from);
   }
+}
+
+bool weights_name_a_run(const fs::path& from) {
+  if (!names_a_run(from)) return false;
+  return !fs::exists(from) || fs::exists(from / "recipe.toml") || !checkpoint_steps(from).empty();
+}
+
+void EmaSpec::declare(Options& options) {
+  EmaOptions::declare(options);
+  options.add("deliver", deliver,
+              "Validation, samples, `infer` and `export` take the average. By default they do, "
+              "unless validation calls the network both with and without `ema`.");
 }
 
 void EmaSpec::read(Node& node, const Place& place) {

@@ -13,7 +13,7 @@ namespace lockstep {
 /// Where a network's first weights come from.
 struct WeightsSpec {
   bool random = false;
-  fs::path from;  ///< A safetensors file, or a run.
+  fs::path from;  ///< Safetensors (a file, an index of shards or their folder), or a run.
   std::string network;
   std::optional<bool> ema;
   std::string prefix;
@@ -26,11 +26,17 @@ struct WeightsSpec {
 
 struct EmaSpec : EmaOptions {
   bool enabled = false;
+  std::optional<bool> deliver;  ///< As the recipe states it.
+  bool delivered = false;       ///< Whether calls outside training take the average.
 
+  void declare(Options& options);  // NOLINT(bugprone-derived-method-shadowing-base-method)
   static std::string type_name() { return "boolean or table"; }
   void read(Node& node, const Place& place);
   std::optional<Node> show() const { return Node(enabled); }
 };
+
+/// Whether `weights.from` names a run or a checkpoint, and not safetensors.
+bool weights_name_a_run(const fs::path& from);
 
 /// One [networks.NAME] table.
 struct NetworkSpec {

@@ -95,7 +95,9 @@ class ReferenceCheck {
       if (task.is_default && std::exchange(has_default, true)) {
         report(task.where, "only one task may say default = true");
       }
-      for (const auto& [key, input] : task.inputs) check_like(task.where, input.like);
+      for (const auto& [key, input] : task.inputs) {
+        if (input.like != InputSpec::kNoTable) check_like(task.where, input.like);
+      }
       for (const auto& [key, output] : task.outputs) {
         check_name(task.where, key);
         check_like(task.where, output.like);
@@ -118,8 +120,7 @@ void RunOptions::declare(Options& o) {
       .on_resume(kRefuse);
   o.add("micro_batch", micro_batch, "Samples in one forward pass; it must divide `batch`.")
       .required()
-      .at_least(1)
-      .on_resume(kRefuse);
+      .at_least(1);
   o.add("exact", exact, "Gives the same bits on any number of ranks.");
   o.add("precision", precision,
         "What networks compute in. Weights, data and losses stay in float32, but for fp64, which "
@@ -235,6 +236,25 @@ bool Recipe::trains(const std::string& network) const {
   });
 }
 
+Recipe::ValidationCalls Recipe::validation_calls(const std::string& network) const {
+  ValidationCalls calls;
+  for (const PhaseSpec& phase : phases) {
+    for (const auto& [placed, operation] : phase.operations()) {
+      if (!phase.gate.in_eval() || !placed->gate.in_eval()) continue;
+      for (const NetworkCall& call : operation->calls()) {
+        if (call.network == network) (call.ema ? calls.averaged : calls.plain) = true;
+      }
+    }
+  }
+  return calls;
+}
+
+bool Recipe::validates() const {
+  return validation.every > 0 && std::ranges::any_of(data, [](const auto& table) {
+           return table.second.validation.is_set();
+         });
+}
+
 std::vector<const InjectorSpec*> Recipe::all_injectors() const {
   std::vector<const InjectorSpec*> all;
   const auto add = [&](const std::vector<InjectorSpec>& specs) {
@@ -268,6 +288,12 @@ Recipe read_recipe(Node tree) {
   problems.throw_if_any();
   ReferenceCheck(recipe, problems).run();
   problems.throw_if_any();
+  for (auto& [name, network] : recipe.networks) {
+    // A recipe that compares the two, as a mean teacher does, needs its plain calls to stay raw.
+    const Recipe::ValidationCalls calls = recipe.validation_calls(name);
+    network.ema.delivered =
+        network.ema.enabled && network.ema.deliver.value_or(!(calls.averaged && calls.plain));
+  }
   recipe.tree = std::move(tree);
   return recipe;
 }
@@ -275,7 +301,12 @@ Recipe read_recipe(Node tree) {
 Recipe load_recipe(const fs::path& recipe, const std::vector<std::string>& overrides) {
   Node tree = load_recipe_tree(recipe, overrides);
   inherit_network_options(tree);
-  return read_recipe(std::move(tree));
+  Recipe read = read_recipe(std::move(tree));
+  if (read.phases.empty() && read.tasks.empty() && read.networks.empty() && read.data.empty()) {
+    fail_input("the recipe {} is empty: it has no [[phases]], [infer], [networks] or [data]",
+               recipe.string());
+  }
+  return read;
 }
 
 }  // namespace lockstep

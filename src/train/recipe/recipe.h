@@ -83,6 +83,14 @@ struct Recipe {
 
   /// Whether some phase trains the network.
   bool trains(const std::string& network) const;
+  /// How validation calls the network: whether some calls ask for its average, and some do not.
+  struct ValidationCalls {
+    bool averaged = false;
+    bool plain = false;
+  };
+  ValidationCalls validation_calls(const std::string& network) const;
+  /// Whether the run validates on held-out items.
+  bool validates() const;
   /// Every injector of the phases, the samples and the tasks, in that order.
   std::vector<const InjectorSpec*> all_injectors() const;
   /// The audio rate, if the data tables and injectors state exactly one.

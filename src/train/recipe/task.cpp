@@ -45,8 +45,10 @@ void InputSpec::declare(Options& options) {
            "Audio is resampled to this. By default the one rate that the recipe states.")
       .at_least(1);
   options.add("like", like,
-              "A data table whose `peak`, `scale` and `normalize` apply. By default that of the "
-              "same name.");
+              "The data table that prepares it, or \"none\". By default that of the same name.");
+  options.add("whole", whole,
+              "Does not resize or crop a picture as validation does. By default true only if the "
+              "task writes a picture.");
 }
 
 void TaskSpec::declare(Options& options) {

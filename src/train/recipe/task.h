@@ -39,8 +39,10 @@ struct InputSpec {
   std::string kind;
   std::optional<std::vector<int64_t>> shape;
   std::optional<int64_t> sample_rate;
-  std::string like;
+  std::string like;  ///< A data table, `kNoTable`, or empty for the table of the input's name.
+  std::optional<bool> whole;
 
+  static constexpr const char* kNoTable = "none";
   void declare(Options& options);
 };
 

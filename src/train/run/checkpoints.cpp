@@ -1,14 +1,17 @@
 #include "train/run/checkpoints.h"
 
 #include <fmt/ranges.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <charconv>
 #include <ranges>
 
 #include "core/checksum.h"
 #include "core/log.h"
 #include "core/text.h"
+#include "train/run/retry.h"
 
 namespace lockstep {
 namespace {
@@ -20,13 +23,33 @@ std::optional<int64_t> whole_number(std::string_view text) {
                                                                   : std::nullopt;
 }
 
-// A folder whose own name holds an '@' is taken as it is.
-std::pair<fs::path, std::string> split_reference(const fs::path& reference) {
-  const std::string text = reference.string();
-  const size_t at = text.rfind('@');
-  std::error_code error;
-  if (at == std::string::npos || fs::exists(reference, error)) return {reference, ""};
-  return {text.substr(0, at), text.substr(at + 1)};
+// Runs `read`, and lets an `InputError` stand for damage only if the file is gone.
+template <class Read>
+auto read_unless_gone(const fs::path& file, const Read& read) {
+  try {
+    return read();
+  } catch (const InputError& error) {
+    std::error_code cause;
+    const fs::file_type type = fs::status(file, cause).type();
+    if (type == fs::file_type::not_found || (!cause && type != fs::file_type::regular)) throw;
+    const bool forbidden = ::access(file.c_str(), R_OK) != 0 && errno == EACCES;
+    throw Error(error.what(), forbidden ? ExitCode::kBadInput : ExitCode::kFailed);
+  }
+}
+
+Checkpoint read_checkpoint(const fs::path& folder, Verify verify) {
+  const fs::path manifest = folder / "manifest.json";
+  Checkpoint checkpoint = Checkpoint::from_manifest(
+      read_unless_gone(manifest, [&] { return read_file(manifest); }), folder);
+  if (verify == Verify::kManifest) return checkpoint;
+  for (const auto& [name, file] : checkpoint.files) {
+    const fs::path path = folder / name;
+    const uint64_t bytes = read_unless_gone(path, [&] { return InputFile(path).size(); });
+    if (bytes != file.bytes) fail_input("{} has {} bytes, not {}", name, bytes, file.bytes);
+    if (read_unless_gone(path, [&] { return checksum_of_file(path); }) != file.checksum)
+      fail_input("{} does not match its checksum", name);
+  }
+  return checkpoint;
 }
 
 Checkpoint open_or_explain(const fs::path& folder, Verify verify) {
@@ -80,26 +103,21 @@ std::string Checkpoint::choose_network(const std::string& wanted,
   fail_input("{} has no network '{}'; {}", folder.string(), name, suggest(name, names));
 }
 
-fs::path Checkpoint::weights_file(const std::string& network, std::optional<bool> ema) const {
-  const bool has_ema = has(ema_file_name(network));
-  if (ema.value_or(false) && !has_ema) {
+fs::path Checkpoint::weights_file(const std::string& network, bool ema) const {
+  if (ema && !has(ema_file_name(network))) {
     fail_input("{} has no averaged (EMA) weights of '{}': the run did not set networks.{}.ema",
                folder.string(), network, network);
   }
-  return folder / (ema.value_or(has_ema) ? ema_file_name(network) : network_file_name(network));
+  return folder / (ema ? ema_file_name(network) : network_file_name(network));
 }
 
 Checkpoint open_checkpoint(const fs::path& folder, Verify verify) {
-  Checkpoint checkpoint = Checkpoint::from_manifest(read_file(folder / "manifest.json"), folder);
-  if (verify == Verify::kManifest) return checkpoint;
-  for (const auto& [name, file] : checkpoint.files) {
-    if (const uint64_t bytes = InputFile(folder / name).size(); bytes != file.bytes) {
-      fail_input("{} has {} bytes, not {}", name, bytes, file.bytes);
-    }
-    if (checksum_of_file(folder / name) != file.checksum)
-      fail_input("{} does not match its checksum", name);
+  try {
+    return read_checkpoint(folder, verify);
+  } catch (const Error&) {
+    // A network file system can miss a file, or give wrong bytes, just once.
+    return read_checkpoint(folder, verify);
   }
-  return checkpoint;
 }
 
 std::string step_name(int64_t step) {
@@ -112,17 +130,16 @@ fs::path checkpoint_folder(const fs::path& run, int64_t step) {
 
 std::vector<int64_t> checkpoint_steps(const fs::path& run) {
   std::vector<int64_t> steps;
-  std::error_code error;
-  for (const auto& entry : fs::directory_iterator(run / "checkpoints", error)) {
-    const std::string name = entry.path().filename();
-    const auto step = whole_number(std::string_view(name).substr(name.find('-') + 1));
-    if (step && name == step_name(*step)) steps.push_back(*step);
-  }
   // Taking an unreadable folder for an empty one would start the run over.
-  if (error && error != std::errc::no_such_file_or_directory &&
-      error != std::errc::not_a_directory) {
-    fail("cannot list {}: {}", (run / "checkpoints").string(), error.message());
-  }
+  retry_file_operation([&] {
+    steps.clear();
+    if (!fs::is_directory(run / "checkpoints")) return;
+    for (const auto& entry : fs::directory_iterator(run / "checkpoints")) {
+      const std::string name = entry.path().filename();
+      const auto step = whole_number(std::string_view(name).substr(name.find('-') + 1));
+      if (step && name == step_name(*step)) steps.push_back(*step);
+    }
+  });
   std::ranges::sort(steps);
   return steps;
 }
@@ -148,6 +165,27 @@ std::optional<Checkpoint> newest_checkpoint(const fs::path& run, Verify verify, 
       "every checkpoint of {} is damaged, and nothing was changed. Restore one, or use another "
       "folder.\n  {}",
       run.string(), fmt::join(damaged, "\n  "));
+}
+
+std::optional<Checkpoint> peek_at_checkpoint(const fs::path& run) {
+  const std::vector<int64_t> steps = checkpoint_steps(run);
+  for (const int64_t step : steps | std::views::reverse) {
+    try {
+      return open_checkpoint(checkpoint_folder(run, step), Verify::kManifest);
+    } catch (const InputError&) {
+      continue;
+    }
+  }
+  return std::nullopt;
+}
+
+// A folder whose own name holds an '@' is taken as it is.
+std::pair<fs::path, std::string> split_reference(const fs::path& reference) {
+  const std::string text = reference.string();
+  const size_t at = text.rfind('@');
+  std::error_code error;
+  if (at == std::string::npos || fs::exists(reference, error)) return {reference, ""};
+  return {text.substr(0, at), text.substr(at + 1)};
 }
 
 bool names_a_run(const fs::path& reference) {

@@ -3,12 +3,14 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "core/error.h"
 #include "core/files.h"
 #include "optim/plateau.h"
+#include "store/loader/table_record.h"
 
 namespace lockstep {
 
@@ -44,6 +46,13 @@ struct Progress {
   bool exact = false;  ///< Every step so far ran in exact mode, on this platform.
   double save_seconds = 0;
   double validation_seconds = 0;
+
+  // The first release wrote none of the following; train/record.h finds what can still be known.
+  TableRecords tables;
+  /// For each network that has an average, whether validation takes that or the raw weights.
+  std::map<std::string, bool> validates_average;
+  std::set<int64_t> former_bests;   ///< Steps that were best by another metric or on other items.
+  bool validation_pending = false;  ///< This step's validation failed, so a resume does it first.
 };
 
 struct CheckpointFile {
@@ -62,8 +71,8 @@ struct Checkpoint {
   std::vector<std::string> networks() const;
   /// `wanted`; or with none wanted, the only network, or else `fallback`. Throws `InputError`.
   std::string choose_network(const std::string& wanted, const std::string& fallback = "") const;
-  /// The network's averaged or raw weights; with no `ema` stated, averaged if there are any.
-  fs::path weights_file(const std::string& network, std::optional<bool> ema) const;
+  /// The network's averaged or raw weights.
+  fs::path weights_file(const std::string& network, bool ema) const;
 
   std::string manifest() const;
   /// Throws an `InputError` that says why the text is no sound manifest.
@@ -83,7 +92,8 @@ class NewerCheckpoint : public InputError {
 
 enum class Verify : uint8_t { kManifest, kAllFiles };
 
-/// Throws an `InputError` that says what is damaged.
+/// Throws an `InputError` that says what is damaged. A file that is there but cannot be read proves
+/// no damage, so that is a plain `Error`.
 Checkpoint open_checkpoint(const fs::path& folder, Verify verify);
 
 std::string step_name(int64_t step);  // step-000000100
@@ -96,6 +106,11 @@ std::vector<int64_t> checkpoint_steps(const fs::path& run);
 std::optional<Checkpoint> newest_checkpoint(const fs::path& run, Verify verify,
                                             int64_t latest = INT64_MAX);
 
+/// The newest checkpoint whose manifest is sound. It warns of nothing, and verifies no other file.
+std::optional<Checkpoint> peek_at_checkpoint(const fs::path& run);
+
+/// The folder of RUN@WHICH, and what follows the '@', if anything.
+std::pair<fs::path, std::string> split_reference(const fs::path& reference);
 /// Whether `reference` is a folder, or one followed by "@...", rather than a file.
 bool names_a_run(const fs::path& reference);
 /// Resolves RUN, RUN@best, RUN@STEP or a checkpoint's folder. Throws `InputError`.

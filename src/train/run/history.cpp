@@ -5,6 +5,9 @@
 #include <deque>
 #include <fstream>
 
+#include "core/error.h"
+#include "train/run/metrics_file.h"
+
 namespace lockstep {
 namespace {
 
@@ -18,7 +21,8 @@ double field_of(const MetricLine& line, const char* name) {
 
 void for_each_metric_line(const fs::path& run,
                           const std::function<void(const MetricLine&)>& visit) {
-  std::ifstream lines(run / "metrics.jsonl");
+  const fs::path file = run / "metrics.jsonl";
+  std::ifstream lines = open_lines(file);
   for (std::string text; std::getline(lines, text);) {
     LineJson json = LineJson::parse(text, nullptr, false);
     if (!json.is_object() || !json["kind"].is_string() || !json["step"].is_number_integer() ||
@@ -33,6 +37,7 @@ void for_each_metric_line(const fs::path& run,
     line.fields = std::move(json);
     visit(line);
   }
+  if (lines.bad()) fail("cannot read {}: {}", file.string(), system_error_text());
 }
 
 double number_or_nan(const LineJson& value) {

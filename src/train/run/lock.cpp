@@ -81,8 +81,9 @@ bool shows_life(const fs::path& file, const SeenLock& seen, double stale_seconds
   for (const Stopwatch watch; watch.seconds() < wait;) {
     std::this_thread::sleep_for(std::chrono::milliseconds(100));
     const auto now = look_at_lock(file);
-    if (!now) return false;
-    if (now->modified != seen.modified) return true;
+    // A lock that cannot be read just now has not been given up.
+    if (std::error_code cause; !now && !fs::exists(file, cause) && !cause) return false;
+    if (now && now->modified != seen.modified) return true;
   }
   return false;
 }
@@ -171,6 +172,11 @@ void RunLock::beat(const std::stop_token& stop) {
     }
     ::utimensat(AT_FDCWD, file_.c_str(), nullptr, 0);
   }
+}
+
+bool is_run_lock(const fs::path& file) {
+  const auto seen = look_at_lock(file);
+  return seen ? holder_of(*seen).contains("pid_namespace") : !fs::is_directory(file);
 }
 
 std::optional<std::string> live_job(const fs::path& run) {

@@ -37,6 +37,9 @@ class RunLock {
   std::jthread heart_;
 };
 
+/// False for another program's file of that name.
+bool is_run_lock(const fs::path& file);
+
 /// The job that is training the run, in words, if its lock shows life. Never waits.
 std::optional<std::string> live_job(const fs::path& run);
 

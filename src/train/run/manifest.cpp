@@ -50,6 +50,34 @@ void check_checkpoint_file_name(const std::string& name) {
   fail_input("lists '{}', which is no file of a checkpoint", name);
 }
 
+// The first release wrote no record.
+void read_record(const nlohmann::json& json, Progress& progress) {
+  if (!json.contains("tables")) return;
+  for (const auto& [key, table] : json.at("tables").items()) {
+    progress.tables[key] = {table.at("kind").get<std::string>(),
+                            table.at("classes").get<std::vector<std::string>>(),
+                            json_count(table.at("sample_rate")), json_count(table.at("short_side")),
+                            table.at("validation").get<std::string>()};
+  }
+  json.at("validates_average").get_to(progress.validates_average);
+  for (const auto& step : json.at("former_bests")) progress.former_bests.insert(json_count(step));
+  json.at("validation_pending").get_to(progress.validation_pending);
+}
+
+void write_record(const Progress& progress, nlohmann::json& json) {
+  json["tables"] = nlohmann::json::object();
+  for (const auto& [key, table] : progress.tables) {
+    json["tables"][key] = {{"kind", table.kind},
+                           {"classes", table.classes},
+                           {"sample_rate", table.sample_rate},
+                           {"short_side", table.short_side},
+                           {"validation", table.validation}};
+  }
+  json["validates_average"] = progress.validates_average;
+  json["former_bests"] = progress.former_bests;
+  json["validation_pending"] = progress.validation_pending;
+}
+
 Progress progress_from(const nlohmann::json& json) {
   Progress progress;
   progress.step = json_count(json.at("step"));
@@ -78,6 +106,7 @@ Progress progress_from(const nlohmann::json& json) {
     progress.best = Progress::Best{best.at("metric"), best.at("mode"), json_count(best.at("step")),
                                    number_or_nan(best.at("value"))};
   }
+  read_record(json, progress);
   return progress;
 }
 
@@ -142,6 +171,7 @@ std::string Checkpoint::manifest() const {
   for (const auto& [name, file] : files) {
     json["files"][name] = {{"bytes", file.bytes}, {"xxh3", to_hex(file.checksum)}};
   }
+  write_record(progress, json);
   json["xxh3"] = manifest_checksum(json);
   return json.dump(2) + '\n';
 }

@@ -11,6 +11,25 @@ namespace lockstep {
 /// Has USR1, TERM and INT only set a flag, which `StopWatcher` reads at the end of a step.
 void catch_stop_signals();
 
+/// Gives a run under mpirun the time to save. One at a time in a process.
+///
+/// On Ctrl-C or TERM, Open MPI's launcher sends its ranks TERM and a quarter of a second later
+/// KILL, and no setting lengthens that. So while this object lives, a rank that gets TERM suspends
+/// the launcher, which goes on when the object is destroyed, when the rank dies, or when the time
+/// is up. Under any other launcher this does nothing.
+class LauncherPause {
+ public:
+  /// Call `catch_stop_signals` first.
+  LauncherPause();
+  LauncherPause(const LauncherPause&) = delete;
+  LauncherPause& operator=(const LauncherPause&) = delete;
+  ~LauncherPause();
+
+  /// A pause may last this long from now, or from its start. The launcher also sends TERM when it
+  /// has lost a rank, and then no save will come.
+  static void allow(double seconds);
+};
+
 /// Tells one rank when the run should stop early. It decides nothing for the others.
 class StopWatcher {
  public:

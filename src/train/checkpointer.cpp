@@ -1,0 +1,114 @@
+#include "train/checkpointer.h"
+
+#include <chrono>
+#include <thread>
+
+#include "core/log.h"
+#include "core/text.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kSaveTries = 4;
+
+// Until a save has been timed, the disk is taken for a slow one.
+double guess_save_seconds(const Engine& engine) {
+  constexpr double kBytesASecond = 50e6;
+  double bytes = 0;
+  for (const auto& [file, tensors] : engine.state_files()) {
+    for (const auto& [name, tensor] : tensors) bytes += static_cast<double>(tensor.nbytes());
+  }
+  return bytes / kBytesASecond;
+}
+
+}  // namespace
+
+Checkpointer::Checkpointer(const CheckpointOptions& options, const std::string& recipe,
+                           Engine& engine, Communicator& ranks, Reporter& reporter,
+                           const RunFolder* folder, bool saved)
+    : options_(options),
+      engine_(engine),
+      progress_(engine.progress()),
+      ranks_(ranks),
+      reporter_(reporter),
+      folder_(folder) {
+  if (saved) started_ = durable_ = {progress_.step, progress_.best};
+  if (folder == nullptr) return;
+  milestones_ = milestones_of(folder->path());
+  saver_.emplace(*folder, recipe);
+  engine.before_update = [this] { saver_->protect(); };
+  if (progress_.save_seconds == 0) progress_.save_seconds = guess_save_seconds(engine);
+}
+
+void Checkpointer::start() {
+  if (started_.step != progress_.step) finish();
+  if (started_.step != progress_.step) launch();
+}
+
+void Checkpointer::launch() {
+  started_ = {progress_.step, progress_.best};
+  const Engine::StateFiles files = engine_.collect_state_files();
+  if (!saver_) return;
+  Retention retention{options_.keep, options_.keep_every, std::nullopt, milestones_};
+  if (progress_.best) retention.best = progress_.best->step;
+  retention.kept.insert(progress_.former_bests.begin(), progress_.former_bests.end());
+  saver_->start(files, progress_, retention);
+}
+
+bool Checkpointer::has_failed() {
+  collect(false);
+  return !failure_.empty();
+}
+
+void Checkpointer::finish() {
+  for (int tries = 1;; ++tries) {
+    const std::string failure = wait();
+    if (failure.empty()) return;
+    if (tries == kSaveTries) fail("{}", failure);
+    const int seconds = 1 << (tries - 1);
+    log::warning("{}; saving step {} in {}s", failure, progress_.step, seconds);
+    std::this_thread::sleep_for(std::chrono::seconds(seconds));
+    launch();
+  }
+}
+
+std::string Checkpointer::wait() {
+  collect(true);
+  std::string failure = ranks_.broadcast(std::exchange(failure_, ""));
+  if (failure.empty()) {
+    durable_ = started_;
+    return failure;
+  }
+  // The weights of a best step that was not saved are gone, so the last saved best stands.
+  if (progress_.best && progress_.best->step == started_.step && started_.step != progress_.step)
+    progress_.best = durable_.best;
+  started_ = durable_;
+  return failure;
+}
+
+void Checkpointer::amend() {
+  started_.best = durable_.best = progress_.best;
+  if (folder_ != nullptr) folder_->amend_checkpoint(progress_);
+}
+
+void Checkpointer::collect(bool wait) {
+  std::optional<Saver::Saved> saved;
+  try {
+    if (saver_) saved = saver_->collect(wait);
+  } catch (const InputError&) {
+    throw;  // Another job has taken the folder.
+  } catch (const Error& error) {
+    failure_ = error.what();
+  }
+  if (!saved) return;
+  progress_.save_seconds = saved->write_seconds;
+  log::info("Saved step {} ({} in {})", saved->step,
+            format_bytes(static_cast<double>(saved->bytes)), format_duration(saved->write_seconds));
+  reporter_.event(progress_.step, "checkpoint",
+                  {{"of_step", saved->step},
+                   {"bytes", static_cast<int64_t>(saved->bytes)},
+                   {"write_seconds", saved->write_seconds},
+                   {"stall_seconds", saved->stall_seconds}});
+}
+
+}  // namespace lockstep

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <optional>
+#include <set>
+#include <string>
+
+#include "train/engine/engine.h"
+#include "train/reporter.h"
+#include "train/saver.h"
+
+namespace lockstep {
+
+/// Saves the engine's state on behalf of all ranks, and saves again when a write fails. What it is
+/// given must outlive it. The engine must be settled for every collective call.
+class Checkpointer {
+ public:
+  /// `folder` is null except on rank 0. `saved` says whether it has the present step.
+  Checkpointer(const CheckpointOptions& options, const std::string& recipe, Engine& engine,
+               Communicator& ranks, Reporter& reporter, const RunFolder* folder, bool saved);
+
+  /// The newest step that is saved, or being saved.
+  std::optional<int64_t> saved_step() const { return started_.step; }
+
+  /// Collective. Starts to save the present step in the background, unless that has been done.
+  void start();
+  /// Whether a save has failed on this rank, in which case all ranks must call `finish`.
+  bool has_failed();
+  /// Collective. Returns once the last save is durable. If it fails, saves the present step
+  /// instead, and throws if that fails several times.
+  void finish();
+  /// Collective. Waits for the last save, and returns why it failed, or "".
+  std::string wait();
+  /// Records the progress in the present step's checkpoint, which must be durable.
+  void amend();
+
+ private:
+  struct Save {
+    std::optional<int64_t> step;
+    std::optional<Progress::Best> best;
+  };
+
+  void launch();
+  void collect(bool wait);
+
+  const CheckpointOptions& options_;
+  Engine& engine_;
+  Progress& progress_;
+  Communicator& ranks_;
+  Reporter& reporter_;
+  const RunFolder* folder_;
+  std::set<int64_t> milestones_;
+  Save started_;
+  Save durable_;
+  std::string failure_;
+  std::optional<Saver> saver_;
+};
+
+}  // namespace lockstep
