@@ -53,6 +53,8 @@ class ExportInfo:
     """The injectors that call no network, by name."""
     labels: dict[str, list[str]]
     """Label names, by data table."""
+    state: dict[str, float]
+    """The numbers that a TorchScript module keeps outside its `state_dict`, by attribute."""
 
     def mel_spectrogram(self, name: str | None = None) -> MelSpectrogram:
         """The transform of the mel injector of this name, which is needed if there are several."""
@@ -90,6 +92,7 @@ def read_export_info(path: str | os.PathLike[str]) -> ExportInfo:
                 data=group("data."),
                 features=group("features."),
                 labels=group("labels."),
+                state=group("state."),
             )
     except (KeyError, ValueError):
         raise InputError(
@@ -134,4 +137,12 @@ def load_export(path: str | os.PathLike[str], model: nn.Module | None = None) ->
         if any(tensor.dtype == torch.float64 for tensor in weights.values()):
             model.double()
     model.load_state_dict(weights, strict=True)
+    for name, number in info.state.items():
+        path, _, attribute = name.rpartition(".")
+        owner = model.get_submodule(path)
+        old = getattr(owner, attribute)
+        if torch.is_tensor(old):
+            old.fill_(number)
+        else:
+            setattr(owner, attribute, number if old is None else type(old)(number))
     return model.eval()

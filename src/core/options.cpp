@@ -158,6 +158,9 @@ std::string element_name(const Node& element, size_t index) {
     if (const auto* list = value->as<Node::Array>(); list != nullptr && !list->empty()) {
       value = &list->front();
     }
+    if (const auto* table = value->as<Node::Table>(); table != nullptr && !table->empty()) {
+      return table->front().key;
+    }
     if (const auto* text = value->as<std::string>()) return *text;
   }
   return std::to_string(index);

@@ -7,6 +7,7 @@
 
 #include "comm/reducer.h"
 #include "core/text.h"
+#include "train/classes.h"
 #include "train/dry_run.h"
 #include "train/engine/labels.h"
 #include "train/engine/statistics.h"
@@ -105,7 +106,8 @@ class RecipeCheck {
         skipped_.push_back(fmt::format("the store of data.{}: {}", key, table.store.string()));
       return;
     }
-    data_.emplace(recipe_.data);
+    const auto own = peek_at_checkpoint(request_.recipe);
+    data_.emplace(own ? tables_as_trained(recipe_, *own) : tables_for_new_run(recipe_));
     moments_ = check_recipe_on_data(recipe_, *data_);
     if (!recipe_.data.empty()) line("{}", data_->describe());
   }

@@ -17,7 +17,7 @@ void export_network(const fs::path& run, const std::string& network, std::option
   const bool ema = wanted_ema.value_or(validated_ema);
   const SafetensorsFile source(checkpoint.weights_file(name, ema));
   const Recipe recipe = load_recipe(checkpoint.recipe_file());
-  const auto metadata = export_metadata(checkpoint, recipe, name, ema);
+  auto metadata = export_metadata(checkpoint, recipe, name, ema);
 
   if (fs::is_directory(out) || !out.has_filename()) {
     fail_input("--out must name a file, such as {}, but is a folder",
@@ -35,6 +35,11 @@ void export_network(const fs::path& run, const std::string& network, std::option
     tensors.push_back({key, source.read(key)});
   const Architecture* architecture = recipe.networks.at(name).architecture.get();
   if (const auto* defined = dynamic_cast<const FileArchitecture*>(architecture)) {
+    // A state_dict has no place for a counter that the module keeps as a plain number.
+    for (const auto& [key, tensor] : tensors) {
+      if (defined->omits_key(key) && tensor.dim() == 0)
+        metadata["state." + key] = fmt::format("{}", tensor.item<double>());
+    }
     tensors = defined->as_state_dict(std::move(tensors));
   }
   write_safetensors(out, std::move(tensors), metadata);

@@ -98,8 +98,11 @@ Networks load_task_networks(const Recipe& recipe, const TaskSpec& task, const In
     const bool both = may_average && !average && entry.second;
     ManagedNetwork& network = networks.try_emplace(name, recipe, name, device, both).first->second;
     if (checkpoint && checkpoint->has(network_file_name(name))) {
-      load_weights(network.network(), checkpoint->weights_file(name, average || missing_ema));
-      if (both) load_weights(*network.averaged(), checkpoint->weights_file(name, true));
+      load_weights(network.network(), checkpoint->weights_file(name, average || missing_ema), "",
+                   {}, recipe.networks.at(name).architecture.get());
+      if (both)
+        load_weights(*network.averaged(), checkpoint->weights_file(name, true), "", {},
+                     recipe.networks.at(name).architecture.get());
     } else if (spec.weights) {
       network.load_first_weights();
     } else if (model_file_of(*spec.architecture) == nullptr) {

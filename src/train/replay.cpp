@@ -10,6 +10,7 @@
 #include "core/tensor/safetensors.h"
 #include "core/text.h"
 #include "store/loader/loader.h"
+#include "train/classes.h"
 #include "train/engine/engine.h"
 #include "train/machine.h"
 #include "train/recipe/flow.h"
@@ -137,7 +138,8 @@ ExitCode replay(const ReplayRequest& request, Communicator& ranks) {
     fail_input("--step is {}, but the run has {} steps", request.step, run.steps);
   run.check_ranks(ranks.size());
   const Machine machine = set_up_machine(run, ranks);
-  const DataSet data(recipe.data);
+  const DataSet data(checkpoint ? tables_as_trained(recipe, *checkpoint)
+                                : tables_for_new_run(recipe));
   const ModelFiles models(recipe, request.run, checkpoint, /*accept_changes=*/false);
   for (const std::string& note : models.notes()) log::warning("{}", note);
   if (checkpoint) {

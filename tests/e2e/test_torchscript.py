@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from harness import lockstep, metrics, sets
+from lockstep import load_export
 from lockstep.script import export
 from safetensors.torch import save_file
 from script_models import (
@@ -125,6 +126,9 @@ def test_every_kind_of_state_trains_as_in_pytorch(train, tmp_path, precision):
     assert_moved_alike(start, model.state_dict(), weights, 1e-3)
     Everything().load_state_dict(weights, strict=True)
     assert weights["calls"] == STEPS and weights["calls"].dtype == torch.int64
+    loaded = load_export(tmp_path / "run-classifier.safetensors", Everything())
+    assert loaded.seen == 8 * STEPS and type(loaded.seen) is int
+    assert loaded.drift.item() == pytest.approx(model.drift.item(), rel=1e-3)
     assert torch.equal(weights["frozen.weight"].float(), start["frozen.weight"])
 
 

@@ -7,6 +7,7 @@
 
 #include "core/checksum.h"
 #include "core/error.h"
+#include "core/file_system.h"
 
 namespace lockstep {
 namespace {
@@ -95,22 +96,26 @@ WrittenFile write_safetensors(const fs::path& path, NamedTensors tensors,
     offset = entry.end;
   }
 
-  AtomicFile file(path);
-  Checksum sum;
-  const auto put = [&](const void* data, size_t size) {
-    sum.add(data, size);
-    file.write(data, size);
+  const auto write = [&]() -> WrittenFile {
+    AtomicFile file(path);
+    Checksum sum;
+    const auto put = [&](const void* data, size_t size) {
+      sum.add(data, size);
+      file.write(data, size);
+    };
+    const std::string json = header.to_json();
+    const uint64_t length = json.size();
+    put(&length, sizeof length);
+    put(json.data(), length);
+    for (const auto& [name, tensor] : tensors) {
+      const at::Tensor host = (fetch ? fetch(name) : tensor).detach().cpu().contiguous();
+      put(host.const_data_ptr(), host.nbytes());
+    }
+    file.commit();
+    return {sizeof length + length + offset, sum.value()};
   };
-  const std::string json = header.to_json();
-  const uint64_t length = json.size();
-  put(&length, sizeof length);
-  put(json.data(), length);
-  for (const auto& [name, tensor] : tensors) {
-    const at::Tensor host = (fetch ? fetch(name) : tensor).detach().cpu().contiguous();
-    put(host.const_data_ptr(), host.nbytes());
-  }
-  file.commit();
-  return {sizeof length + length + offset, sum.value()};
+  // `fetch` may give each tensor only once, so its caller does the retrying.
+  return fetch ? write() : with_retries(write);
 }
 
 }  // namespace lockstep

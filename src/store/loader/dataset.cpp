@@ -269,6 +269,15 @@ std::optional<int64_t> DataSet::sample_rate(const std::string& key) const {
   return settings.kind == StoreKind::kAudio ? std::optional(settings.sample_rate) : std::nullopt;
 }
 
+std::map<int64_t, std::string> DataSet::extreme_labels(const std::string& key) const {
+  std::map<int64_t, std::string> labels;
+  for (const TableGroup& group : state_->groups) {
+    labels.merge(group.training->extreme_labels(key));
+    if (group.validation) labels.merge(group.validation->extreme_labels(key));
+  }
+  return labels;
+}
+
 void DataSet::fill_caches() const {
   for (const auto& [folder, store] : state_->stores) store->load_into_memory();
 }

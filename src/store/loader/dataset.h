@@ -22,6 +22,8 @@ struct MicroBatch {
   std::map<std::string, int64_t> sample_rates;  ///< Of the audio keys.
   std::vector<std::string> items;               ///< "key: name", for messages.
   int64_t samples = 0;
+  /// For each key that holds padding: by padded dimension, each sample's size before padding.
+  std::map<std::string, std::map<int64_t, std::vector<int64_t>>> true_lengths;
 };
 
 /// The data of a recipe. Every sample is a function of its position, so all methods may be called
@@ -47,6 +49,9 @@ class DataSet {
   std::string describe() const;
   /// Of an audio table.
   std::optional<int64_t> sample_rate(const std::string& key) const;
+  /// For a KEY_label, the two least and the two greatest labels of the training items and of the
+  /// validation items, each with the first item that has it. Empty for any other key.
+  std::map<int64_t, std::string> extreme_labels(const std::string& key) const;
 
   /// Loads the stores that say cache = "memory". `Loader` calls it.
   void fill_caches() const;

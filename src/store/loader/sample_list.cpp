@@ -30,6 +30,24 @@ at::Tensor integers_of(const std::vector<Pick>& picks, bool pin, Field field) {
   return tensor;
 }
 
+int64_t label_of(const SampleList::Column& column, int64_t item) {
+  const int64_t own = column.store->label(item);
+  return own < 0 || column.label_map.empty() ? own : column.label_map.at(own);
+}
+
+void note_true_lengths(MicroBatch& batch, const std::string& key, const SampleReader& reader,
+                       const std::vector<Pick>& picks, PixelSize size) {
+  const auto note = [&](int64_t dim, int64_t whole, auto length) {
+    if (std::ranges::all_of(picks, [&](const Pick& pick) { return length(pick) >= whole; })) return;
+    std::ranges::transform(picks, std::back_inserter(batch.true_lengths[key][dim]), length);
+  };
+  if (reader.axes() == CutAxes::kNone) return;
+  int64_t dim = 1 + reader.first_axis();
+  if (reader.axes() == CutAxes::kPlane)
+    note(dim++, size.height, [](const Pick& pick) { return pick.cut.window.height; });
+  note(dim, size.width, [](const Pick& pick) { return pick.cut.window.width; });
+}
+
 }  // namespace
 
 SampleList::SampleList(std::vector<Column> columns, const SampleList* training) {
@@ -205,6 +223,22 @@ std::string SampleList::describe_samples(size_t column) const {
   return fmt::format("{} [{}]", dtype_name(table.reader.dtype()), fmt::join(lengths, ", "));
 }
 
+std::map<int64_t, std::string> SampleList::extreme_labels(const std::string& key) const {
+  std::map<int64_t, std::string> named;
+  for (const Table& table : tables_) {
+    if (!table.labelled || key != table.key + "_label") continue;
+    std::map<int64_t, int64_t> firsts;
+    for (const int64_t item : table.items) {
+      firsts.try_emplace(label_of(table, item), item);
+      if (firsts.size() > 4) firsts.erase(std::next(firsts.begin(), 2));
+    }
+    for (const auto& [label, item] : firsts)
+      named[label] =
+          fmt::format("{} in {}", table.store->name(item), table.store->folder().string());
+  }
+  return named;
+}
+
 void SampleList::pick_row(int64_t row, const Cutter& cutter,
                           std::vector<std::vector<Pick>>& picks) const {
   for (size_t i = 0; i < tables_.size(); ++i) {
@@ -232,6 +266,7 @@ void SampleList::add_tensors(MicroBatch& batch, const std::vector<std::vector<Pi
     const int64_t align = table.rule.align;
     const PixelSize size = table.size.value_or(PixelSize{1, (longest + align - 1) / align * align});
     batch.tensors.push_back({table.key, table.reader.read(picks[i], size, table.repeat, pin)});
+    if (!table.repeat) note_true_lengths(batch, table.key, table.reader, picks[i], size);
     if (table.reader.axes() == CutAxes::kSequence) {
       const auto length = [&](const Pick& p) {
         return table.repeat ? size.width : p.cut.window.width;
@@ -239,10 +274,7 @@ void SampleList::add_tensors(MicroBatch& batch, const std::vector<std::vector<Pi
       batch.tensors.push_back({table.key + "_length", integers_of(picks[i], pin, length)});
     }
     if (table.labelled) {
-      const auto label = [&](const Pick& pick) {
-        const int64_t own = store.label(pick.item);
-        return own < 0 || table.label_map.empty() ? own : table.label_map.at(own);
-      };
+      const auto label = [&](const Pick& pick) { return label_of(table, pick.item); };
       batch.tensors.push_back({table.key + "_label", integers_of(picks[i], pin, label)});
     }
     if (store.kind() == StoreKind::kAudio) {

@@ -34,6 +34,8 @@ class SampleList {
   void list_keys(size_t column, std::vector<std::string>& keys) const;
   /// "float32 [1, 4096]", with "*" for a length that varies.
   std::string describe_samples(size_t column) const;
+  /// As `DataSet::extreme_labels`.
+  std::map<int64_t, std::string> extreme_labels(const std::string& key) const;
 
   /// Appends the tensors of the samples from a position of the run.
   void add_random(MicroBatch& batch, int64_t seed, int64_t first_position, bool pin) const;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/file_system.h"
 #include "media/table.h"
 #include "store/order.h"
 
@@ -20,8 +21,7 @@ std::vector<int64_t> listed_items(const fs::path& file, const Store& store, cons
 }  // namespace
 
 bool validates_on_store(const DataOptions& options) {
-  std::error_code error;
-  return fs::is_directory(options.validation.path, error);
+  return type_of_path(options.validation.path) == fs::file_type::directory;
 }
 
 Split split_store(const Store& store, const DataOptions& options) {

@@ -5,6 +5,7 @@
 
 #include "core/checksum.h"
 #include "core/tensor/safetensors.h"
+#include "train/engine/labels.h"
 #include "train/engine/weights.h"
 
 namespace lockstep {
@@ -55,6 +56,7 @@ Engine::Engine(const Recipe& recipe, const DataSet& data, Communicator& ranks,
   }
   complete_statistics(recipe, runner_, moments, statistics_sample(recipe.run, data, ranks),
                       statistics_);
+  check_labels(recipe, networks_, runner_, moments, data, recipe.run.micro_batch);
 }
 
 void Engine::load_state(const std::optional<Checkpoint>& checkpoint) {
@@ -72,11 +74,13 @@ void Engine::load_state(const std::optional<Checkpoint>& checkpoint) {
       }
       continue;
     }
-    load_weights(network.network(), checkpoint->weights_file(name, false));
+    load_weights(network.network(), checkpoint->weights_file(name, false), "", {},
+                 recipe_.networks.at(name).architecture.get());
     if (network.ema() == nullptr) continue;
     network.adopt_weights();
     if (!saved(ema_file_name(name))) continue;
-    load_weights(*network.averaged(), checkpoint->weights_file(name, true));
+    load_weights(*network.averaged(), checkpoint->weights_file(name, true), "", {},
+                 recipe_.networks.at(name).architecture.get());
     SafetensorsFile(checkpoint->folder / kEngineFileName)
         .read_into(ema_counter_name(name), network.ema()->updates());
   }

@@ -107,7 +107,7 @@ void ManagedNetwork::set_learning(bool learning) {
 }
 
 Values ManagedNetwork::call(const NetworkCall& call, const Values& arguments, bool training) {
-  if (call.ema && averaged_) {
+  if (averaged_ && (call.ema || (!training && spec_->ema.delivered))) {
     // Only now, since most steps never call the average.
     if (std::exchange(average_changed_, false)) refresh_derived_weights(*averaged_);
     return call_copy(*averaged_, call, arguments, false);

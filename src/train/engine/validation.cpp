@@ -6,6 +6,7 @@
 #include <future>
 
 #include "comm/deal.h"
+#include "train/engine/faults.h"
 #include "train/engine/sums.h"
 
 namespace lockstep {
@@ -71,21 +72,25 @@ std::map<std::string, double> validate(const Recipe& recipe, const DataSet& data
   };
   Meter meter;
   auto next = fetch(mine.begin);
-  for (int64_t index = mine.begin; index < mine.end; ++index) {
-    const MicroBatch batch = next.get();
-    next = fetch(index + 1);
-    Pass pass = validation_pass(recipe, steps_done, index, batch.samples);
-    pass.items = batch.items;
-    pass.on_report = [&](const std::string& name, const Term& term) { meter.add(name, term); };
-    pass.refuse_if = [&](const at::Tensor& wrong, const auto& why) { meter.refuse_if(wrong, why); };
-    State state = runner.state_of(batch);
-    for (const PhaseSpec& phase : recipe.phases) {
-      if (!phase.gate.open_at(pass.moment)) continue;
-      for (const auto& [loss, terms] : runner.run_losses(phase, state, pass)) {
-        for (size_t i = 0; i < terms.size(); ++i) meter.add(term_name(phase, loss, i), terms[i]);
+  attempt_together(ranks, [&] {
+    for (int64_t index = mine.begin; index < mine.end; ++index) {
+      const MicroBatch batch = next.get();
+      next = fetch(index + 1);
+      Pass pass = validation_pass(recipe, steps_done, index, batch.samples);
+      pass.items = batch.items;
+      pass.on_report = [&](const std::string& name, const Term& term) { meter.add(name, term); };
+      pass.refuse_if = [&](const at::Tensor& wrong, const auto& why) {
+        meter.refuse_if(wrong, why);
+      };
+      State state = runner.state_of(batch);
+      for (const PhaseSpec& phase : recipe.phases) {
+        if (!phase.gate.open_at(pass.moment)) continue;
+        for (const auto& [loss, terms] : runner.run_losses(phase, state, pass)) {
+          for (size_t i = 0; i < terms.size(); ++i) meter.add(term_name(phase, loss, i), terms[i]);
+        }
       }
     }
-  }
+  });
   std::map<std::string, Mean> means;
   meter.gather_into(ranks, means);
   const int64_t step = validation_pass(recipe, steps_done, 0, 0).moment.step;
