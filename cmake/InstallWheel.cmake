@@ -1,6 +1,7 @@
 # What a wheel holds. The prefix is the folder _engine of the Python package, where
 # python/lockstep/launcher.py finds the program. What users open goes to the environment's share/.
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME wheel)
+set(CMAKE_INSTALL_MESSAGE NEVER)
 
 install(CODE "set(program [[$<TARGET_FILE:lockstep>]])
               set(scratch [[${PROJECT_BINARY_DIR}]])

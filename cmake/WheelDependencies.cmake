@@ -29,6 +29,11 @@ endforeach()
 target_link_options(torch INTERFACE
   "LINKER:--push-state,--no-as-needed,${LOCKSTEP_TORCH}/lib/libtorch.so,--pop-state")
 
+# The wheel gets the libraries that the program finds first. These must be the ones that were
+# linked, though a conda PyTorch lies among others of the same names.
+cmake_path(GET ZLIB_LIBRARY_RELEASE PARENT_PATH linked_libraries)
+list(PREPEND CMAKE_BUILD_RPATH "${linked_libraries}")
+
 # The optional kernels of nn/device need an nvcc of PyTorch's major version that takes our compiler.
 set(LOCKSTEP_CUDA_KERNELS OFF)
 if(LOCKSTEP_TORCH_CUDA)

@@ -82,7 +82,9 @@ def _enter_environment() -> None:
     if done.returncode != 0:
         sys.exit("error: the trainer cannot be built here; pip installs python/ without it")
     os.environ.clear()
-    os.environ.update(line.split("=", 1) for line in os.fsdecode(done.stdout).split("\0") if line)
+    for line in os.fsdecode(done.stdout).split("\0")[:-1]:
+        name, _, value = line.partition("=")
+        os.environ[name] = value
     # An active conda environment sets CMAKE_ARGS for its own compilers.
     os.environ["CMAKE_ARGS"] = os.environ.get("LOCKSTEP_CMAKE_OPTIONS", "")
 
