@@ -1,3 +1,3 @@
-from shipped import jobs  # noqa: F401
 from classifier import classifier, in_empty_folder  # noqa: F401
+from shipped import jobs  # noqa: F401
 from vocoder import speech  # noqa: F401
