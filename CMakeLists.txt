@@ -21,8 +21,10 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
 
-# Each folder uses only those before it.
-foreach(folder core device comm media store nn models optim pipeline train cli)
+# Each folder uses only those before it; tests/e2e/test_layout.py checks that.
+set(LOCKSTEP_FOLDERS core config device comm media signal store loader kernels nn models
+  optim pipeline run recipe engine infer train tools cli)
+foreach(folder IN LISTS LOCKSTEP_FOLDERS)
   add_subdirectory(src/${folder})
 endforeach()
 

@@ -7,7 +7,7 @@ find_package(rapidcheck REQUIRED)
 add_library(lockstep_test_settings INTERFACE)
 target_compile_options(lockstep_test_settings INTERFACE -O0)
 target_include_directories(lockstep_test_settings INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(lockstep_test_settings INTERFACE lockstep_core GTest::gmock rapidcheck)
+target_link_libraries(lockstep_test_settings INTERFACE lockstep_config GTest::gmock rapidcheck)
 
 file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
 list(FILTER support EXCLUDE REGEX "_main\\.cpp$")
@@ -27,7 +27,7 @@ function(lockstep_test_program name library)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 endfunction()
 
-foreach(folder core device comm media store nn models optim pipeline train)
+foreach(folder IN LISTS LOCKSTEP_FOLDERS)
   file(GLOB helpers CONFIGURE_DEPENDS ${folder}/*.cpp)
   file(GLOB tests CONFIGURE_DEPENDS ${folder}/*_test.cpp)
   file(GLOB ranks_tests CONFIGURE_DEPENDS ${folder}/*_ranks_test.cpp)
@@ -61,10 +61,17 @@ if(NVIDIA_HEADERS)
   target_include_directories(device_test SYSTEM PRIVATE ${NVIDIA_HEADERS})
 endif()
 
+# Weight norm runs one of the GPU kernels.
+target_link_libraries(kernels_test PRIVATE lockstep_nn)
 # The golden cases of some networks include optimiser steps.
 target_link_libraries(models_test PRIVATE lockstep_optim)
+# The loader's tests read stores that the store's tests know how to make.
+target_sources(loader_test PRIVATE store/made_stores.cpp)
+# Layers are tested on every set of kernels.
+target_sources(models_test PRIVATE kernels/kernel_sets.cpp)
 # These tests compile AVX-512's loops for any processor, whose calling convention then differs.
-target_compile_options(nn_test PRIVATE -Wno-psabi)
+target_compile_options(kernels_test PRIVATE -Wno-psabi)
+target_compile_options(models_test PRIVATE -Wno-psabi)
 
 # Five ranks split seven and twelve micro-batches into the most subtrees.
 add_test(NAME comm_on_5_ranks COMMAND ${PROJECT_SOURCE_DIR}/launch/run -n 5

@@ -1,4 +1,4 @@
-lockstep_library(cli COLD PLAIN parser.cpp completion.cpp TORCH commands/*.cpp DEPENDS train)
+lockstep_library(cli COLD PLAIN parser.cpp completion.cpp TORCH commands/*.cpp DEPENDS train tools)
 target_link_libraries(lockstep_cli_plain PRIVATE CLI11::CLI11)
 target_compile_definitions(lockstep_cli_plain PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
 

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "core/registry.h"
+#include "config/registry.h"
 #include "nn/module.h"
 
 namespace lockstep {

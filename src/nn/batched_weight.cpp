@@ -8,8 +8,6 @@
 #include <tuple>
 #include <typeindex>
 
-#include "nn/merged_weight.h"
-
 namespace lockstep {
 namespace {
 
@@ -28,7 +26,7 @@ std::vector<SimpleWeight> take_apart(const std::vector<DerivedWeight*>& weights,
   std::vector<SimpleWeight> simple;
   for (size_t i = 0; i < weights.size(); ++i) {
     const at::Tensor gradient = gradients.empty() ? at::Tensor() : gradients[i];
-    const auto* merged = dynamic_cast<const MergedWeight*>(weights[i]);
+    const auto* merged = dynamic_cast<const CompositeWeight*>(weights[i]);
     if (merged == nullptr) {
       simple.push_back({weights[i], i, gradient});
       continue;

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -30,6 +31,17 @@ class BatchedWeight : public DerivedWeight {
   SourceGradients backward(const at::Tensor& gradient) override {
     return backward_batch({this}, {gradient})[0];
   }
+};
+
+/// A derived weight whose flat value is those of its parts, end to end.
+class CompositeWeight : public DerivedWeight {
+ public:
+  /// A part's `value` is a flat view of `size` elements, which its `refresh` must fill in place.
+  struct Part {
+    std::unique_ptr<DerivedWeight> weight;
+    int64_t size;
+  };
+  virtual const std::vector<Part>& parts() const = 0;
 };
 
 /// Calls `refresh` on each weight, but in batches where they allow it. Called without autograd.

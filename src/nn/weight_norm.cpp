@@ -7,8 +7,8 @@
 
 #include "core/checksum.h"
 #include "core/tensor/parallel.h"
-#include "nn/device/launch.h"
-#include "nn/kernel_choice.h"
+#include "kernels/gpu/launch.h"
+#include "kernels/kernel_choice.h"
 
 namespace lockstep {
 namespace {

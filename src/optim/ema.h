@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "core/options.h"
+#include "config/options.h"
 #include "core/tensor/value.h"
 
 namespace lockstep {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "core/registry.h"
+#include "config/registry.h"
 #include "core/tensor/value.h"
 #include "optim/gate.h"
 #include "optim/rules.h"

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "core/registry.h"
+#include "config/registry.h"
 #include "optim/plateau.h"
 
 namespace lockstep {

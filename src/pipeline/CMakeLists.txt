@@ -1,1 +1,1 @@
-lockstep_library(pipeline COLD TORCH *.cpp injectors/*.cpp losses/*.cpp DEPENDS media nn)
+lockstep_library(pipeline COLD TORCH *.cpp injectors/*.cpp losses/*.cpp DEPENDS signal nn)

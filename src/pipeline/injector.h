@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "core/registry.h"
+#include "config/registry.h"
 #include "pipeline/context.h"
 #include "pipeline/state.h"
 

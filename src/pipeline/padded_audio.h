@@ -1,7 +1,7 @@
 #pragma once
 
-#include "media/tensor/stft.h"
 #include "pipeline/padding.h"
+#include "signal/stft.h"
 
 namespace lockstep {
 

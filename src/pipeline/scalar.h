@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "core/registry.h"
+#include "config/registry.h"
 
 namespace lockstep {
 

@@ -15,10 +15,10 @@
 #include "media/array.h"
 #include "media/audio.h"
 #include "media/image.h"
-#include "media/name_index.h"
 #include "store/item_file.h"
 #include "store/numbers.h"
 #include "store/shard.h"
+#include "store/table/name_index.h"
 
 namespace lockstep {
 namespace {

@@ -4,9 +4,9 @@
 #include <set>
 #include <string>
 
-#include "train/engine/engine.h"
+#include "engine/engine.h"
+#include "run/saver.h"
 #include "train/reporter.h"
-#include "train/saver.h"
 
 namespace lockstep {
 

@@ -7,10 +7,10 @@
 
 #include "core/log.h"
 #include "core/text.h"
-#include "store/loader/loader.h"
-#include "train/engine/faults.h"
-#include "train/engine/validation.h"
-#include "train/samples.h"
+#include "engine/faults.h"
+#include "engine/validation.h"
+#include "infer/samples.h"
+#include "loader/loader.h"
 
 namespace lockstep {
 namespace {

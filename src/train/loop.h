@@ -3,12 +3,12 @@
 #include <optional>
 #include <string>
 
+#include "engine/engine.h"
+#include "engine/machine.h"
+#include "run/stop.h"
 #include "train/checkpointer.h"
-#include "train/engine/engine.h"
-#include "train/machine.h"
 #include "train/profile.h"
 #include "train/reporter.h"
-#include "train/run/stop.h"
 
 namespace lockstep {
 

@@ -8,7 +8,7 @@
 
 #include "core/log.h"
 #include "core/text.h"
-#include "train/machine.h"
+#include "engine/machine.h"
 
 namespace lockstep {
 

@@ -7,10 +7,10 @@
 #include <set>
 #include <string>
 
-#include "train/engine/engine.h"
-#include "train/run/clock.h"
-#include "train/run/metrics_file.h"
-#include "train/run/tensorboard.h"
+#include "engine/engine.h"
+#include "run/clock.h"
+#include "run/metrics_file.h"
+#include "run/tensorboard.h"
 
 namespace lockstep {
 

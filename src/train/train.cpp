@@ -6,13 +6,13 @@
 #include "core/log.h"
 #include "core/text.h"
 #include "core/utf8.h"
-#include "train/classes.h"
-#include "train/engine/faults.h"
+#include "engine/faults.h"
+#include "recipe/classes.h"
+#include "recipe/flow.h"
+#include "recipe/record.h"
+#include "recipe/resume.h"
+#include "run/lineage.h"
 #include "train/loop.h"
-#include "train/recipe/flow.h"
-#include "train/record.h"
-#include "train/resume.h"
-#include "train/run/lineage.h"
 
 namespace lockstep {
 namespace {

@@ -39,7 +39,7 @@ def run_cases(program, pattern, ranks=None):
         ("models_test", "*/DitGolden.*"),
         ("models_test", "*/EveryNetwork.*"),
         ("pipeline_test", "InjectorExamples.StayOnTheGpu*"),
-        ("train_test", "*/AesfaGolden.*OnGpu"),
+        ("engine_test", "*/AesfaGolden.*OnGpu"),
     ],
 )
 def test_golden_values(program, pattern):
@@ -48,7 +48,7 @@ def test_golden_values(program, pattern):
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="ctest imitates the CUDA kernels on the CPU")
 def test_the_cuda_kernels():
-    run_cases("nn_test", "DeviceKernels.*")
+    run_cases("kernels_test", "DeviceKernels.*")
 
 
 def test_the_reducer():

@@ -5,17 +5,17 @@ option(LOCKSTEP_FUZZ "Build the libFuzzer program, which needs Clang" OFF)
 file(GLOB targets CONFIGURE_DEPENDS target.cpp *_target.cpp)
 add_library(lockstep_fuzz_targets STATIC ${targets} ../support/files.cpp)
 target_include_directories(lockstep_fuzz_targets PUBLIC ..)
-target_link_libraries(lockstep_fuzz_targets PUBLIC lockstep_store_plain GTest::gmock)
+target_link_libraries(lockstep_fuzz_targets PUBLIC lockstep_config_plain lockstep_store_plain GTest::gmock)
 set_target_properties(lockstep_fuzz_targets PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 # Coverage of the targets' own code would only distract the fuzzer.
 target_compile_options(lockstep_fuzz_targets PRIVATE -O0
   $<$<BOOL:${LOCKSTEP_FUZZ}>:-fno-sanitize=fuzzer-no-link>)
 
 if(LOCKSTEP_FUZZ)
-  # Not lockstep_train_plain, which would bring every kernel of every model with it.
-  set(train ${PROJECT_SOURCE_DIR}/src/train)
+  # Not lockstep_recipe_plain, which would bring every kernel of every model with it.
+  set(src ${PROJECT_SOURCE_DIR}/src)
   add_executable(lockstep_fuzz main.cpp
-    ${train}/run/manifest.cpp ${train}/run/checkpoints.cpp ${train}/recipe/overrides.cpp)
+    ${src}/run/manifest.cpp ${src}/run/checkpoints.cpp ${src}/recipe/overrides.cpp)
   target_link_libraries(lockstep_fuzz PRIVATE lockstep_fuzz_targets)
   target_link_options(lockstep_fuzz PRIVATE -fsanitize=fuzzer)
 else()
@@ -28,7 +28,7 @@ else()
   add_executable(fuzz_test ${tests})
   target_compile_options(fuzz_test PRIVATE -O0)
   target_link_libraries(fuzz_test PRIVATE
-    lockstep_fuzz_targets lockstep_train_plain GTest::gtest_main)
+    lockstep_fuzz_targets lockstep_recipe_plain GTest::gtest_main)
   set_target_properties(fuzz_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
   add_test(NAME fuzz COMMAND fuzz_test --gtest_brief=1)
   set_tests_properties(fuzz PROPERTIES ENVIRONMENT "${test_environment}" TIMEOUT 600)

@@ -4,8 +4,8 @@
 #include "core/utf8.h"
 #include "fuzz/target.h"
 #include "media/array.h"
-#include "media/table.h"
 #include "store/pack/source.h"
+#include "store/table/table.h"
 
 namespace lockstep::fuzz {
 namespace {

@@ -8,13 +8,13 @@
 #include "fuzz/manifests.h"
 #include "fuzz/target.h"
 #include "media/array.h"
-#include "media/csv.h"
-#include "media/table.h"
+#include "recipe/overrides.h"
+#include "run/checkpoints.h"
 #include "store/shard_writer.h"
 #include "store/store.h"
+#include "store/table/csv.h"
+#include "store/table/table.h"
 #include "support/files.h"
-#include "train/recipe/overrides.h"
-#include "train/run/checkpoints.h"
 
 namespace lockstep::fuzz {
 namespace {

@@ -6,8 +6,8 @@
 #include "core/json.h"
 #include "fuzz/manifests.h"
 #include "fuzz/target.h"
+#include "run/checkpoints.h"
 #include "store/manifest.h"
-#include "train/run/checkpoints.h"
 
 namespace lockstep::fuzz {
 namespace {

@@ -3,7 +3,7 @@
 #include "core/text.h"
 #include "core/utf8.h"
 #include "fuzz/target.h"
-#include "train/recipe/overrides.h"
+#include "recipe/overrides.h"
 
 namespace lockstep::fuzz {
 namespace {

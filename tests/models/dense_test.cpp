@@ -5,7 +5,7 @@
 #include <torch/csrc/autograd/autograd.h>
 
 #include "core/tensor/noise.h"
-#include "nn/kernel_choice.h"
+#include "kernels/kernel_choice.h"
 
 namespace lockstep {
 namespace {

@@ -3,10 +3,10 @@
 #include <c10/core/GradMode.h>
 
 #include "core/tensor/noise.h"
+#include "kernels/kernel_choice.h"
 #include "media/array.h"
 #include "media/image.h"
 #include "models/diffusion/dit.h"
-#include "nn/kernel_choice.h"
 #include "support/device.h"
 #include "support/files.h"
 #include "support/golden.h"

@@ -4,10 +4,10 @@
 #include <gmock/gmock.h>
 #include <torch/csrc/autograd/autograd.h>
 
+#include "kernels/kernel_choice.h"
+#include "kernels/sorting.h"
 #include "models/architecture.h"
-#include "nn/kernel_choice.h"
 #include "nn/recompute.h"
-#include "nn/sorting.h"
 #include "support/device.h"
 #include "support/golden.h"
 #include "support/host_reads.h"

@@ -8,8 +8,8 @@
 
 #include "core/tensor/gradient_buffer.h"
 #include "core/tensor/noise.h"
+#include "kernels/kernel_choice.h"
 #include "models/architecture.h"
-#include "nn/kernel_choice.h"
 #include "optim/optimizer.h"
 #include "support/device.h"
 #include "support/golden.h"

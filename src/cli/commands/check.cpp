@@ -1,4 +1,4 @@
-#include "train/check.h"
+#include "tools/check.h"
 
 #include "cli/command.h"
 #include "core/text.h"

@@ -1,8 +1,8 @@
 #include "cli/completion.h"
 
 #include "cli/command.h"
-#include "train/recipe/source.h"
-#include "train/reference.h"
+#include "recipe/source.h"
+#include "tools/reference.h"
 
 namespace lockstep {
 

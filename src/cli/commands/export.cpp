@@ -1,4 +1,4 @@
-#include "train/export.h"
+#include "tools/export.h"
 
 #include "cli/command.h"
 

@@ -1,4 +1,4 @@
-#include "train/infer.h"
+#include "infer/infer.h"
 
 #include "cli/command.h"
 #include "comm/launch.h"

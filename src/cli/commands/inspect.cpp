@@ -8,10 +8,10 @@
 #include "cli/command.h"
 #include "core/log.h"
 #include "core/text.h"
+#include "loader/speed.h"
+#include "run/own_files.h"
 #include "store/inspection.h"
-#include "store/loader/speed.h"
-#include "train/run/own_files.h"
-#include "train/run/summary.h"
+#include "tools/summary.h"
 
 namespace lockstep {
 namespace {

@@ -1,5 +1,5 @@
 #include "cli/command.h"
-#include "train/reference.h"
+#include "tools/reference.h"
 
 namespace lockstep {
 

@@ -1,8 +1,8 @@
-#include "train/replay.h"
+#include "tools/replay.h"
 
 #include "cli/command.h"
 #include "comm/launch.h"
-#include "train/run/own_files.h"
+#include "run/own_files.h"
 
 namespace lockstep {
 

@@ -2,7 +2,7 @@
 
 #include "cli/command.h"
 #include "comm/launch.h"
-#include "train/run/stop.h"
+#include "run/stop.h"
 
 namespace lockstep {
 

@@ -5,8 +5,8 @@
 // A content code is the list (high [B, C, H/4, W/4], low [B, C', H/8, W/8], height, width), where H
 // and W are the picture's height and width, padded. A style code is (high, low), each [B, C, k, k].
 
+#include "models/aesfa/octave.h"
 #include "models/architecture.h"
-#include "nn/octave.h"
 
 namespace lockstep::aesfa {
 

@@ -2,9 +2,9 @@
 
 #include <numeric>
 
+#include "models/aesfa/adaptive.h"
 #include "models/aesfa/aesfa.h"
 #include "models/pictures.h"
-#include "nn/adaptive.h"
 
 namespace lockstep::aesfa {
 namespace {

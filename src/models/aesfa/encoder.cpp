@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "kernels/convolution.h"
 #include "models/aesfa/aesfa.h"
 #include "models/aesfa/stem.h"
 #include "models/pictures.h"
-#include "nn/convolution.h"
 
 namespace lockstep::aesfa {
 namespace {

@@ -5,8 +5,8 @@
 #include <optional>
 
 #include "core/tensor/full_precision.h"
+#include "kernels/convolution.h"
 #include "models/aesfa/aesfa.h"
-#include "nn/convolution.h"
 
 namespace lockstep::aesfa {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "nn/octave.h"
+#include "models/aesfa/octave.h"
 
 namespace lockstep::aesfa {
 

@@ -7,8 +7,8 @@
 #include <map>
 
 #include "core/tensor/full_precision.h"
+#include "models/diffusion/transformer_block.h"
 #include "nn/recompute.h"
-#include "nn/transformer_block.h"
 
 namespace lockstep {
 namespace {

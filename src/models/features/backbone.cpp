@@ -6,8 +6,8 @@
 #include <cmath>
 #include <optional>
 
+#include "kernels/convolution.h"
 #include "models/pictures.h"
-#include "nn/convolution.h"
 
 namespace lockstep::features {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <ATen/ATen.h>
 
-#include "nn/device/flow_operators.h"
+#include "kernels/flow_operators.h"
 #include "nn/recompute.h"
 
 namespace lockstep::flowavenet {

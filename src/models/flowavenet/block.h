@@ -4,10 +4,10 @@
 #include <string>
 #include <vector>
 
+#include "models/flowavenet/act_norm.h"
 #include "models/flowavenet/config.h"
 #include "models/flowavenet/upsampler.h"
 #include "models/flowavenet/wavenet.h"
-#include "nn/act_norm.h"
 
 namespace lockstep::flowavenet {
 

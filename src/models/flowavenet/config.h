@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "core/options.h"
+#include "config/options.h"
 
 namespace lockstep::flowavenet {
 

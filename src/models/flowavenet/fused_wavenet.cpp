@@ -7,8 +7,8 @@
 #include <optional>
 
 #include "core/tensor/gradient_buffer.h"
-#include "nn/kernel_choice.h"
-#include "nn/three_taps.h"
+#include "kernels/kernel_choice.h"
+#include "kernels/three_taps.h"
 
 namespace lockstep::flowavenet {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "core/tensor/full_precision.h"
 #include "core/tensor/parallel.h"
-#include "nn/kernel_choice.h"
+#include "kernels/kernel_choice.h"
 #include "nn/weight_norm.h"
 
 namespace lockstep::flowavenet {

@@ -5,11 +5,11 @@
 #include <numbers>
 
 #include "core/tensor/full_precision.h"
+#include "kernels/flow_operators.h"
+#include "kernels/kernel_choice.h"
 #include "models/flowavenet/fused_wavenet.h"
+#include "models/flowavenet/merged_weight.h"
 #include "models/flowavenet/output_weight.h"
-#include "nn/device/flow_operators.h"
-#include "nn/kernel_choice.h"
-#include "nn/merged_weight.h"
 #include "nn/weight_norm.h"
 
 namespace lockstep::flowavenet {

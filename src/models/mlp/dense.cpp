@@ -4,8 +4,8 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "core/tensor/gradient_buffer.h"
-#include "nn/kernel_choice.h"
-#include "nn/products.h"
+#include "kernels/kernel_choice.h"
+#include "kernels/products.h"
 
 namespace lockstep {
 namespace {

@@ -7,8 +7,8 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "nn/convolution.h"
-#include "nn/kernel_choice.h"
+#include "kernels/convolution.h"
+#include "kernels/kernel_choice.h"
 
 namespace lockstep {
 namespace {

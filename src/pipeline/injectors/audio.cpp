@@ -4,11 +4,11 @@
 
 #include <numeric>
 
-#include "media/tensor/mel.h"
-#include "media/tensor/sinc_resampler.h"
 #include "pipeline/injectors/common.h"
 #include "pipeline/injectors/number_file.h"
 #include "pipeline/padded_audio.h"
+#include "signal/mel.h"
+#include "signal/sinc_resampler.h"
 
 namespace lockstep {
 namespace {

@@ -3,9 +3,9 @@
 #include <ATen/ATen.h>
 #include <ATen/core/grad_mode.h>
 
-#include "media/tensor/constant_tensor.h"
 #include "pipeline/arguments.h"
 #include "pipeline/injectors/common.h"
+#include "signal/constant_tensor.h"
 
 namespace lockstep {
 namespace {

@@ -4,10 +4,10 @@
 #include <c10/core/GradMode.h>
 
 #include "core/tensor/noise.h"
-#include "media/tensor/constant_tensor.h"
 #include "nn/denoising.h"
 #include "pipeline/arguments.h"
 #include "pipeline/injectors/common.h"
+#include "signal/constant_tensor.h"
 
 namespace lockstep {
 namespace {

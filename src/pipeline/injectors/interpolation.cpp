@@ -2,8 +2,8 @@
 
 #include <ATen/ATen.h>
 
-#include "media/tensor/constant_tensor.h"
 #include "pipeline/injectors/common.h"
+#include "signal/constant_tensor.h"
 
 namespace lockstep {
 namespace {

@@ -2,10 +2,10 @@
 
 #include <ATen/ATen.h>
 
-#include "media/tensor/constant_tensor.h"
 #include "pipeline/injectors/common.h"
 #include "pipeline/injectors/number_file.h"
 #include "pipeline/scalar.h"
+#include "signal/constant_tensor.h"
 
 namespace lockstep {
 namespace {

@@ -7,9 +7,9 @@
 #include <numeric>
 
 #include "core/tensor/full_precision.h"
-#include "media/tensor/constant_tensor.h"
 #include "pipeline/injectors/common.h"
 #include "pipeline/losses/distributions.h"
+#include "signal/constant_tensor.h"
 
 namespace lockstep {
 namespace {

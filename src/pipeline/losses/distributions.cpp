@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <map>
 
-#include "nn/sorting.h"
+#include "kernels/sorting.h"
 
 namespace lockstep {
 namespace {

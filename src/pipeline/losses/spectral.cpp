@@ -4,10 +4,10 @@
 
 #include <numeric>
 
-#include "media/tensor/mel.h"
-#include "media/tensor/stft.h"
 #include "pipeline/losses/operands.h"
 #include "pipeline/padded_audio.h"
+#include "signal/mel.h"
+#include "signal/stft.h"
 
 namespace lockstep {
 namespace {

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "core/error.h"
-#include "media/spelling.h"
+#include "store/table/spelling.h"
 
 namespace lockstep {
 namespace {

@@ -5,9 +5,9 @@
 
 #include "core/file_system.h"
 #include "core/text.h"
-#include "media/spelling.h"
 #include "store/pack/label_classes.h"
 #include "store/pack/source.h"
+#include "store/table/spelling.h"
 
 namespace lockstep {
 namespace {

@@ -7,8 +7,8 @@
 
 #include "media/array.h"
 #include "media/listing.h"
-#include "media/table.h"
 #include "store/pack/pack.h"
+#include "store/table/table.h"
 
 namespace lockstep {
 

@@ -1,0 +1,1 @@
+lockstep_library(config PLAIN *.cpp DEPENDS core LINKS tomlplusplus::tomlplusplus)

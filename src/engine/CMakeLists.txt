@@ -1,0 +1,1 @@
+lockstep_library(engine COLD TORCH *.cpp DEPENDS comm recipe)

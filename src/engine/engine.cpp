@@ -1,0 +1,149 @@
+// The engine's state: building it, loading it and naming it. step.cpp advances it.
+#include "engine/engine.h"
+
+#include <fmt/ranges.h>
+
+#include "core/checksum.h"
+#include "core/tensor/safetensors.h"
+#include "engine/labels.h"
+#include "engine/weights.h"
+
+namespace lockstep {
+namespace {
+
+// Enough for a mean and a deviation to about a per cent, and quick on a store of any size.
+constexpr int64_t kStatisticsSamples = 2048;
+
+std::string ema_counter_name(const std::string& network) {
+  return "ema_updates." + network;
+}
+
+StatisticsSample statistics_sample(const RunOptions& run, const DataSet& data,
+                                   Communicator& ranks) {
+  const int64_t samples = std::clamp<int64_t>(data.training_items(), 1, kStatisticsSamples);
+  const Range mine =
+      deal((samples + run.micro_batch - 1) / run.micro_batch, ranks.rank(), ranks.size());
+  StatisticsSample sample;
+  for (int64_t i = mine.begin; i < mine.end; ++i) sample.indices.push_back(i);
+  sample.micro_batch = [&data, samples, size = run.micro_batch](int64_t i) {
+    return data.training(0, i * size, std::min(size, samples - (i * size)));
+  };
+  sample.sum = [&ranks](const auto& parts) { return sum_over_micro_batches(ranks, parts); };
+  return sample;
+}
+
+}  // namespace
+
+Engine::Engine(const Recipe& recipe, const DataSet& data, Communicator& ranks,
+               const std::vector<Moment>& moments, const std::optional<Checkpoint>& checkpoint)
+    : recipe_(recipe),
+      ranks_(ranks),
+      share_(deal(recipe.run.micro_batches(), ranks.rank(), ranks.size())),
+      networks_(build_networks(recipe, ranks.device(), true)),
+      runner_(networks_, ranks.device(), recipe.run.scalar_type()),
+      ledger_(share_.begin) {
+  for (const PhaseSpec& phase : recipe.phases) {
+    if (phase.trains.empty()) continue;
+    learn_only(networks_, phase.trains);
+    learners_.try_emplace(phase.name, recipe.run, phase, networks_, ranks);
+  }
+  load_state(checkpoint);
+  progress_.stores = data.identities();
+  progress_.tables = data.records();
+  progress_.validates_average.clear();
+  for (const auto& [name, spec] : recipe.networks) {
+    if (spec.ema.enabled) progress_.validates_average[name] = spec.ema.delivered;
+  }
+  complete_statistics(recipe, runner_, moments, statistics_sample(recipe.run, data, ranks),
+                      statistics_);
+  check_labels(recipe, networks_, runner_, moments, data, recipe.run.micro_batch);
+}
+
+void Engine::load_state(const std::optional<Checkpoint>& checkpoint) {
+  const auto saved = [&](const std::string& file) { return checkpoint && checkpoint->has(file); };
+  if (checkpoint) {
+    progress_ = checkpoint->progress;
+    statistics_ = read_statistics(*checkpoint);
+  }
+  for (auto& [name, network] : networks_) {
+    if (!saved(network_file_name(name))) {
+      std::vector<std::string> loaded = network.load_first_weights();
+      if (network.network().initializes_from_data() &&
+          loaded.size() < state_of(network.network()).size()) {
+        progress_.uninitialized[name] = std::move(loaded);
+      }
+      continue;
+    }
+    load_weights(network.network(), checkpoint->weights_file(name, false), "", {},
+                 recipe_.networks.at(name).architecture.get());
+    if (network.ema() == nullptr) continue;
+    network.adopt_weights();
+    if (!saved(ema_file_name(name))) continue;
+    load_weights(*network.averaged(), checkpoint->weights_file(name, true), "", {},
+                 recipe_.networks.at(name).architecture.get());
+    SafetensorsFile(checkpoint->folder / kEngineFileName)
+        .read_into(ema_counter_name(name), network.ema()->updates());
+  }
+  for (auto& [phase, learner] : learners_) {
+    if (saved(optimizer_file_name(phase)))
+      learner.load(SafetensorsFile(checkpoint->folder / optimizer_file_name(phase)));
+  }
+}
+
+LoaderPlan Engine::loader_plan(int64_t threads) const {
+  const RunOptions& run = recipe_.run;
+  return {run.seed,   run.batch,      run.micro_batch, share_.begin,
+          share_.end, progress_.step, threads,         !ranks_.device().is_cpu()};
+}
+
+Engine::StateFiles Engine::state_files() const {
+  StateFiles files;
+  NamedTensors own = named_statistics(statistics_);
+  for (const auto& [name, network] : networks_) {
+    NamedTensors& tensors = files[network_file_name(name)] = network.network().parameters();
+    // These change in the forward pass, before `before_update` is called.
+    for (const auto& [key, buffer] : network.network().buffers())
+      tensors.push_back({key, buffer.clone()});
+    if (network.ema() == nullptr) continue;
+    files[ema_file_name(name)] = state_of(*network.averaged());
+    own.push_back({ema_counter_name(name), network.ema()->updates()});
+  }
+  for (const auto& [phase, learner] : learners_)
+    files[optimizer_file_name(phase)] = learner.state();
+  if (!own.empty()) files[kEngineFileName] = std::move(own);
+  return files;
+}
+
+Engine::StateFiles Engine::collect_state_files() const {
+  StateFiles files = ranks_.rank() == 0 ? state_files() : StateFiles();
+  if (!recipe_.run.shard_optimizer) return files;
+  for (const auto& [phase, learner] : learners_)
+    files[optimizer_file_name(phase)] = learner.collect_state();
+  return files;
+}
+
+void Engine::check_replicas() const {
+  if (ranks_.size() == 1) return;
+  for (const auto& [name, network] : networks_) {
+    Checksum sum;
+    for (const auto& [key, tensor] : state_of(network.network())) {
+      const at::Tensor host = tensor.detach().cpu().contiguous();
+      sum.add(host.const_data_ptr(), host.nbytes());
+    }
+    const std::string mine = to_hex(sum.value());
+    const std::vector<std::string> all = ranks_.all_gather(mine + ranks_.host());
+    std::vector<std::string> differing;
+    for (size_t rank = 1; rank < all.size(); ++rank) {
+      if (all[rank].compare(0, mine.size(), all[0], 0, mine.size()) == 0) continue;
+      differing.push_back(fmt::format("{} on {}", rank, all[rank].substr(mine.size())));
+    }
+    if (differing.empty()) continue;
+    fail(
+        "after step {}, the weights of '{}' differ between rank 0 and rank {}; suspect faulty "
+        "memory, "
+        "or hosts with different processors or builds",
+        progress_.step, name, fmt::join(differing, ", "));
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,40 @@
+#include "engine/faults.h"
+
+#include <c10/util/Exception.h>
+
+#include <new>
+
+namespace lockstep {
+
+std::string attempt(const Communicator& ranks, const std::function<void()>& work) {
+  try {
+    explain_lack_of_memory(work);
+    return "";
+  } catch (const Error& error) {
+    const std::string place =
+        ranks.size() > 1 ? fmt::format("rank {} on {}: ", ranks.rank(), ranks.host()) : "";
+    return static_cast<char>(error.code()) + place + error.what();
+  }
+}
+
+void attempt_together(Communicator& ranks, const std::function<void()>& work) {
+  for (const std::string& fault : ranks.all_gather(attempt(ranks, work))) {
+    if (!fault.empty()) throw SharedFault(fault);
+  }
+}
+
+void explain_lack_of_memory(const std::function<void()>& work) {
+  constexpr const char* kAdvice =
+      "out of memory. A smaller run.micro_batch needs less, and each step keeps its samples; a "
+      "run that has a checkpoint takes it with --accept-changes. networks.NAME.recompute = true "
+      "needs less too";
+  try {
+    work();
+  } catch (const c10::OutOfMemoryError& error) {
+    fail("{}.\n  {}", kAdvice, error.what_without_backtrace());
+  } catch (const std::bad_alloc&) {
+    fail("{}", kAdvice);
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,129 @@
+#include "engine/gradients.h"
+
+#include <ATen/record_function.h>
+#include <c10/core/GradMode.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <numeric>
+#include <ranges>
+
+#include "nn/batched_weight.h"
+
+namespace lockstep {
+
+PhaseGradients::PhaseGradients(const PhaseSpec& phase, const Networks& networks,
+                               Communicator& ranks, const ReducerOptions& options, bool sharded)
+    : rank_(ranks.rank()),
+      leaves_(collect(phase, networks)),
+      reducer_(ranks, leaves_, sharded ? deal_leaves(options, ranks.size()) : options) {}
+
+NamedTensors PhaseGradients::collect(const PhaseSpec& phase, const Networks& networks) {
+  NamedTensors leaves;
+  for (const std::string& name : phase.trains) {
+    const ManagedNetwork& network = networks.at(name);
+    std::map<const c10::TensorImpl*, DerivedWeight*> derived_from;
+    for (DerivedWeight* weight : network.network().derived_weights()) {
+      for (const at::Tensor& source : weight->sources)
+        derived_from[source.unsafeGetTensorImpl()] = weight;
+    }
+    // In the order of the parameters, which is the reducer's first guess at the order of use.
+    std::set<const DerivedWeight*> listed;
+    for (const auto& [key, tensor] : network.trainable()) {
+      parameters_.push_back({name + '.' + key, tensor});
+      DerivedWeight* weight = derived_from[tensor.unsafeGetTensorImpl()];
+      if (weight != nullptr && !listed.insert(weight).second) continue;
+      leaves.push_back(weight != nullptr ? NamedTensor{name + '.' + weight->name, weight->value}
+                                         : parameters_.back());
+      derived_.push_back(weight);
+    }
+  }
+  if (parameters_.empty()) fail_input("{}: every parameter that it trains is frozen", phase.where);
+  std::ranges::sort(parameters_, {}, &NamedTensor::name);
+  for (size_t i = 0; i < parameters_.size(); ++i)
+    positions_[parameters_[i].tensor.unsafeGetTensorImpl()] = i;
+  return leaves;
+}
+
+std::vector<at::Tensor> PhaseGradients::sources_of(size_t leaf) const {
+  return derived_[leaf] != nullptr ? derived_[leaf]->sources : std::vector{leaves_[leaf].tensor};
+}
+
+// Whole leaves, since a derived weight's backward needs all of its gradient: the largest first,
+// each to the rank that has least so far.
+ReducerOptions PhaseGradients::deal_leaves(ReducerOptions options, int ranks) {
+  std::vector<size_t> order(leaves_.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(),
+                           [&](size_t leaf) { return leaves_[leaf].tensor.numel(); });
+  std::vector<int64_t> loads(ranks);
+  leaf_owners_.resize(leaves_.size());
+  owners_.resize(parameters_.size());
+  for (const size_t leaf : order) {
+    const auto rank = static_cast<int>(std::ranges::min_element(loads) - loads.begin());
+    loads[rank] += leaves_[leaf].tensor.numel();
+    leaf_owners_[leaf] = rank;
+    for (const at::Tensor& source : sources_of(leaf)) {
+      const auto position = positions_.find(source.unsafeGetTensorImpl());
+      if (position != positions_.end()) owners_[position->second] = rank;
+    }
+  }
+  options.owners = leaf_owners_;
+  return options;
+}
+
+std::vector<at::Tensor> PhaseGradients::finish() {
+  const std::vector<at::Tensor> reduced = [&] {
+    RECORD_USER_SCOPE("wait for the all-reduce");
+    return reducer_.finish();
+  }();
+  const c10::NoGradGuard no_grad;
+  std::vector<at::Tensor> gradients(parameters_.size());
+  const auto hand_out = [&](const std::vector<at::Tensor>& sources,
+                            const std::vector<at::Tensor>& values) {
+    for (size_t i = 0; i < sources.size(); ++i) {
+      const auto position = positions_.find(sources[i].unsafeGetTensorImpl());
+      if (position != positions_.end()) gradients[position->second] = values[i];
+    }
+  };
+  std::vector<DerivedWeight*> derived;
+  std::vector<at::Tensor> to_derived;
+  for (size_t leaf = 0; leaf < reduced.size(); ++leaf) {
+    if (!reduced[leaf].defined()) continue;
+    if (!leaf_owners_.empty() && leaf_owners_[leaf] != rank_) {
+      const std::vector<at::Tensor> sources = sources_of(leaf);
+      hand_out(sources, std::vector(sources.size(), reduced[leaf].new_empty({0})));
+    } else if (derived_[leaf] != nullptr) {
+      derived.push_back(derived_[leaf]);
+      to_derived.push_back(reduced[leaf]);
+    } else {
+      hand_out(sources_of(leaf), {reduced[leaf]});
+    }
+  }
+  const auto to_sources = backward_in_batches(derived, to_derived);
+  for (size_t i = 0; i < derived.size(); ++i) hand_out(derived[i]->sources, to_sources[i]);
+  return gradients;
+}
+
+std::vector<std::string> summarize_names(const std::vector<std::string>& names) {
+  std::map<std::vector<std::string>, std::vector<std::string>> by_form;
+  for (const std::string& name : names) {
+    std::vector<std::string> parts;
+    for (const auto part : std::views::split(name, '.'))
+      parts.emplace_back(part.begin(), part.end());
+    std::vector<std::string> form = parts;
+    for (std::string& part : form) {
+      if (part.find_first_not_of("0123456789") == std::string::npos) part.clear();
+    }
+    std::vector<std::string>& pattern = by_form.try_emplace(form, parts).first->second;
+    for (size_t i = 0; i < parts.size(); ++i) {
+      if (pattern[i] != parts[i]) pattern[i] = std::string(1, '*');
+    }
+  }
+  std::vector<std::string> patterns;
+  for (const auto& [form, pattern] : by_form)
+    patterns.push_back(fmt::format("{}", fmt::join(pattern, ".")));
+  return patterns;
+}
+
+}  // namespace lockstep

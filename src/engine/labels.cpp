@@ -1,0 +1,62 @@
+#include "engine/labels.h"
+
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+
+#include "engine/buffers.h"
+
+namespace lockstep {
+namespace {
+
+void check_labels_of_loss(const LossSpec& spec, const State& state, const DataSet& data) {
+  const ClassLabels keys = *spec.loss->class_labels();
+  try {
+    for (const auto& [label, item] : data.extreme_labels(state.data_key(keys.labels))) {
+      for (const at::Tensor& logits : state.at(keys.logits).tensors()) {
+        if (logits.dim() > 1) keys.check(label, logits.size(1), item);
+      }
+    }
+  } catch (const InputError& error) {
+    fail_input("{}: {}", spec.where, error.what());
+  }
+}
+
+}  // namespace
+
+void check_labels(const Recipe& recipe, const Networks& networks, const Runner& runner,
+                  const std::vector<Moment>& moments, const DataSet& data, int64_t samples) {
+  if (std::ranges::none_of(data.keys(), [](const auto& key) { return key.ends_with("_label"); }))
+    return;
+  const c10::NoGradGuard no_grad;
+  std::set<const LossSpec*> checked;
+  for (const Moment moment : moments) {
+    std::set<const LossSpec*> due;
+    for (const PhaseSpec& phase : recipe.phases) {
+      for (const LossSpec& spec : phase.losses) {
+        if (moment.step < recipe.run.steps && spec.loss->class_labels() &&
+            phase.gate.open_at(moment) && spec.gate.open_at(moment) && checked.insert(&spec).second)
+          due.insert(&spec);
+      }
+    }
+    if (due.empty()) continue;
+
+    std::vector<at::Tensor> live;
+    for (const auto& [name, network] : networks) {
+      for (const auto& [key, buffer] : network.network().buffers()) live.push_back(buffer);
+    }
+    const PhaseBuffers buffers(live);
+    const Pass pass{moment, Key(0).fold("labels"), samples};
+    State state = runner.state_of(data.training(recipe.run.seed, 0, samples));
+    for (auto phase = recipe.phases.begin(); !due.empty(); ++phase) {
+      if (!phase->gate.open_at(moment)) continue;
+      runner.inject(phase->name, phase->injectors, state, pass);
+      for (const LossSpec& spec : phase->losses) {
+        if (due.erase(&spec) > 0) check_labels_of_loss(spec, state, data);
+      }
+    }
+    buffers.restore();
+  }
+}
+
+}  // namespace lockstep

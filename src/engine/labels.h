@@ -1,0 +1,15 @@
+#pragma once
+
+#include <vector>
+
+#include "engine/runner.h"
+
+namespace lockstep {
+
+/// Throws an `InputError` that names the item if a store's label, in training or in validation, is
+/// no class of the scores that a loss compares it with. To learn how many classes those have, it
+/// runs the injectors on `samples` samples, and changes nothing. Not collective.
+void check_labels(const Recipe& recipe, const Networks& networks, const Runner& runner,
+                  const std::vector<Moment>& moments, const DataSet& data, int64_t samples);
+
+}  // namespace lockstep

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <string>
+
+#include "comm/communicator.h"
+#include "recipe/recipe.h"
+
+namespace lockstep {
+
+/// How one rank computes.
+struct Machine {
+  int64_t threads = 1;
+  int64_t loader_threads = 1;
+  /// What exact mode's bits depend on: the kind of device, the build, the threads and the kernels.
+  std::string platform;
+};
+
+/// Sets this process's threads, allocator and numerics for the run. Not collective.
+void set_up_process(const RunOptions& run, int64_t threads);
+
+/// For a process that has no other ranks: calls `set_up_process`, and returns the device to use.
+at::Device set_up_alone(const RunOptions& run);
+
+/// Collective. Chooses the device, shares the cores among the ranks that may use the same ones,
+/// and calls `set_up_process`.
+Machine set_up_machine(const RunOptions& run, Communicator& ranks);
+
+/// The most that this process has held, in bytes: of the GPU's memory, or else resident.
+int64_t peak_memory(at::Device device);
+
+}  // namespace lockstep

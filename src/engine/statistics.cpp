@@ -1,0 +1,93 @@
+#include "engine/statistics.h"
+
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+
+#include "core/log.h"
+#include "core/tensor/safetensors.h"
+
+namespace lockstep {
+namespace {
+
+constexpr std::string_view kStatisticsPrefix = "statistics.";
+
+at::Tensor measure_injector(const Recipe& recipe, const Runner& runner, const PhaseSpec& phase,
+                            size_t injector, Moment moment, const StatisticsSample& sample) {
+  const c10::NoGradGuard no_grad;
+  const InjectorSpec& spec = phase.injectors[injector];
+  log::info("Measuring the statistics of '{}'", spec.name);
+  std::vector<at::Tensor> parts;
+  for (const int64_t index : sample.indices) {
+    const MicroBatch batch = sample.micro_batch(index);
+    const Pass pass{moment, Key(0).fold("statistics").fold(index), batch.samples, true};
+    State state = runner.state_of(batch);
+    for (const PhaseSpec* earlier = recipe.phases.data(); earlier != &phase; ++earlier) {
+      if (earlier->gate.open_at(moment))
+        runner.inject(earlier->name, earlier->injectors, state, pass);
+    }
+    runner.inject(phase.name, phase.injectors, state, pass, 0, injector);
+    try {
+      parts.push_back(spec.injector->measure(state));
+    } catch (const InputError& error) {
+      fail_input("{}: {}", spec.where, error.what());
+    }
+  }
+  return sample.sum(parts);
+}
+
+}  // namespace
+
+void complete_statistics(const Recipe& recipe, const Runner& runner,
+                         const std::vector<Moment>& moments, const StatisticsSample& sample,
+                         Statistics& statistics) {
+  for (const PhaseSpec& phase : recipe.phases) {
+    for (size_t i = 0; i < phase.injectors.size(); ++i) {
+      const InjectorSpec& spec = phase.injectors[i];
+      const auto moment = std::ranges::find_if(
+          moments, [&](Moment m) { return phase.gate.open_at(m) && spec.gate.open_at(m); });
+      if (spec.injector->needs_statistics() && moment != moments.end()) {
+        at::Tensor& total = statistics[spec.injector->outputs().front()];
+        if (!total.defined()) total = measure_injector(recipe, runner, phase, i, *moment, sample);
+      }
+      // At once, since the next measurement may run this injector.
+      if (moment != moments.end()) give_statistics(spec, statistics);
+    }
+  }
+  for (const auto& [name, output] : recipe.samples) {
+    for (const InjectorSpec& spec : output.injectors) give_statistics(spec, statistics);
+  }
+  for (const auto& [name, task] : recipe.tasks) {
+    for (const InjectorSpec& spec : task.injectors) give_statistics(spec, statistics);
+  }
+}
+
+void give_statistics(const InjectorSpec& spec, const Statistics& statistics) {
+  try {
+    spec.injector->set_statistics([&](const std::string& name) {
+      return statistics.contains(name) ? statistics.at(name) : at::Tensor();
+    });
+  } catch (const InputError& error) {
+    fail_input("{}: {}", spec.where, error.what());
+  }
+}
+
+Statistics read_statistics(const Checkpoint& checkpoint) {
+  Statistics statistics;
+  if (!checkpoint.has(kEngineFileName)) return statistics;
+  const SafetensorsFile file(checkpoint.folder / kEngineFileName);
+  for (const auto& [name, entry] : file.header().tensors) {
+    if (name.starts_with(kStatisticsPrefix))
+      statistics[name.substr(kStatisticsPrefix.size())] = file.read(name);
+  }
+  return statistics;
+}
+
+NamedTensors named_statistics(const Statistics& statistics) {
+  NamedTensors named;
+  for (const auto& [name, total] : statistics)
+    named.push_back({std::string(kStatisticsPrefix) + name, total});
+  return named;
+}
+
+}  // namespace lockstep

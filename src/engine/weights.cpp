@@ -1,0 +1,122 @@
+#include "engine/weights.h"
+
+#include <fmt/ranges.h>
+
+#include <set>
+
+#include "core/tensor/safetensors_set.h"
+#include "core/text.h"
+#include "models/file_architecture.h"
+#include "recipe/record.h"
+
+namespace lockstep {
+namespace {
+
+std::string first_few(const char* heading, std::vector<std::string> keys) {
+  constexpr size_t kShown = 6;
+  const size_t count = keys.size();
+  if (count == 0) return "";
+  keys.resize(std::min(count, kShown));
+  return fmt::format("\n  {} {}: {}{}", count, heading, fmt::join(keys, ", "),
+                     count > kShown ? ", ..." : "");
+}
+
+SafetensorsSet open_weights(const fs::path& file) {
+  try {
+    return SafetensorsSet(file);
+  } catch (const InputError&) {
+    const fs::path ending = file.extension();
+    if (ending.empty() && file.parent_path().filename() == "blobs") {
+      fail_input(
+          "{} is no safetensors file. If you named a link to an index, as in Hugging Face's cache, "
+          "name the link's folder instead",
+          file.string());
+    }
+    if (!fs::exists(file) || (ending != ".pth" && ending != ".pt" && ending != ".ckpt")) throw;
+    fail_input(
+        "{} is not a safetensors file; `python -m lockstep convert` makes one of a PyTorch "
+        "checkpoint",
+        file.string());
+  }
+}
+
+// The likely cause of keys that do not fit, as a further line of the error.
+std::string misfit_hint(const SafetensorsHeader& header, const std::string& missing_key) {
+  for (const auto& [key, entry] : header.tensors) {
+    if (missing_key.empty() || !key.ends_with("." + missing_key)) continue;
+    return fmt::format("\n  The file has {}; try prefix = \"{}\"", key,
+                       key.substr(0, key.size() - missing_key.size()));
+  }
+  const auto exported = header.metadata.find("network");
+  if (exported == header.metadata.end()) return "";
+  return "\n  The file is an export of " + printable(exported->second);
+}
+
+}  // namespace
+
+NamedTensors state_of(const Network& network) {
+  NamedTensors all = network.parameters();
+  for (NamedTensor& buffer : network.buffers()) all.push_back(std::move(buffer));
+  return all;
+}
+
+std::vector<std::string> load_weights(const Network& network, const fs::path& file,
+                                      const std::string& prefix,
+                                      const std::vector<std::string>& skip,
+                                      const Architecture* architecture) {
+  const SafetensorsSet source = open_weights(file);
+  NamedTensors wanted = state_of(network);
+  const auto* defined = dynamic_cast<const FileArchitecture*>(architecture);
+  std::erase_if(wanted, [&](const NamedTensor& entry) {
+    const bool may_lack = defined != nullptr && defined->omits_key(entry.name);
+    return matches_any(skip, entry.name) || (may_lack && !source.has(prefix + entry.name));
+  });
+
+  std::set<std::string> names;
+  std::vector<std::string> missing;
+  std::vector<std::string> misshapen;
+  std::vector<std::string> unexpected;
+  for (const auto& [name, tensor] : wanted) {
+    names.insert(name);
+    const auto stored = source.header().tensors.find(prefix + name);
+    if (stored == source.header().tensors.end()) {
+      missing.push_back(name);
+    } else if (tensor.sizes() != at::IntArrayRef(stored->second.shape)) {
+      misshapen.push_back(fmt::format("{} is {} but must be {}", name,
+                                      format_shape(stored->second.shape),
+                                      format_shape(tensor.sizes())));
+    }
+  }
+  for (const auto& [key, entry] : source.header().tensors) {
+    if (!key.starts_with(prefix)) continue;
+    const std::string name = key.substr(prefix.size());
+    if (architecture != nullptr && architecture->ignores_key(name)) continue;
+    if (!names.contains(name) && !matches_any(skip, name)) unexpected.push_back(name);
+  }
+  if (!missing.empty() || !misshapen.empty() || !unexpected.empty()) {
+    const bool none_found = !missing.empty() && missing.size() == wanted.size();
+    fail_input(
+        "{} does not fit the network; see its options, or 'prefix' and 'skip' in its "
+        "weights{}{}{}{}",
+        file.string(), first_few("missing", missing), first_few("unexpected", unexpected),
+        first_few("misshapen", misshapen),
+        misfit_hint(source.header(), none_found ? missing[0] : ""));
+  }
+  for (const auto& [name, tensor] : wanted) source.read_into(prefix + name, tensor);
+  refresh_derived_weights(network);
+  return {names.begin(), names.end()};
+}
+
+std::vector<std::string> load_weights(const Network& network, const std::string& name,
+                                      const WeightsSpec& spec, const Architecture& architecture) {
+  if (spec.random) return {};
+  if (!names_a_run(spec.from) && !fs::exists(spec.from)) {
+    const std::string advice = architecture.weights_advice();
+    fail_input("there is no weights file or run {}{}{}", spec.from.string(),
+               advice.empty() ? "" : "; ", advice);
+  }
+  return load_weights(network, weights_path(name, spec, Verify::kAllFiles), spec.prefix, spec.skip,
+                      &architecture);
+}
+
+}  // namespace lockstep

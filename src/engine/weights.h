@@ -1,0 +1,28 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "nn/network.h"
+#include "recipe/network.h"
+#include "run/checkpoints.h"
+
+namespace lockstep {
+
+/// A network's parameters, then its buffers: what a weights file holds.
+NamedTensors state_of(const Network& network);
+
+/// Fills the network from safetensors, as `SafetensorsSet` finds them, and returns the keys that it
+/// loaded. Every missing, unexpected or misshapen key outside `skip` is listed in one `InputError`,
+/// before anything changes. A key that `architecture` ignores is not unexpected, and one that it
+/// omits is not missing.
+std::vector<std::string> load_weights(const Network& network, const fs::path& file,
+                                      const std::string& prefix = "",
+                                      const std::vector<std::string>& skip = {},
+                                      const Architecture* architecture = nullptr);
+
+/// Loads what a recipe's `weights` say of the network called `name`.
+std::vector<std::string> load_weights(const Network& network, const std::string& name,
+                                      const WeightsSpec& spec, const Architecture& architecture);
+
+}  // namespace lockstep

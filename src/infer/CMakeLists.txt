@@ -1,0 +1,1 @@
+lockstep_library(infer COLD TORCH *.cpp DEPENDS engine)

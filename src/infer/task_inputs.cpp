@@ -1,0 +1,143 @@
+#include "infer/task_inputs.h"
+
+#include <algorithm>
+
+#include "core/log.h"
+#include "core/tensor/safetensors_set.h"
+#include "loader/dataset.h"
+#include "recipe/record.h"
+
+namespace lockstep {
+namespace {
+
+InputPreparation preparation_by_table(const Recipe& recipe, const TableRecords& records,
+                                      const std::string& table, StoreKind kind, bool whole) {
+  InputPreparation preparation{kind, recipe.data.at(table)};
+  const auto found = records.find(table);
+  const TableRecord record = found != records.end() ? found->second : TableRecord();
+  preparation.sample_rate = preparation.options.sample_rate;
+  if (!preparation.sample_rate && record.sample_rate > 0)
+    preparation.sample_rate = record.sample_rate;
+  if (whole || kind == StoreKind::kAudio) return preparation;
+  PictureCrop crop(recipe.data, table, record.short_side);
+  const bool changes_size =
+      kind == StoreKind::kArray
+          ? crop.leader.crop.size() == 2
+          : !crop.leader.crop.empty() || crop.leader.resize || crop.short_side > 0;
+  if (changes_size) preparation.crop = std::move(crop);
+  return preparation;
+}
+
+// An input without a table is taken as it is, which would be wrong if it is meant for this one.
+void refuse_unnamed_table(const Recipe& recipe, const TableRecords& records, const TaskSpec& task,
+                          const std::string& key, bool whole) {
+  const StoreKind kind = store_kind_named(task.inputs.at(key).kind).value();
+  for (const auto& [name, options] : recipe.data) {
+    const auto record = records.find(name);
+    const auto held =
+        record != records.end() ? store_kind_named(record->second.kind) : options.implied_kind();
+    const auto is_served = [&table = name](const auto& input) {
+      return input.second.like.empty() ? input.first == table : input.second.like == table;
+    };
+    // Arrays hold anything, so a table of them that another input stands for is not this one's.
+    if (held != kind || (kind == StoreKind::kArray && std::ranges::any_of(task.inputs, is_served)))
+      continue;
+    if (!options.changes_values() && options.reshape.empty() &&
+        !preparation_by_table(recipe, records, name, kind, whole).crop)
+      continue;
+    fail_input(
+        "{0}.inputs.{1}: no data table has this name. Say like = \"{2}\" to prepare its files as "
+        "validation prepares data.{2}, or like = \"{3}\" to take them as they are",
+        task.where, key, name, InputSpec::kNoTable);
+  }
+}
+
+// Reads back the "data.KEY" that export_metadata.cpp writes.
+void add_tables_of_export(const SafetensorsHeader& header, DataTables& tables,
+                          TableRecords& records) {
+  constexpr std::string_view kData = "data.";
+  if (!header.metadata.contains("lockstep_export")) return;
+  for (const auto& [name, text] : header.metadata) {
+    if (!name.starts_with(kData)) continue;
+    Node table = *parse_toml("table = " + text).find("table");
+    if (table.as<Node::Table>() == nullptr) fail_type(table, "a table");
+    Problems problems;
+    TableRecord record;
+    if (Node* side = table.find("stored_short_side"))
+      read_option(*side, Place{problems, name}, record.short_side);
+    table.erase("stored_short_side");
+    table.set("store", Node(std::string(".")));  // Required, but never opened.
+    DataOptions options;
+    read_option(table, Place{problems, name}, options);
+    problems.throw_if_any();
+    record.kind = options.kind;
+    record.sample_rate = options.sample_rate.value_or(0);
+    records.try_emplace(name.substr(kData.size()), std::move(record));
+    tables.try_emplace(name.substr(kData.size()), std::move(options));
+  }
+}
+
+}  // namespace
+
+TableRecords adopt_trained_tables(Recipe& recipe) {
+  DataTables tables;
+  TableRecords records;
+  for (const auto& [name, spec] : recipe.networks) {
+    if (!spec.weights || spec.weights->random) continue;
+    const fs::path& from = spec.weights->from;
+    std::optional<Checkpoint> checkpoint;
+    SafetensorsHeader header;
+    try {
+      if (weights_name_a_run(from)) {
+        checkpoint = find_checkpoint(from, Verify::kManifest);
+      } else {
+        header = SafetensorsSet(from).header();
+      }
+    } catch (const InputError&) {
+      continue;  // If the task calls this network, loading it says what is wrong.
+    }
+    add_tables_of_export(header, tables, records);
+    if (!checkpoint) continue;
+    tables.merge(load_recipe(checkpoint->recipe_file()).data);
+    records.merge(recorded_tables(*checkpoint));
+  }
+  if (recipe.data.empty()) recipe.data = std::move(tables);
+  for (const auto& [key, options] : recipe.data) {
+    try {
+      if (!records.contains(key)) records[key] = read_table_record(options);
+    } catch (const InputError&) {
+      continue;  // Inference needs no store.
+    }
+  }
+  return records;
+}
+
+std::map<std::string, InputPreparation> prepare_inputs(const Recipe& recipe, const TaskSpec& task,
+                                                       const TableRecords& records) {
+  const bool writes_picture = std::ranges::any_of(
+      task.outputs, [](const auto& output) { return output.second.kind == "image"; });
+  std::map<std::string, InputPreparation> preparations;
+  for (const auto& [key, input] : task.inputs) {
+    const StoreKind kind = store_kind_named(input.kind).value();
+    const bool whole = input.whole.value_or(writes_picture);
+    const std::string& table = input.like.empty() ? key : input.like;
+    InputPreparation& preparation = preparations[key] = {kind};
+    if (recipe.data.contains(table)) {
+      preparation = preparation_by_table(recipe, records, table, kind, whole);
+    } else if (input.like.empty()) {
+      refuse_unnamed_table(recipe, records, task, key, whole);
+    }
+    if (input.sample_rate) preparation.sample_rate = input.sample_rate;
+    if (!preparation.sample_rate) preparation.sample_rate = recipe.sample_rate();
+    if (kind == StoreKind::kAudio && !preparation.sample_rate && !recipe.data.empty()) {
+      log::warning(
+          "the rate that the networks were trained at is not known, so the files of '{}' keep "
+          "their "
+          "own; state the input's sample_rate",
+          key);
+    }
+  }
+  return preparations;
+}
+
+}  // namespace lockstep

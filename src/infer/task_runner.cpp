@@ -1,0 +1,140 @@
+#include "infer/task_runner.h"
+
+#include <ATen/ops/full.h>
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+
+#include "loader/files.h"
+#include "media/format.h"
+#include "media/listing.h"
+
+namespace lockstep {
+namespace {
+
+template <class Kind>
+Kind kind_called(const std::string& name, Kind audio, Kind image, Kind array) {
+  if (name == "audio") return audio;
+  return name == "image" ? image : array;
+}
+
+// A file that claims the kind but cannot be read is kept, so that its failure is reported.
+bool holds_kind(const fs::path& path, const ListedFile& file, MediaKind kind) {
+  if (kind_by_extension(file.name) == kind) return true;
+  try {
+    return file.problem.empty() && kind_of(sniff_format(InputFile(path))) == kind;
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
+void check_input_shape(const at::Tensor& tensor, const std::vector<int64_t>& shape,
+                       const fs::path& file) {
+  const at::IntArrayRef found = tensor.sizes().slice(1);
+  if (std::ranges::equal(shape, found,
+                         [](int64_t wanted, int64_t size) { return wanted < 0 || wanted == size; }))
+    return;
+  fail_input("{} has the shape {}, but the task needs {}, where -1 is any size", file.string(),
+             format_shape(found), format_shape(shape));
+}
+
+}  // namespace
+
+std::vector<TaskFile> list_task_files(const fs::path& path, const InputSpec& input) {
+  if (!fs::exists(path)) fail_input("there is no file or folder {}", path.string());
+  if (!fs::is_directory(path)) return {{path, path.stem()}};
+  const MediaKind kind =
+      kind_called(input.kind, MediaKind::kAudio, MediaKind::kImage, MediaKind::kArray);
+  std::vector<TaskFile> files;
+  std::map<std::string, int> uses;
+  for (const ListedFile& file : list_folder(path).files) {
+    if (!holds_kind(path / file.name, file, kind)) continue;
+    files.push_back({path / file.name, fs::path(file.name).replace_extension()});
+    ++uses[files.back().name];
+  }
+  if (files.empty()) fail_input("{} holds no {} files", path.string(), input.kind);
+  for (TaskFile& file : files) {  // a.wav and a.flac must not share a result.
+    if (uses[file.name] > 1) file.name += file.path.extension().string();
+  }
+  return files;
+}
+
+TaskRunner::TaskRunner(const TaskSpec& task, std::map<std::string, InputPreparation> inputs,
+                       const Runner& runner, int64_t seed, int64_t step)
+    : task_(task),
+      inputs_(std::move(inputs)),
+      runner_(runner),
+      key_(Key(seed).fold("infer")),
+      step_(step) {
+  plan_stages();
+}
+
+void TaskRunner::plan_stages() {
+  constexpr int kJoint = -1;
+  std::map<std::string, int> stage_of;
+  for (const auto& [key, input] : task_.inputs) {
+    stage_of[key] = stage_of[key + "_length"] = static_cast<int>(stages_.size());
+    stages_.push_back({key});
+  }
+  // Staging reorders the injectors, which is sound only while no key is written twice.
+  bool staging = stages_.size() > 1;
+  for (size_t i = 0; i < task_.injectors.size(); ++i) {
+    const InjectorSpec& spec = task_.injectors[i];
+    if (!spec.gate.open_at({step_, false})) continue;
+    std::set<int> sources;
+    for (const std::string& key : spec.injector->inputs(step_))
+      sources.insert(stage_of.try_emplace(key, kJoint).first->second);
+    for (const std::string& key : spec.injector->outputs())
+      staging = staging && !stage_of.contains(key);
+    const int stage = staging && sources.size() == 1 ? *sources.begin() : kJoint;
+    for (const std::string& key : spec.injector->outputs()) stage_of[key] = stage;
+    (stage == kJoint ? rest_ : stages_[stage].injectors).push_back(i);
+    if (stage != kJoint) continue;
+    for (const std::string& key : spec.injector->inputs(step_)) read_later_.insert(key);
+  }
+  for (const auto& [name, output] : task_.outputs) read_later_.insert(output.key_or(name));
+}
+
+State TaskRunner::load(const std::string& key, const TaskFile& file) const {
+  const InputSpec& input = task_.inputs.at(key);
+  const InputPreparation& how = inputs_.at(key);
+  const LoadedFile loaded = load_file(file.path, how.kind, how.options, how.sample_rate, how.crop);
+  if (input.shape) check_input_shape(loaded.tensor, *input.shape, file.path);
+  State state;
+  const bool audio = how.kind == StoreKind::kAudio;
+  state.set(key, runner_.to_device(loaded.tensor),
+            audio ? std::optional(loaded.sample_rate) : std::nullopt);
+  if (audio)
+    state.set(key + "_length", runner_.to_device(at::full({1}, loaded.tensor.size(-1), at::kLong)));
+  return state;
+}
+
+void TaskRunner::inject(const std::vector<size_t>& injectors, Key key, State& state) const {
+  const Pass pass{{step_, false}, key};
+  for (const size_t i : injectors) runner_.inject("infer", task_.injectors, state, pass, i, i + 1);
+}
+
+State TaskRunner::run(const std::vector<const TaskFile*>& files, int64_t sample) {
+  const c10::NoGradGuard no_grad;
+  State state;
+  Key joint_key = key_.fold(sample);
+  for (size_t i = 0; i < stages_.size(); ++i) {
+    Stage& stage = stages_[i];
+    joint_key = joint_key.fold(files[i]->name);
+    if (!stage.results.contains(files[i]->path)) {
+      // The first input changes slowest, and an input with no stage would keep whole files.
+      if (i == 0 || stage.injectors.empty()) stage.results.clear();
+      State result = load(stage.key, *files[i]);
+      inject(stage.injectors, key_.fold(files[i]->name), result);
+      keep_detached(result, read_later_);
+      stage.results[files[i]->path] = std::move(result);
+    }
+    const State& result = stage.results.at(files[i]->path);
+    for (const std::string& key : result.keys())
+      state.set(key, result.at(key), result.sample_rate(key));
+  }
+  inject(rest_, joint_key, state);
+  return state;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,1 @@
+lockstep_library(loader TORCH *.cpp DEPENDS config store)

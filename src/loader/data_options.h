@@ -1,0 +1,118 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "config/options.h"
+#include "store/item.h"
+
+namespace lockstep {
+
+/// What `validation` holds out: a share of the items, those that a text file names, or nothing in
+/// favour of another store.
+struct ValidationOption {
+  double share = 0;
+  fs::path path;  ///< A file of names or a store's folder.
+
+  bool is_set() const { return share > 0 || !path.empty(); }
+  static std::string type_name() { return "share or path"; }
+  void read(Node& node, const Place& place);
+};
+
+/// What `resize` does: 286, [512, 384] or { short_side = [286, 512] }.
+struct ResizeOption {
+  std::vector<int64_t> short_side;  ///< Empty, or the least and the most.
+  std::vector<int64_t> size;        ///< Empty, or the height and the width.
+
+  static std::string type_name() { return "size"; }
+  void read(Node& node, const Place& place);
+};
+
+/// A number that may be written as a fraction: 0.25 or "1/255".
+struct Fraction {
+  double value = 1;
+
+  static std::string type_name() { return "number or fraction"; }
+  void read(Node& node, const Place& place);
+  std::optional<Node> show() const { return Node(value); }
+};
+
+/// A ratio of sizes in lowest terms.
+struct SizeRatio {
+  int64_t numerator = 1;
+  int64_t denominator = 1;
+
+  int64_t of(int64_t size) const { return size * numerator / denominator; }
+};
+
+/// One [data.KEY] table.
+struct DataOptions {
+  struct Normalize {
+    std::vector<double> mean = {0};
+    std::vector<double> std = {1};
+
+    void declare(Options& options);
+  };
+
+  fs::path store;
+  std::string cache = "none";
+
+  // Which items.
+  ValidationOption validation;
+  int64_t split_seed = 0;
+  fs::path exclude;
+  bool shuffle = true;
+  std::string paired_with;
+  Fraction ratio;
+  bool share_crop = true;
+
+  // Which part of each.
+  std::vector<int64_t> crop;
+  int64_t align = 1;
+  std::optional<int64_t> axis;
+  std::string short_items = "drop";
+  double pad_value = 0;
+  std::optional<ResizeOption> resize;
+  std::string filter = "bilinear";
+  bool flip = false;
+  bool fast_decode = true;
+  std::vector<int64_t> reshape;
+
+  // Its values.
+  std::optional<double> peak;
+  Fraction scale;
+  std::optional<Normalize> normalize;
+  std::string dtype = "auto";
+  std::vector<std::string> class_names;  ///< By number; empty for the store's own numbering.
+
+  // Statements that are checked against the store.
+  std::string kind;
+  std::optional<int64_t> sample_rate;
+  std::optional<std::vector<int64_t>> shape;
+  std::optional<int64_t> classes;
+
+  void declare(Options& options);
+  void validate() const;
+
+  /// Whether samples are anything but whole items.
+  bool cuts() const { return !crop.empty() || resize || flip; }
+  bool changes_values() const { return peak || scale.value != 1 || normalize; }
+  SizeRatio size_ratio() const;
+  /// The stated kind, or the one that the other options leave no doubt of.
+  std::optional<StoreKind> implied_kind() const;
+  /// Throws an `OptionError` if an option does not apply to that kind.
+  void check_applies_to(StoreKind store_kind) const;
+};
+
+using DataTables = std::map<std::string, DataOptions>;
+
+/// The rules that span tables: key names, and what `paired_with` and `ratio` demand.
+void check_data_tables(const DataTables& tables);
+
+/// Runs `action`, and puts the table's name before any `InputError` from it.
+void in_data_table(const std::string& key, const std::function<void()>& action);
+
+}  // namespace lockstep

@@ -1,0 +1,295 @@
+#include "loader/sample_reader.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/tensor/value.h"
+#include "media/image_window.h"
+#include "store/shard.h"
+
+namespace lockstep {
+namespace {
+
+int64_t product_of(std::span<const int64_t> lengths) {
+  return std::reduce(lengths.begin(), lengths.end(), int64_t{1}, std::multiplies());
+}
+
+std::vector<uint8_t>& thread_read_buffer() {
+  thread_local std::vector<uint8_t> buffer;
+  return buffer;
+}
+
+/// Fills what lies outside the top left `filled` of each [height, width] plane.
+template <class T>
+void fill_outside(T* sample, int64_t planes, PixelSize size, PixelSize filled, bool repeat, T pad) {
+  const bool tiles = repeat && filled.height > 0 && filled.width > 0;
+  for (T* plane = sample; planes-- > 0; plane += size.height * size.width) {
+    for (int64_t y = 0; y < size.height; ++y) {
+      for (int64_t x = y < filled.height ? filled.width : 0; x < size.width; ++x) {
+        plane[(y * size.width) + x] =
+            tiles ? plane[((y % filled.height) * size.width) + (x % filled.width)] : pad;
+      }
+    }
+  }
+}
+
+}  // namespace
+
+SampleReader::SampleReader(std::shared_ptr<const Store> store, const DataOptions& options,
+                           std::span<const int64_t> items, std::optional<CutAxes> array_axes)
+    : store_(std::move(store)),
+      values_(options, store_->kind()),
+      pad_value_(options.pad_value),
+      filter_(options.filter == "bicubic" ? ResizeFilter::kBicubic : ResizeFilter::kBilinear),
+      fast_decode_(options.fast_decode) {
+  const std::string folder = store_->folder().string();
+  const StoreSettings& settings = store_->manifest().settings;
+  if (!options.kind.empty() && options.kind != name_of(settings.kind)) {
+    fail_option("store", "must be of kind \"{}\", but {} is of kind \"{}\"", options.kind, folder,
+                name_of(settings.kind));
+  }
+  options.check_applies_to(settings.kind);
+  if (options.sample_rate && *options.sample_rate != settings.sample_rate) {
+    fail_option("sample_rate",
+                "is {0} Hz, but {1} holds {2} Hz; pack it again with --sample-rate {0}",
+                *options.sample_rate, folder, settings.sample_rate);
+  }
+  dtype_ = values_.dtype(store_->encoding(items.front()));
+  for (const int64_t item : items) {
+    check_statements(options, item);
+    if (values_.dtype(store_->encoding(item)) != dtype_) dtype_ = c10::kFloat;
+  }
+
+  shape_ = values_.reshaped(store_->shape(items.front()));
+  if (settings.kind == StoreKind::kArray) {
+    choose_array_axes(options, items, array_axes);
+  } else {
+    axes_ = settings.kind == StoreKind::kAudio ? CutAxes::kSequence : CutAxes::kPlane;
+    first_axis_ = 1;
+  }
+  const int64_t end_axis = first_axis_ + static_cast<int64_t>(axes_);
+  before_ = product_of(std::span(shape_).first(first_axis_));
+  after_ = product_of(std::span(shape_).subspan(end_axis));
+  const int64_t channel_axis = first_axis_ > 0 ? 0 : end_axis;
+  values_.check_channels(channel_axis < std::ssize(shape_) ? shape_[channel_axis] : 1);
+}
+
+void SampleReader::check_statements(const DataOptions& options, int64_t item) const {
+  const int64_t label = store_->label(item);
+  if (options.classes && label == kNoLabel) {
+    fail_option("classes", "needs labels, but {} in {} has none; pack the store with --labels",
+                store_->name(item), store_->folder().string());
+  }
+  if (options.classes && (label < 0 || label >= *options.classes)) {
+    fail_option("classes", "is {}, but {} in {} has the label {}", *options.classes,
+                store_->name(item), store_->folder().string(), label);
+  }
+  if (!options.shape) return;
+  const std::vector<int64_t> shape = values_.reshaped(store_->shape(item));
+  const auto allows = [](int64_t stated, int64_t found) { return stated == -1 || stated == found; };
+  if (!std::ranges::equal(*options.shape, shape, allows)) {
+    fail_option("shape", "is {}, but {} in {} is {}", format_shape(*options.shape),
+                store_->name(item), store_->folder().string(), format_shape(shape));
+  }
+}
+
+void SampleReader::choose_array_axes(const DataOptions& options, std::span<const int64_t> items,
+                                     std::optional<CutAxes> wanted) {
+  const auto rank = std::ssize(shape_);
+  std::vector<int64_t> differing(rank, -1);  // For each axis, an item that differs along it.
+  const auto fail_unlike = [&](int64_t item) {
+    fail_input("arrays may differ only along the axis that is cropped, but {} is {} and {} is {}",
+               store_->name(items.front()), format_shape(shape_), store_->name(item),
+               format_shape(values_.reshaped(store_->shape(item))));
+  };
+  for (const int64_t item : items) {
+    const std::vector<int64_t> shape = values_.reshaped(store_->shape(item));
+    if (std::ssize(shape) != rank) fail_unlike(item);
+    for (int64_t axis = 0; axis < rank; ++axis) {
+      if (shape[axis] != shape_[axis]) differing[axis] = item;
+    }
+  }
+  const int64_t varying =
+      std::ranges::find_if(differing, [](int64_t item) { return item >= 0; }) - differing.begin();
+  axes_ = wanted.value_or(array_axes_of(options, varying < rank));
+  const auto count = static_cast<int64_t>(axes_);
+  if (rank < count)
+    fail_input("arrays of shape {} have too few axes to crop", format_shape(shape_));
+  if (options.flip && axes_ != CutAxes::kPlane) {
+    fail_option("flip", "of arrays needs a crop of two lengths, or none");
+  }
+  if (axes_ == CutAxes::kSequence) {
+    first_axis_ = options.axis.value_or(varying < rank ? varying : -1);
+    if (first_axis_ < -rank || first_axis_ >= rank) {
+      fail_option("axis", "is {}, but the arrays are {}", first_axis_, format_shape(shape_));
+    }
+    if (first_axis_ < 0) first_axis_ += rank;
+  } else if (axes_ == CutAxes::kPlane) {
+    first_axis_ = rank - 2;
+  }
+  for (int64_t axis = 0; axis < rank; ++axis) {
+    const bool is_cut = axis >= first_axis_ && axis < first_axis_ + count;
+    if (!is_cut && differing[axis] >= 0) fail_unlike(differing[axis]);
+  }
+}
+
+CutAxes array_axes_of(const DataOptions& options, bool lengths_vary) {
+  if (options.crop.size() == 1 || options.axis) return CutAxes::kSequence;
+  if (options.crop.size() == 2 || options.flip) return CutAxes::kPlane;
+  return lengths_vary ? CutAxes::kSequence : CutAxes::kNone;
+}
+
+PixelSize scaled_size(PixelSize size, SizeRatio ratio, CutAxes axes) {
+  return {axes == CutAxes::kPlane ? ratio.of(size.height) : 1, ratio.of(size.width)};
+}
+
+Pick scaled_pick(const Pick& lead, int64_t item, SizeRatio ratio, CutAxes axes) {
+  const PixelWindow& window = lead.cut.window;
+  const PixelSize size = scaled_size({window.height, window.width}, ratio, axes);
+  return {item,
+          scaled_size(lead.used, ratio, axes),
+          {scaled_size(lead.cut.size, ratio, axes),
+           {ratio.of(window.top), ratio.of(window.left), size.height, size.width},
+           lead.cut.flip}};
+}
+
+CutRule cut_rule_of(const DataOptions& options, CutAxes axes) {
+  CutRule rule{.align = options.align, .flip = options.flip};
+  if (!options.crop.empty()) {
+    rule.crop = {axes == CutAxes::kPlane ? options.crop.front() : 1, options.crop.back()};
+  }
+  if (!options.resize) return rule;
+  const std::vector<int64_t>& size = options.resize->size;
+  rule.short_side = options.resize->short_side;
+  if (!size.empty()) rule.size = {size[0], size[1]};
+  return rule;
+}
+
+PixelSize SampleReader::extent(int64_t item) const {
+  if (axes_ == CutAxes::kNone) return {1, 1};
+  const std::vector<int64_t> shape = values_.reshaped(store_->shape(item));
+  if (axes_ == CutAxes::kSequence) return {1, shape[first_axis_]};
+  return {shape[first_axis_], shape[first_axis_ + 1]};
+}
+
+std::vector<int64_t> SampleReader::sample_shape(PixelSize size) const {
+  std::vector<int64_t> shape = shape_;
+  if (axes_ == CutAxes::kSequence) shape[first_axis_] = size.width;
+  if (axes_ == CutAxes::kPlane) {
+    shape[first_axis_] = size.height;
+    shape[first_axis_ + 1] = size.width;
+  }
+  return shape;
+}
+
+at::Tensor SampleReader::read(std::span<const Pick> picks, PixelSize size, bool repeat,
+                              bool pin) const {
+  std::vector<int64_t> shape = sample_shape(size);
+  const int64_t sample_bytes = product_of(shape) * static_cast<int64_t>(c10::elementSize(dtype_));
+  shape.insert(shape.begin(), std::ssize(picks));
+  at::Tensor batch = tensors_.empty(shape, dtype_, pin);
+  auto* sample = static_cast<char*>(batch.data_ptr());
+  while (!picks.empty()) {
+    const int64_t count = neighbours(picks);
+    const uint8_t* stored =
+        count > 1 ? store_->read_neighbours(picks[0].item, count, thread_read_buffer()).data()
+                  : nullptr;
+    for (const Pick& pick : picks.first(count)) {
+      if (store_->kind() == StoreKind::kImage) {
+        read_image(pick, size, reinterpret_cast<float*>(sample));
+      } else {
+        read_numbers(pick, size, stored, sample);
+      }
+      finish(pick, size, repeat, sample);
+      sample += sample_bytes;
+      if (stored != nullptr) stored += store_->byte_size(pick.item);
+    }
+    picks = picks.subspan(count);
+  }
+  return batch;
+}
+
+// How many of the first picks to read at once. Small arrays in their stored order share blocks, and
+// would each cost two system calls and a checksum of more than themselves.
+int64_t SampleReader::neighbours(std::span<const Pick> picks) const {
+  constexpr uint64_t kMostBytes = 128 << 10;  // Stays in the cache.
+  if (store_->kind() != StoreKind::kArray) return 1;
+  const auto follows = [&](int64_t i) {
+    return picks[i].item == picks[0].item + i &&
+           store_->byte_size(picks[i].item) <= 4 * ShardLayout::kBlock;
+  };
+  int64_t count = 0;
+  while (count < std::ssize(picks) && follows(count)) ++count;
+  return std::max<int64_t>(store_->neighbours(picks[0].item, count, kMostBytes), 1);
+}
+
+void SampleReader::read_numbers(const Pick& pick, PixelSize size, const uint8_t* stored,
+                                void* sample) const {
+  const PixelSize whole = extent(pick.item);
+  const PixelWindow& window = pick.cut.window;
+  const int64_t run = window.width * after_;
+  if (run * window.height * before_ == 0) return;
+  const Encoding encoding = store_->encoding(pick.item);
+  const int64_t element = element_size(encoding);
+  const auto offset_of = [&](int64_t plane, int64_t y) {
+    return ((((plane * whole.height) + window.top + y) * whole.width) + window.left) * after_ *
+           element;
+  };
+  const int64_t around = first_axis_ > 0 ? before_ * size.height * size.width * after_ : after_;
+  const NumberWriter writer{values_, encoding, store_->peak(pick.item),
+                            dtype_,  sample,   around / values_.channels()};
+
+  // One read covers all the runs, unless they lie so far apart that a read each is cheaper.
+  const int64_t gap = (whole.width - window.width) * after_ * element;
+  const bool at_once = gap <= static_cast<int64_t>(4 * ShardLayout::kBlock);
+  const int64_t start = offset_of(0, 0);
+  const int64_t end = offset_of(before_ - 1, window.height - 1) + (run * element);
+  std::vector<uint8_t>& buffer = thread_read_buffer();
+  const uint8_t* all = stored != nullptr ? stored + start : nullptr;
+  if (all == nullptr && at_once) all = store_->read(pick.item, start, end - start, buffer).data();
+  for (int64_t plane = 0; plane < before_; ++plane) {
+    for (int64_t y = 0; y < window.height; ++y) {
+      const int64_t offset = offset_of(plane, y);
+      writer.write(all != nullptr ? all + (offset - start)
+                                  : store_->read(pick.item, offset, run * element, buffer).data(),
+                   ((plane * size.height) + y) * size.width * after_, run);
+    }
+  }
+}
+
+void SampleReader::read_image(const Pick& pick, PixelSize size, float* sample) const {
+  if (pick.cut.window.height * pick.cut.window.width == 0) return;
+  const WindowRequest request{extent(pick.item), pick.used, pick.cut.size, pick.cut.window,
+                              pick.cut.flip,     filter_,   fast_decode_,  values_.levels()};
+  const Planes planes{sample, size.width, size.height * size.width};
+  const std::span<const uint8_t> bytes = store_->read(pick.item, thread_read_buffer());
+  if (store_->encoding(pick.item) == Encoding::kUint8) {
+    return rgb_window(bytes.data(), request, planes);
+  }
+  try {
+    decode_window({reinterpret_cast<const char*>(bytes.data()), bytes.size()}, request, planes);
+  } catch (const InputError& error) {
+    fail_input("cannot decode {} in {}: {}", store_->name(pick.item), store_->folder().string(),
+               error.what());
+  }
+}
+
+void SampleReader::finish(const Pick& pick, PixelSize size, bool repeat, void* sample) const {
+  const PixelSize filled{pick.cut.window.height, pick.cut.window.width * after_};
+  const PixelSize full{size.height, size.width * after_};
+  const auto finish_as = [&]<class T>(T* values) {
+    // Images were mirrored as they were written.
+    if (pick.cut.flip && store_->kind() == StoreKind::kArray) {
+      for (int64_t row = 0; row < before_ * full.height; ++row) {
+        std::reverse(values + (row * full.width), values + (row * full.width) + filled.width);
+      }
+    }
+    if (filled == full) return;
+    fill_outside(values, before_, full, filled, repeat, static_cast<T>(pad_value_));
+  };
+  if (dtype_ == c10::kFloat) return finish_as(static_cast<float*>(sample));
+  if (dtype_ == c10::kDouble) return finish_as(static_cast<double*>(sample));
+  finish_as(static_cast<int64_t*>(sample));
+}
+
+}  // namespace lockstep

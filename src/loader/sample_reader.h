@@ -1,0 +1,81 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <span>
+
+#include "loader/sample_values.h"
+#include "loader/tensor_pool.h"
+#include "store/order.h"
+#include "store/store.h"
+
+namespace lockstep {
+
+/// Along how many axes items are cut and padded: none, time, or height and width.
+enum class CutAxes : uint8_t { kNone, kSequence, kPlane };
+
+/// Those of a table of arrays that shares no other's crop.
+CutAxes array_axes_of(const DataOptions& options, bool lengths_vary);
+
+/// One sample to read.
+struct Pick {
+  int64_t item;
+  PixelSize used;  ///< The part of the item, from its origin, that `cut.size` stands for.
+  Cut cut;
+};
+
+/// What a table's `resize`, `crop`, `align` and `flip` say.
+CutRule cut_rule_of(const DataOptions& options, CutAxes axes);
+
+/// The size, and the sample of `item`, in a paired table that shares another's crop at `ratio`.
+PixelSize scaled_size(PixelSize size, SizeRatio ratio, CutAxes axes);
+Pick scaled_pick(const Pick& lead, int64_t item, SizeRatio ratio, CutAxes axes);
+
+/// Turns the items of one store into tensors, as one table's options say. Any thread.
+class SampleReader {
+ public:
+  /// Checks the options against the `items` in use, and throws `InputError`. Arrays are cut along
+  /// `array_axes` if that is given, and otherwise as their options and shapes suggest.
+  SampleReader(std::shared_ptr<const Store> store, const DataOptions& options,
+               std::span<const int64_t> items, std::optional<CutAxes> array_axes);
+
+  const Store& store() const { return *store_; }
+  CutAxes axes() const { return axes_; }
+  int64_t first_axis() const { return first_axis_; }
+  c10::ScalarType dtype() const { return dtype_; }
+  /// An item's size along the axes that are cut. A sequence is one row high.
+  PixelSize extent(int64_t item) const;
+  /// One sample's shape, if it has that size along those axes.
+  std::vector<int64_t> sample_shape(PixelSize size) const;
+
+  /// [picks, ...]. Samples smaller than `size` are padded, or with `repeat` tiled.
+  at::Tensor read(std::span<const Pick> picks, PixelSize size, bool repeat, bool pin) const;
+
+ private:
+  void check_statements(const DataOptions& options, int64_t item) const;
+  void choose_array_axes(const DataOptions& options, std::span<const int64_t> items,
+                         std::optional<CutAxes> wanted);
+  int64_t neighbours(std::span<const Pick> picks) const;
+  /// `stored` is the whole item if that has been read, and otherwise null.
+  void read_numbers(const Pick& pick, PixelSize size, const uint8_t* stored, void* sample) const;
+  void read_image(const Pick& pick, PixelSize size, float* sample) const;
+  void finish(const Pick& pick, PixelSize size, bool repeat, void* sample) const;
+
+  std::shared_ptr<const Store> store_;
+  ValueRule values_;
+  c10::ScalarType dtype_ = c10::kFloat;
+  double pad_value_;
+  ResizeFilter filter_;
+  bool fast_decode_;
+  TensorPool tensors_;
+
+  // A sample is [before_, height, width, after_]: the axes that are cut, and those around them.
+  CutAxes axes_ = CutAxes::kNone;
+  std::vector<int64_t> shape_;  ///< Of the first item.
+  int64_t first_axis_ = 0;      ///< The first that is cut.
+  int64_t before_ = 1;
+  int64_t after_ = 1;
+};
+
+}  // namespace lockstep

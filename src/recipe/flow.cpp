@@ -1,0 +1,235 @@
+#include "recipe/flow.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/text.h"
+
+namespace lockstep {
+namespace {
+
+// Bounds the search where periods with no common factor multiply up.
+constexpr int64_t kLongestCycle = 2'000'000;
+
+// The first moment of each distinct combination of open gates and of positions in a period.
+std::vector<Moment> distinct_moments(const Recipe& recipe, bool training) {
+  std::vector<const Gate*> gates;
+  std::set<int64_t> periods;
+  for (const PhaseSpec& phase : recipe.phases) {
+    gates.push_back(&phase.gate);
+    for (const auto& [placed, operation] : phase.operations()) {
+      gates.push_back(&placed->gate);
+      periods.insert(operation->period());
+    }
+  }
+  for (const auto& [name, sample] : recipe.samples) {
+    for (const InjectorSpec& spec : sample.injectors) gates.push_back(&spec.gate);
+  }
+  std::set<int64_t> starts = {0, recipe.run.steps};
+  int64_t cycle = 1;
+  const auto extend_cycle = [&](int64_t period) {
+    cycle = std::min(std::lcm(cycle, std::min(period, kLongestCycle)), kLongestCycle);
+  };
+  for (const int64_t period : periods) extend_cycle(period);
+  for (const Gate* gate : gates) {
+    if (training) extend_cycle(gate->every);
+    starts.insert({gate->after, gate->before.value_or(0)});
+  }
+
+  std::vector<Moment> moments;
+  std::set<std::vector<int64_t>> seen;
+  std::vector<int64_t> signature;
+  for (auto start = starts.begin(); start != starts.end(); ++start) {
+    const int64_t end = std::next(start) == starts.end() ? INT64_MAX : *std::next(start);
+    for (int64_t step = *start; step < end && step - *start < cycle; ++step) {
+      signature.clear();
+      for (const Gate* gate : gates) signature.push_back(gate->open_at({step, training}) ? 1 : 0);
+      for (const int64_t period : periods) signature.push_back(step % period);
+      if (seen.insert(signature).second) moments.push_back({step, training});
+    }
+  }
+  return moments;
+}
+
+class FlowCheck {
+ public:
+  FlowCheck(const Recipe& recipe, const std::vector<std::string>& data_keys)
+      : recipe_(recipe), data_keys_(data_keys.begin(), data_keys.end()) {}
+
+  /// Whether every key was there.
+  bool follow_step(Moment moment) {
+    moment_ = moment;
+    sound_ = true;
+    when_ = fmt::format("{}at step {}", moment.training ? "" : "in validation ",
+                        format_count(moment.step));
+    keys_ = data_keys_;
+    for (const PhaseSpec& phase : recipe_.phases) {
+      if (!phase.gate.open_at(moment)) continue;
+      follow(phase.injectors, phase.gate.after, data_keys_);
+      for (const LossSpec& spec : phase.losses) {
+        if (spec.gate.open_at(moment)) need(spec, *spec.loss, phase.gate.after);
+      }
+    }
+    if (!moment.training) follow_samples();
+    return sound_;
+  }
+
+  void follow_task(const TaskSpec& task) {
+    moment_ = {recipe_.run.steps - 1, false};
+    when_ = "in this task";
+    const std::vector<std::string> inputs = task_input_keys(task);
+    keys_ = {inputs.begin(), inputs.end()};
+    follow(task.injectors, 0, {});
+    for (const auto& [name, output] : task.outputs) {
+      need_key(task.where + ".outputs." + name, output.key_or(name), 0);
+    }
+  }
+
+  void throw_if_any() const { problems_.throw_if_any(); }
+
+ private:
+  void follow(const std::vector<InjectorSpec>& specs, int64_t after,
+              const std::set<std::string>& fixed) {
+    for (const InjectorSpec& spec : specs) {
+      if (!spec.gate.open_at(moment_)) continue;
+      need(spec, *spec.injector, after);
+      for (const std::string& key : spec.injector->outputs()) {
+        keys_.insert(key);
+        if (!fixed.contains(key) || !reported_.emplace(spec.where, "=" + key).second) continue;
+        problems_.add(fmt::format("{}: writes '{}', which is a data key; choose another 'out'",
+                                  spec.where, key));
+      }
+    }
+  }
+
+  void follow_samples() {
+    const std::set<std::string> after_phases = keys_;
+    for (const auto& [name, sample] : recipe_.samples) {
+      keys_ = after_phases;
+      follow(sample.injectors, 0, {});
+      // A sample whose key is gated is written whenever the key is there.
+      const std::string key = sample.key_or(name);
+      if (maker_of(key) == nullptr) need_key(sample.where, key, 0);
+    }
+  }
+
+  void need(const Placed& placed, const Operation& operation, int64_t phase_after) {
+    for (const std::string& key : operation.inputs(moment_.step)) {
+      need_key(placed.where, key, std::max(placed.gate.after, phase_after));
+    }
+  }
+
+  void need_key(const std::string& where, const std::string& key, int64_t opens_at) {
+    if (keys_.contains(key)) return;
+    sound_ = false;
+    // What works throughout the run need not work for ever.
+    if (moment_.step >= recipe_.run.steps && opens_at < recipe_.run.steps) return;
+    if (!reported_.emplace(where, key).second) return;
+    const InjectorSpec* maker = maker_of(key);
+    const std::string hint =
+        maker != nullptr ? fmt::format("{} makes it, but later or under other gates", maker->where)
+                         : suggest(key, {keys_.begin(), keys_.end()});
+    problems_.add(
+        fmt::format("{}: reads '{}', which nothing has made {}; {}", where, key, when_, hint));
+  }
+
+  const InjectorSpec* maker_of(const std::string& key) const {
+    for (const PhaseSpec& phase : recipe_.phases) {
+      for (const InjectorSpec& spec : phase.injectors) {
+        if (std::ranges::count(spec.injector->outputs(), key) > 0) return &spec;
+      }
+    }
+    return nullptr;
+  }
+
+  const Recipe& recipe_;
+  std::set<std::string> data_keys_;
+  std::set<std::string> keys_;
+  Moment moment_;
+  std::string when_;
+  bool sound_ = true;
+  std::set<std::pair<std::string, std::string>> reported_;
+  Problems problems_;
+};
+
+}  // namespace
+
+std::vector<Moment> check_data_flow(const Recipe& recipe, const std::vector<std::string>& data_keys,
+                                    bool validates) {
+  FlowCheck check(recipe, data_keys);
+  std::vector<Moment> sound;
+  for (const bool training : {true, false}) {
+    if (!training && !validates) break;
+    for (const Moment moment : distinct_moments(recipe, training)) {
+      if (check.follow_step(moment)) sound.push_back(moment);
+    }
+  }
+  for (const auto& [name, task] : recipe.tasks) check.follow_task(task);
+  check.throw_if_any();
+  return sound;
+}
+
+void fit_schedules(const Recipe& recipe, std::optional<int64_t> epoch_items) {
+  Problems problems;
+  for (size_t i = 0; i < recipe.phases.size(); ++i) {
+    const PhaseSpec& phase = recipe.phases[i];
+    if (!phase.schedule) continue;
+    const Node* phases = recipe.tree.find("phases");
+    const Node& table = phases->as<Node::Array>() ? phases->as<Node::Array>()->at(i) : *phases;
+    Place{problems, "phases." + phase.name + ".schedule"}.guard(*table.find("schedule"), [&] {
+      phase.schedule->fit({recipe.run.steps, recipe.run.batch, epoch_items});
+    });
+  }
+  problems.throw_if_any();
+}
+
+std::vector<Moment> check_recipe_on_data(const Recipe& recipe, const DataSet& data) {
+  fit_schedules(recipe, recipe.data.empty() ? std::nullopt : std::optional(data.training_items()));
+  const bool enabled = recipe.validation.every > 0;
+  const bool held_out = data.validation_micro_batches(recipe.run.micro_batch) > 0;
+  Problems problems;
+  const auto need_validation = [&](const std::string& where, const std::string& metric) {
+    if (!enabled || !held_out) {
+      problems.add(where +
+                   ": needs a validation; give a data table 'validation', and keep "
+                   "validation.every above 0");
+    } else if (!metric.starts_with("validation/")) {
+      problems.add(
+          fmt::format(R"({}.metric: must start with "validation/", but is "{}")", where, metric));
+    }
+  };
+  if (const auto& best = recipe.checkpoint.best) {
+    need_validation(
+        recipe.tree.find("checkpoint")->find("best")->origin.place + ": checkpoint.best",
+        best->metric);
+  }
+  for (const PhaseSpec& phase : recipe.phases) {
+    if (phase.schedule && phase.schedule->metric())
+      need_validation(phase.where + ".schedule", *phase.schedule->metric());
+  }
+  problems.throw_if_any();
+  return check_data_flow(recipe, data.keys(), enabled && (held_out || !recipe.samples.empty()));
+}
+
+std::set<std::string> keys_read_after(const Recipe& recipe, size_t phase, Moment moment) {
+  std::set<std::string> keys;
+  for (size_t later = phase + 1; later < recipe.phases.size(); ++later) {
+    if (!recipe.phases[later].gate.open_at(moment)) continue;
+    for (const auto& [placed, operation] : recipe.phases[later].operations()) {
+      if (!placed->gate.open_at(moment)) continue;
+      for (const std::string& key : operation->inputs(moment.step)) keys.insert(key);
+    }
+  }
+  return keys;
+}
+
+std::vector<std::string> task_input_keys(const TaskSpec& task) {
+  std::vector<std::string> keys;
+  for (const auto& [key, input] : task.inputs) {
+    keys.push_back(key);
+    if (input.kind == "audio") keys.push_back(key + "_length");
+  }
+  return keys;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "config/node.h"
+#include "core/files.h"
+
+namespace lockstep {
+
+/// The folder of the recipes that ship with this program.
+fs::path shipped_recipes_folder();
+std::vector<std::string> shipped_recipe_names();
+
+/// A recipe's tree before it is typed: the file (or shipped recipe) over those that it `extends`,
+/// then each `--set` in turn, then each `use` replaced by its [shared] table. Throws `InputError`.
+Node load_recipe_tree(const fs::path& recipe, const std::vector<std::string>& overrides);
+
+}  // namespace lockstep

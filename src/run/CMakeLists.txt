@@ -1,0 +1,3 @@
+file(GLOB plain CONFIGURE_DEPENDS *.cpp)
+list(FILTER plain EXCLUDE REGEX "/saver\\.cpp$")
+lockstep_library(run COLD PLAIN ${plain} TORCH saver.cpp DEPENDS device loader optim)

@@ -1,0 +1,191 @@
+#include "run/event_records.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
+#include <fstream>
+
+#include "core/error.h"
+
+namespace lockstep::events {
+namespace {
+
+static_assert(std::endian::native == std::endian::little);
+
+// Field numbers, from TensorBoard's event.proto and summary.proto.
+enum EventField : uint8_t { kWallTime = 1, kStep, kFileVersion, kSummary = 5, kSessionLog = 7 };
+enum ValueField : uint8_t { kTag = 1, kSimpleValue, kImage = 4, kAudio = 6 };
+enum ImageField : uint8_t { kHeight = 1, kWidth, kColorspace, kEncodedImage };
+enum AudioField : uint8_t { kSampleRate = 1, kChannels, kFrames, kEncodedAudio, kContentType };
+constexpr uint8_t kSummaryValue = 1;
+constexpr uint8_t kSessionStatus = 1;
+constexpr uint8_t kSessionStart = 1;
+
+enum Wire : uint8_t { kVarint = 0, kFixed64 = 1, kSized = 2, kFixed32 = 5 };
+
+constexpr size_t kLengthBytes = 8;
+constexpr size_t kCrcBytes = 4;
+
+// CRC-32C, rotated and offset as the format asks.
+uint32_t masked_crc(std::string_view bytes) {
+  static constexpr auto kTable = [] {
+    std::array<uint32_t, 256> table{};
+    for (uint32_t byte = 0; byte < table.size(); ++byte) {
+      uint32_t crc = byte;
+      for (int bit = 0; bit < 8; ++bit) crc = (crc >> 1U) ^ ((crc & 1U) * 0x82f63b78U);
+      table[byte] = crc;
+    }
+    return table;
+  }();
+  uint32_t crc = ~0U;
+  for (const char byte : bytes)
+    crc = kTable[(crc ^ static_cast<uint8_t>(byte)) & 0xffU] ^ (crc >> 8U);
+  return std::rotr(~crc, 15) + 0xa282ead8U;
+}
+
+template <class T>
+std::string bytes_of(T value) {
+  return {reinterpret_cast<const char*>(&value), sizeof value};
+}
+
+template <class T>
+T number_at(std::string_view bytes, size_t offset) {
+  T value{};
+  std::memcpy(&value, bytes.data() + offset, sizeof value);
+  return value;
+}
+
+std::string varint(uint64_t value) {
+  std::string bytes;
+  for (; value >= 0x80; value >>= 7U) bytes += static_cast<char>(value | 0x80U);
+  return bytes + static_cast<char>(value);
+}
+
+char key_of(unsigned field, Wire wire) {
+  return static_cast<char>((field << 3U) | wire);
+}
+
+std::string integer_field(unsigned field, uint64_t value) {
+  return key_of(field, kVarint) + varint(value);
+}
+
+std::string float_field(unsigned field, double value) {
+  return key_of(field, kFixed32) + bytes_of(static_cast<float>(value));
+}
+
+std::string sized_field(unsigned field, std::string_view bytes) {
+  return (key_of(field, kSized) + varint(bytes.size())).append(bytes);
+}
+
+std::string event_record(Stamp stamp, EventField field, std::string_view content) {
+  const std::string event = key_of(kWallTime, kFixed64) + bytes_of(stamp.time) +
+                            integer_field(kStep, static_cast<uint64_t>(stamp.step)) +
+                            sized_field(field, content);
+  const std::string length = bytes_of(uint64_t{event.size()});
+  return length + bytes_of(masked_crc(length)) + event + bytes_of(masked_crc(event));
+}
+
+std::string tagged_value(std::string_view tag, const std::string& content) {
+  return sized_field(kSummaryValue, sized_field(kTag, tag) + content);
+}
+
+std::optional<std::string> image_field(std::string_view png) {
+  if (png.size() < 26 || !png.starts_with("\x89PNG")) return std::nullopt;
+  const auto size_at = [&](size_t offset) {
+    return __builtin_bswap32(number_at<uint32_t>(png, offset));
+  };
+  // PNG's colour type has a bit for colour and one for alpha; the event wants the channels.
+  const auto type = number_at<uint8_t>(png, 25);
+  const unsigned channels = 1 + (type & 2U) + ((type >> 2U) & 1U);
+  return sized_field(kImage,
+                     integer_field(kHeight, size_at(20)) + integer_field(kWidth, size_at(16)) +
+                         integer_field(kColorspace, channels) + sized_field(kEncodedImage, png));
+}
+
+// As `encode_wav` lays it out: the format chunk first, and the samples last.
+std::optional<std::string> audio_field(std::string_view wav) {
+  const size_t data = wav.starts_with("RIFF") ? wav.find("data", 36) : std::string_view::npos;
+  if (data == std::string_view::npos || data + 8 > wav.size()) return std::nullopt;
+  const size_t frame_bytes = std::max<size_t>(number_at<uint16_t>(wav, 32), 1);
+  return sized_field(kAudio, float_field(kSampleRate, number_at<uint32_t>(wav, 24)) +
+                                 integer_field(kChannels, number_at<uint16_t>(wav, 22)) +
+                                 integer_field(kFrames, (wav.size() - data - 8) / frame_bytes) +
+                                 sized_field(kEncodedAudio, wav) +
+                                 sized_field(kContentType, "audio/wav"));
+}
+
+// Takes a key and the varint after it, which is a value or a size, off the front of `bytes`.
+std::optional<uint64_t> take_field(std::string_view& bytes, unsigned field, Wire wire) {
+  if (!bytes.starts_with(key_of(field, wire))) return std::nullopt;
+  uint64_t value = 0;
+  for (size_t i = 1; i < std::min<size_t>(bytes.size(), 11); ++i) {
+    const auto byte = static_cast<uint8_t>(bytes[i]);
+    value |= uint64_t{byte & 0x7fU} << (7 * (i - 1));
+    if (byte >= 0x80) continue;
+    bytes.remove_prefix(i + 1);
+    return value;
+  }
+  return std::nullopt;
+}
+
+// The step and first tag, if `event` is a summary.
+std::optional<std::pair<int64_t, std::string_view>> summary_in(std::string_view event) {
+  event.remove_prefix(std::min(event.size(), 1 + sizeof(Stamp::time)));
+  const auto step = take_field(event, kStep, kVarint);
+  if (!step || !take_field(event, kSummary, kSized) || !take_field(event, kSummaryValue, kSized))
+    return std::nullopt;
+  const uint64_t tag_size = take_field(event, kTag, kSized).value_or(0);
+  return std::pair(static_cast<int64_t>(*step), event.substr(0, tag_size));
+}
+
+// Reads `size` bytes and the checksum after them; false if they are not all there, or differ.
+bool read_checked(std::istream& input, uint64_t size, std::string& bytes) {
+  bytes.resize(size + kCrcBytes);
+  if (!input.read(bytes.data(), std::ssize(bytes))) return false;
+  const auto crc = number_at<uint32_t>(bytes, size);
+  bytes.resize(size);
+  return crc == masked_crc(bytes);
+}
+
+}  // namespace
+
+std::string opening_records(Stamp first) {
+  return event_record({first.time, 0}, kFileVersion, "brain.Event:2") +
+         event_record(first, kSessionLog, integer_field(kSessionStatus, kSessionStart));
+}
+
+std::string scalars_record(Stamp stamp, const Scalars& scalars) {
+  std::string summary;
+  for (const auto& [tag, value] : scalars)
+    summary += tagged_value(tag, float_field(kSimpleValue, value));
+  return event_record(stamp, kSummary, summary);
+}
+
+std::optional<std::string> media_record(Stamp stamp, std::string_view tag, std::string_view file) {
+  std::optional<std::string> content = image_field(file);
+  if (!content) content = audio_field(file);
+  if (!content) return std::nullopt;
+  return event_record(stamp, kSummary, tagged_value(tag, *content));
+}
+
+uint64_t read_until(const fs::path& file, int64_t last_step,
+                    const std::function<void(int64_t, std::string_view)>& visit) {
+  std::ifstream input(file, std::ios::binary);
+  if (!input) fail("cannot read {}: {}", file.string(), system_error_text());
+  const uint64_t file_size = fs::file_size(file);
+  uint64_t offset = 0;
+  for (std::string bytes; read_checked(input, kLengthBytes, bytes);) {
+    const auto size = number_at<uint64_t>(bytes, 0);
+    if (size > file_size - offset || !read_checked(input, size, bytes)) break;
+    if (const auto summary = summary_in(bytes)) {
+      if (summary->first > last_step) break;
+      visit(summary->first, summary->second);
+    }
+    offset += kLengthBytes + size + (2 * kCrcBytes);
+  }
+  if (input.bad()) fail("cannot read {}: {}", file.string(), system_error_text());
+  return offset;
+}
+
+}  // namespace lockstep::events

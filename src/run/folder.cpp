@@ -1,0 +1,168 @@
+#include "run/folder.h"
+
+#include "config/node.h"
+#include "core/checksum.h"
+#include "core/log.h"
+#include "core/text.h"
+#include "run/retry.h"
+
+namespace lockstep {
+namespace {
+
+constexpr std::string_view kRecipeHeading = "# The resolved recipe of a lockstep run.\n\n";
+
+// Whether a run would replace or delete this entry of a folder that is no run's yet.
+bool is_in_a_runs_way(const fs::directory_entry& entry) {
+  const std::string name = entry.path().filename();
+  if (name == "checkpoints" || name == "samples") {
+    return entry.exists() && (!entry.is_directory() || !fs::is_empty(entry));
+  }
+  if (name == "lock") return !is_run_lock(entry.path());
+  return matches_any({"recipe.toml", "manifest.json", "metrics.jsonl", "model.*.pt"}, name);
+}
+
+fs::path usable_run_folder(const fs::path& path) {
+  // A run that has lost its recipe.toml is still known by its checkpoints.
+  if (fs::is_directory(path) && !is_run_folder(path) && !peek_at_checkpoint(path)) {
+    for (const auto& entry : fs::directory_iterator(path)) {
+      if (!is_in_a_runs_way(entry)) continue;
+      fail_input("{} holds {}, but is no run folder; use another --run", path.string(),
+                 entry.path().filename().string());
+    }
+  }
+  if (const fs::path link = path / "checkpoints"; fs::is_symlink(link) && !fs::exists(link)) {
+    fail("{} leads to {}, which is not there; is its disk mounted?", link.string(),
+         fs::read_symlink(link).string());
+  }
+  make_folder(path);
+  return path;
+}
+
+void rename_with_retries(const fs::path& from, const fs::path& to) {
+  retry_file_operation([&] { fs::rename(from, to); });
+}
+
+void remove_half_written(const fs::path& folder) {
+  std::error_code ignored;
+  for (const auto& entry : fs::directory_iterator(folder, ignored)) {
+    if (entry.path().filename().string().starts_with(".writing-"))
+      fs::remove_all(entry.path(), ignored);
+  }
+}
+
+}  // namespace
+
+std::vector<int64_t> steps_to_remove(const std::vector<int64_t>& steps,
+                                     const Retention& retention) {
+  std::vector<int64_t> unwanted;
+  for (int64_t i = 0; i + retention.newest < std::ssize(steps); ++i) {
+    const bool milestone = retention.every > 0 && steps[i] % retention.every == 0;
+    if (milestone || steps[i] == retention.best || retention.kept.contains(steps[i])) continue;
+    unwanted.push_back(steps[i]);
+  }
+  return unwanted;
+}
+
+std::set<int64_t> milestones_of(const fs::path& run) {
+  std::set<int64_t> milestones;
+  for (const int64_t step : checkpoint_steps(run)) {
+    try {
+      const Node recipe = parse_toml(read_file(checkpoint_folder(run, step) / "recipe.toml"));
+      const Node* table = recipe.find("checkpoint");
+      const Node* every = table != nullptr ? table->find("keep_every") : nullptr;
+      const int64_t* period = every != nullptr ? every->as<int64_t>() : nullptr;
+      if (period != nullptr && *period > 0 && step % *period == 0) milestones.insert(step);
+    } catch (const Error&) {
+      milestones.insert(step);  // It may be one.
+    }
+  }
+  return milestones;
+}
+
+std::string model_file_name(const std::string& network) {
+  return "model." + network + ".pt";
+}
+
+bool is_run_folder(const fs::path& folder) {
+  std::error_code error;
+  if (!fs::is_regular_file(folder / "recipe.toml", error)) return false;
+  return !checkpoint_steps(folder).empty() ||
+         read_file(folder / "recipe.toml").starts_with(kRecipeHeading);
+}
+
+RunFolder::RunFolder(const fs::path& path)
+    : path_(usable_run_folder(path)), lock_(path), metrics_(path) {}
+
+void RunFolder::keep_model(const std::string& network, std::string bytes) {
+  models_[model_file_name(network)] = std::move(bytes);
+}
+
+void RunFolder::begin(int64_t step, const std::string& recipe) const {
+  remove_half_written(path_);
+  remove_half_written(path_ / "checkpoints");
+  // First, since it marks the folder as a run's.
+  write_file(path_ / "recipe.toml", std::string(kRecipeHeading) + recipe);
+  for (const auto& [name, bytes] : models_) write_file(path_ / name, bytes);
+  log::copy_to(path_ / "train.log");
+  for (const int64_t later : checkpoint_steps(path_)) {
+    if (later <= step) continue;
+    fs::path aside = path_ / "checkpoints" / ("damaged-" + step_name(later));
+    while (fs::exists(aside)) aside += "+";
+    rename_with_retries(checkpoint_folder(path_, later), aside);
+    log::warning("the damaged checkpoint of step {} is now {}, and may be deleted", later,
+                 aside.string());
+  }
+  metrics_.rewind_to(step);
+}
+
+fs::path RunFolder::stage_checkpoint() const {
+  fs::path staging = path_ / "checkpoints" / ".writing-checkpoint";
+  retry_file_operation([&] {
+    fs::remove_all(staging);
+    fs::create_directories(staging);
+  });
+  return staging;
+}
+
+void RunFolder::publish_checkpoint(Checkpoint checkpoint, const std::string& recipe,
+                                   const Retention& retention) const {
+  const auto add = [&](const std::string& name, const std::string& bytes) {
+    write_file(checkpoint.folder / name, bytes);
+    checkpoint.files[name] = {bytes.size(), checksum(bytes.data(), bytes.size())};
+  };
+  add(checkpoint.recipe_file().filename(), recipe);
+  for (const auto& [name, bytes] : models_) add(name, bytes);
+  write_file(checkpoint.folder / "manifest.json", checkpoint.manifest());
+  metrics_.sync();
+  check_held();
+  const int64_t step = checkpoint.progress.step;
+  // An earlier try of this save may have failed after its rename.
+  if (fs::exists(checkpoint_folder(path_, step))) remove_checkpoint(step);
+  rename_with_retries(checkpoint.folder, checkpoint_folder(path_, step));
+  sync_path(path_ / "checkpoints");
+  sync_path(path_);
+  try {
+    for (const int64_t old : steps_to_remove(checkpoint_steps(path_), retention))
+      remove_checkpoint(old);
+  } catch (const Error& error) {
+    log::warning("an old checkpoint stays until the next save: {}", error.what());
+  }
+}
+
+void RunFolder::amend_checkpoint(const Progress& progress) const {
+  Checkpoint checkpoint =
+      open_checkpoint(checkpoint_folder(path_, progress.step), Verify::kManifest);
+  checkpoint.progress = progress;
+  metrics_.sync();
+  write_file(checkpoint.folder / "manifest.json", checkpoint.manifest());
+}
+
+void RunFolder::remove_checkpoint(int64_t step) const {
+  // Renamed first, so that a kill cannot leave half of it under a checkpoint's name.
+  const fs::path doomed = path_ / "checkpoints" / (".writing-" + step_name(step));
+  rename_with_retries(checkpoint_folder(path_, step), doomed);
+  std::error_code left_for_next_start;
+  fs::remove_all(doomed, left_for_next_start);
+}
+
+}  // namespace lockstep

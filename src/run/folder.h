@@ -1,0 +1,69 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+
+#include "run/checkpoints.h"
+#include "run/lock.h"
+#include "run/metrics_file.h"
+
+namespace lockstep {
+
+struct Retention {
+  int64_t newest = 3;
+  int64_t every = 0;  ///< Steps that this divides are kept for good.
+  std::optional<int64_t> best;
+  std::set<int64_t> kept;  ///< What earlier settings kept for good.
+};
+
+/// Which of a run's checkpoints, given as rising steps, are no longer wanted.
+std::vector<int64_t> steps_to_remove(const std::vector<int64_t>& steps, const Retention& retention);
+
+/// The run's checkpoints that the `checkpoint.keep_every` of their own recipe keeps for good.
+std::set<int64_t> milestones_of(const fs::path& run);
+
+/// The copy of a network's model file, in a run folder and in each of its checkpoints.
+std::string model_file_name(const std::string& network);
+
+/// Whether `folder` was made by `lockstep train`.
+bool is_run_folder(const fs::path& folder);
+
+/// A run's folder, held by the one rank that writes it. Making one changes nothing but the lock.
+class RunFolder {
+ public:
+  /// Throws an `InputError` if the folder holds another program's files under a run's names.
+  explicit RunFolder(const fs::path& path);
+
+  const fs::path& path() const { return path_; }
+  const MetricsFile& metrics() const { return metrics_; }
+  void check_held() const { lock_.check_held(); }
+
+  /// Has `begin` write the bytes of a network's model file to the folder, and every later
+  /// checkpoint hold them, so that each stands on its own.
+  void keep_model(const std::string& network, std::string bytes);
+
+  /// Readies the folder for going on after `step`: records the recipe, starts train.log, drops
+  /// half-written files, and sets later metrics and later (damaged) checkpoints aside.
+  void begin(int64_t step, const std::string& recipe) const;
+
+  /// A new empty folder, out of sight of readers, for one checkpoint's files.
+  fs::path stage_checkpoint() const;
+  /// Adds the recipe, the models and the manifest to the staged `checkpoint.folder`, renames it
+  /// into place durably, and only then removes older checkpoints.
+  void publish_checkpoint(Checkpoint checkpoint, const std::string& recipe,
+                          const Retention& retention) const;
+  /// Replaces the manifest of the checkpoint of `progress.step`, whose tensors have not changed.
+  void amend_checkpoint(const Progress& progress) const;
+
+ private:
+  void remove_checkpoint(int64_t step) const;
+
+  fs::path path_;
+  RunLock lock_;
+  MetricsFile metrics_;
+  std::map<std::string, std::string> models_;  // Their bytes, by file name.
+};
+
+}  // namespace lockstep

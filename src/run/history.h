@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/files.h"
+
+/// Reads a run's metrics.jsonl, which may be being written. Changes nothing.
+namespace lockstep {
+
+struct MetricLine {
+  std::string kind;
+  int64_t step = 0;
+  double time = 0;
+  nlohmann::ordered_json fields;  ///< All but `kind` and `time`.
+};
+
+/// Passes over torn lines. A run with no metrics.jsonl has none.
+void for_each_metric_line(const fs::path& run, const std::function<void(const MetricLine&)>& visit);
+
+/// The file has null for a value that is not finite.
+double number_or_nan(const nlohmann::ordered_json& value);
+
+struct CurvePoint {
+  int64_t step = 0;
+  double value = 0;  ///< It may be NaN.
+};
+
+struct History {
+  std::vector<MetricLine> last;  ///< Of each kind.
+  std::optional<MetricLine> best_validation;
+  std::vector<CurvePoint> loss;
+  std::vector<CurvePoint> validation_loss;
+  /// By the clock, over the latest training lines of one try; so validations and saves count.
+  std::optional<double> steps_per_second;
+};
+
+/// The best validation is that of `best_step`; with none, the one with the lowest loss.
+History read_history(const fs::path& run, std::optional<int64_t> best_step);
+
+}  // namespace lockstep

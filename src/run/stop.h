@@ -1,0 +1,51 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "core/files.h"
+#include "run/clock.h"
+
+namespace lockstep {
+
+/// Has USR1, TERM and INT only set a flag, which `StopWatcher` reads at the end of a step.
+void catch_stop_signals();
+
+/// Gives a run under mpirun the time to save. One at a time in a process.
+///
+/// On Ctrl-C or TERM, Open MPI's launcher sends its ranks TERM and a quarter of a second later
+/// KILL, and no setting lengthens that. So while this object lives, a rank that gets TERM suspends
+/// the launcher, which goes on when the object is destroyed, when the rank dies, or when the time
+/// is up. Under any other launcher this does nothing.
+class LauncherPause {
+ public:
+  /// Call `catch_stop_signals` first.
+  LauncherPause();
+  LauncherPause(const LauncherPause&) = delete;
+  LauncherPause& operator=(const LauncherPause&) = delete;
+  ~LauncherPause();
+
+  /// A pause may last this long from now, or from its start. The launcher also sends TERM when it
+  /// has lost a rank, and then no save will come.
+  static void allow(double seconds);
+};
+
+/// Tells one rank when the run should stop early. It decides nothing for the others.
+class StopWatcher {
+ public:
+  /// The deadline is `time_limit` after the process started, or Slurm's end time if that is
+  /// sooner. Only the `leader` watches the deadline and the run's STOP file.
+  StopWatcher(const fs::path& run, std::optional<double> time_limit, bool leader);
+
+  /// Why to stop now, or "". `reserve_seconds` is what going on for a step, then saving, would
+  /// take.
+  std::string reason(double reserve_seconds);
+
+ private:
+  fs::path stop_file_;
+  bool leader_;
+  std::optional<double> deadline_;
+  std::optional<Stopwatch> since_look_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,1 @@
+lockstep_library(signal TORCH *.cpp DEPENDS config media)

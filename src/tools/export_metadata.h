@@ -1,0 +1,19 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "recipe/recipe.h"
+#include "run/checkpoints.h"
+
+namespace lockstep {
+
+inline constexpr int kExportVersion = 1;
+
+/// What a reader needs to rebuild the network and prepare its inputs, as docs/python.md lists it.
+/// Tables are inline TOML with every default written out, and with no path of this machine.
+std::map<std::string, std::string> export_metadata(const Checkpoint& checkpoint,
+                                                   const Recipe& recipe, const std::string& network,
+                                                   bool ema);
+
+}  // namespace lockstep

@@ -1,0 +1,181 @@
+#include "tools/replay.h"
+
+#include <ATen/ATen.h>
+#include <fmt/ranges.h>
+#include <torch/csrc/autograd/autograd.h>
+
+#include <algorithm>
+
+#include "core/log.h"
+#include "core/tensor/safetensors.h"
+#include "core/text.h"
+#include "engine/engine.h"
+#include "engine/machine.h"
+#include "loader/loader.h"
+#include "recipe/classes.h"
+#include "recipe/flow.h"
+#include "recipe/resume.h"
+#include "run/folder.h"
+
+namespace lockstep {
+namespace {
+
+int64_t count_non_finite(const at::Tensor& tensor) {
+  return tensor.defined() ? tensor.isfinite().logical_not().sum().item<int64_t>() : 0;
+}
+
+// Keeps the first thing on this rank that is not finite.
+class FaultFinder final : public StepObserver {
+ public:
+  struct Fault {
+    int64_t phase = 0;
+    size_t index = 0;
+    std::string what;
+    NamedTensors state;
+  };
+
+  explicit FaultFinder(const Recipe& recipe) : recipe_(recipe) {}
+  const std::optional<Fault>& fault() const { return fault_; }
+
+  void start_micro_batch(size_t index, const PhaseSpec& phase, const State& state) override {
+    phase_ = &phase;
+    index_ = index;
+    for (const std::string& key : state.keys())
+      look_at(state.at(key), fmt::format("the key '{}', as the phase gets it,", key), state);
+  }
+
+  void after_injector(const InjectorSpec& spec, const State& state) override {
+    for (const std::string& key : spec.injector->outputs()) {
+      look_at(state.at(key), fmt::format("the key '{}', made by {},", key, spec.where), state);
+    }
+  }
+
+  void after_metric(const std::string& name, const at::Tensor& value, const State& state) override {
+    look_at(value, name, state);
+  }
+
+  void before_backward(const at::Tensor& total, const NamedTensors& leaves,
+                       const State& state) override {
+    if (fault_ || !total.defined() || !total.requires_grad()) return;
+    std::vector<at::Tensor> inputs;
+    for (const auto& [name, tensor] : leaves) inputs.push_back(tensor);
+    const auto gradients = torch::autograd::grad({total}, inputs, {}, /*retain_graph=*/true,
+                                                 /*create_graph=*/false, /*allow_unused=*/true);
+    for (size_t i = leaves.size(); i-- > 0;) {  // As the backward pass meets them.
+      if (gradients[i].defined()) look_at(gradients[i], "the gradient of " + leaves[i].name, state);
+    }
+  }
+
+ private:
+  void look_at(const Value& value, const std::string& what, const State& state) {
+    if (fault_) return;
+    int64_t bad = 0;
+    for (const at::Tensor& tensor : value.tensors()) bad += count_non_finite(tensor);
+    if (bad == 0) return;
+    fault_ = {phase_ - recipe_.phases.data(), index_,
+              fmt::format("In phase {}, {} is the first that is not finite: {} value(s) of {}",
+                          phase_->name, what, bad, value.describe())};
+    for (const std::string& key : state.keys()) {
+      const std::vector<at::Tensor> tensors = state.at(key).tensors();
+      for (size_t i = 0; i < tensors.size(); ++i) {
+        fault_->state.push_back({state.at(key).is_list() ? fmt::format("{}.{}", key, i) : key,
+                                 tensors[i].detach().cpu().clone()});
+      }
+    }
+  }
+
+  const Recipe& recipe_;
+  const PhaseSpec* phase_ = nullptr;
+  size_t index_ = 0;
+  std::optional<Fault> fault_;
+};
+
+// Throws unless the state may be written to `out`: nothing is there, or an earlier replay's state.
+void check_replay_target(const fs::path& out) {
+  if (!fs::exists(out)) return;
+  bool ours = false;
+  try {
+    ours = SafetensorsFile(out).header().metadata.contains("items");
+  } catch (const InputError&) {
+    ours = false;
+  }
+  if (!ours)
+    fail_input("{} exists, and is no state of a replay; choose another --out", out.string());
+}
+
+// The rank whose fault one process would have met first, if any has one.
+std::optional<int> first_faulty_rank(const FaultFinder& finder, Communicator& ranks) {
+  const auto phases =
+      ranks.all_gather(finder.fault() ? fmt::format("{:09}", finder.fault()->phase) : "none");
+  const auto first = std::ranges::min_element(phases);
+  return *first == "none" ? std::nullopt : std::optional(static_cast<int>(first - phases.begin()));
+}
+
+}  // namespace
+
+ExitCode replay(const ReplayRequest& request, Communicator& ranks) {
+  if (request.step < 1)
+    fail_input("--step counts from 1, as the log does, but is {}", request.step);
+  const fs::path out = request.out.empty()
+                           ? fs::path(fmt::format("replay-step-{}.safetensors", request.step))
+                           : request.out;
+  check_replay_target(out);
+  std::optional<Checkpoint> checkpoint;
+  if (is_run_folder(request.run)) {
+    checkpoint = newest_checkpoint(request.run, Verify::kAllFiles, request.step - 1);
+  } else {
+    checkpoint = find_checkpoint(request.run);
+    if (checkpoint->progress.step >= request.step) {
+      fail_input("{} is from after step {}; name an earlier one", checkpoint->folder.string(),
+                 request.step);
+    }
+  }
+  const Recipe recipe = load_recipe(
+      is_run_folder(request.run) ? request.run / "recipe.toml" : checkpoint->recipe_file(),
+      request.overrides);
+  const RunOptions& run = recipe.run;
+  if (request.step > run.steps)
+    fail_input("--step is {}, but the run has {} steps", request.step, run.steps);
+  run.check_ranks(ranks.size());
+  const Machine machine = set_up_machine(run, ranks);
+  const DataSet data(checkpoint ? tables_as_trained(recipe, *checkpoint)
+                                : tables_for_new_run(recipe));
+  const ModelFiles models(recipe, request.run, checkpoint, /*accept_changes=*/false);
+  for (const std::string& note : models.notes()) log::warning("{}", note);
+  if (checkpoint) {
+    for (const std::string& change : check_changes(*checkpoint, recipe, models, data.identities(),
+                                                   Continuation::kAcceptChanges)) {
+      log::warning("since that checkpoint, {}", change);
+    }
+  }
+  Engine engine(recipe, data, ranks, check_recipe_on_data(recipe, data), checkpoint);
+  Loader loader(data, engine.loader_plan(machine.loader_threads));
+  log::info("Replaying steps {} to {}", engine.progress().step + 1, request.step);
+  while (engine.progress().step + 1 < request.step) {
+    for (const Skip& skip : engine.step(loader.next()).skips)
+      log::info("step {} is skipped too: {}", engine.progress().step, skip.cause);
+  }
+
+  FaultFinder finder(recipe);
+  const std::vector<MicroBatch> batches = loader.next();
+  const StepResult result = engine.step(batches, &finder);
+  const std::optional<int> faulty = first_faulty_rank(finder, ranks);
+  if (!faulty) {
+    log::info("Step {}: every key, loss and micro-batch's gradient is finite{}", request.step,
+              result.skips.empty() ? "" : ", but their sum is not: " + result.skips[0].cause);
+    return ExitCode::kFinished;
+  }
+  std::string report;
+  if (ranks.rank() == *faulty) {
+    const FaultFinder::Fault& fault = *finder.fault();
+    const std::string items = fmt::format("{}", fmt::join(batches[fault.index].items, ", "));
+    write_safetensors(out, fault.state, {{"format", "pt"}, {"items", printable(items)}});
+    report = fmt::format("Step {}, micro-batch {}. {}.\nIts items: {}\nIts state so far is in {}",
+                         request.step, engine.share().begin + static_cast<int64_t>(fault.index),
+                         fault.what, items, out.string());
+  }
+  log::info("{}", ranks.all_gather(report)[*faulty]);
+  return ExitCode::kFinished;
+}
+
+}  // namespace lockstep
