@@ -1,5 +1,5 @@
 lockstep_library(comm
-  PLAIN bucket_log.cpp deal.cpp device_choice.cpp launcher.cpp sum_*.cpp watchdog.cpp mpi/*.cpp
+  PLAIN bucket_log.cpp device_choice.cpp launcher.cpp partition.cpp sum_*.cpp watchdog.cpp mpi/*.cpp
         nccl/api.cpp
   TORCH *.cpp nccl/*.cpp
   DEPENDS device

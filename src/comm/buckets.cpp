@@ -6,7 +6,7 @@
 #include <map>
 #include <utility>
 
-#include "comm/parcels.h"
+#include "comm/packed_broadcast.h"
 #include "core/error.h"
 
 namespace lockstep {

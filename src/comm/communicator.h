@@ -2,7 +2,9 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <concepts>
 #include <memory>
+#include <nlohmann/json.hpp>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -62,6 +64,21 @@ class Communicator {
   /// Collective.
   virtual void barrier() = 0;
 
+  /// Collective. The same two for numbers, containers and structs that convert to JSON, such as
+  /// by NLOHMANN_DEFINE_TYPE_INTRUSIVE. Floating-point values arrive with all their bits.
+  template <class T>
+    requires(!std::convertible_to<const T&, std::string_view>)
+  std::vector<T> all_gather(const T& value) {
+    std::vector<T> all;
+    for (const std::string& bytes : all_gather(encode(value))) all.push_back(decode<T>(bytes));
+    return all;
+  }
+  template <class T>
+    requires(!std::convertible_to<const T&, std::string_view>)
+  T broadcast(const T& value) {
+    return decode<T>(broadcast(rank() == 0 ? encode(value) : std::string()));
+  }
+
   /// Collective, and returns at once. Adds the parts of all ranks, element by element, into every
   /// rank's `parts[0]`; the other parts are overwritten. This rank gives as many as the plan says:
   /// contiguous, of one size, float32 or float64, on the CPU or on `device()`. None may be touched
@@ -74,10 +91,17 @@ class Communicator {
   /// contiguous, of any type, on the CPU or on `device()`, and alike on all ranks. Small ones
   /// travel together, in bounded extra memory. On a GPU this is in stream order, and the host does
   /// not wait.
-  virtual void share(const std::vector<at::Tensor>& tensors, const std::vector<int>& owners) = 0;
-  /// Collective. As `share`, but only rank 0 receives, into CPU tensors, and it has them on return.
-  /// On the other ranks the tensors that they do not own are ignored, and may be undefined.
-  virtual void collect(const std::vector<at::Tensor>& tensors, const std::vector<int>& owners) = 0;
+  virtual void broadcast_from_owners(const std::vector<at::Tensor>& tensors,
+                                     const std::vector<int>& owners) = 0;
+  /// Collective. The same, with rank 0 as the owner of them all.
+  void broadcast_from_root(const std::vector<at::Tensor>& tensors) {
+    broadcast_from_owners(tensors, std::vector<int>(tensors.size(), 0));
+  }
+  /// Collective. As `broadcast_from_owners`, but only rank 0 receives, into CPU tensors, and it has
+  /// them on return. On the other ranks the tensors that they do not own are ignored, and may be
+  /// undefined.
+  virtual void gather_to_root(const std::vector<at::Tensor>& tensors,
+                              const std::vector<int>& owners) = 0;
 
   /// How long any wait may last before the job ends. Ten minutes at first.
   virtual void set_timeout(double seconds) = 0;
@@ -85,6 +109,18 @@ class Communicator {
   virtual void set_activity(std::string activity) = 0;
   /// The running total of the time that this rank has spent blocked on others.
   virtual double seconds_waiting() const = 0;
+
+ private:
+  template <class T>
+  static std::string encode(const T& value) {
+    std::string bytes;
+    nlohmann::json::to_cbor(nlohmann::json(value), bytes);
+    return bytes;
+  }
+  template <class T>
+  static T decode(const std::string& bytes) {
+    return nlohmann::json::from_cbor(bytes).get<T>();
+  }
 };
 
 }  // namespace lockstep

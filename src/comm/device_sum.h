@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "comm/communicator.h"
-#include "comm/parcels.h"
+#include "comm/packed_broadcast.h"
 
 namespace lockstep {
 

@@ -8,7 +8,7 @@
 #include "comm/launcher.h"
 #include "comm/mpi/world.h"
 #include "comm/nccl/group.h"
-#include "comm/parcels.h"
+#include "comm/packed_broadcast.h"
 #include "comm/take_gpu.h"
 #include "core/host.h"
 #include "core/log.h"
@@ -79,7 +79,8 @@ class JobCommunicator : public Communicator {
     return std::make_unique<HostRequest>(world_, std::move(sum));
   }
 
-  void share(const std::vector<at::Tensor>& tensors, const std::vector<int>& owners) override {
+  void broadcast_from_owners(const std::vector<at::Tensor>& tensors,
+                             const std::vector<int>& owners) override {
     check_owners(owners, tensors.size(), size());
     watchdog_.check();
     std::vector<Owned> on_host;
@@ -89,12 +90,13 @@ class JobCommunicator : public Communicator {
       (tensors[i].is_cpu() ? on_host : on_gpu).push_back({tensors[i], owners[i]});
     }
     if (size() == 1) return;
-    carry_in_parcels(on_gpu, rank(), packing_for(device_, size()),
+    packed_broadcast(on_gpu, rank(), packing_for(device_, size()),
                      [&](const std::vector<Owned>& parcels) { gpus_->broadcast(parcels); });
     carry_on_host(on_host, size());
   }
 
-  void collect(const std::vector<at::Tensor>& tensors, const std::vector<int>& owners) override {
+  void gather_to_root(const std::vector<at::Tensor>& tensors,
+                      const std::vector<int>& owners) override {
     check_owners(owners, tensors.size(), size());
     std::vector<Owned> moving;
     std::vector<uint64_t> digests(size());  // Of each owner's sizes.
@@ -141,7 +143,7 @@ class JobCommunicator : public Communicator {
       }
       world_.transfer(transfers, std::make_shared<std::vector<Owned>>(parcels));
     };
-    carry_in_parcels(tensors, rank(), packing_for(at::kCPU, size()), carry);
+    packed_broadcast(tensors, rank(), packing_for(at::kCPU, size()), carry);
   }
 
   static void check_travels(const at::Tensor& tensor, size_t index, at::Device device) {
@@ -207,12 +209,12 @@ ExitCode agree_on_code(World& world, ExitCode mine) {
 ExitCode run_on_ranks(const std::function<ExitCode(Communicator&)>& body) {
   Watchdog watchdog;
   World world(watchdog);
-  JobCommunicator communicator(world, watchdog);
+  JobCommunicator comm(world, watchdog);
   log::set_quiet(world.rank() > 0);
   std::optional<ExitCode> code;
   try {
     refuse_lonely_processes(world);
-    const ExitCode mine = body(communicator);
+    const ExitCode mine = body(comm);
     // The launcher kills the other ranks as soon as one exits with any code but 0.
     std::fflush(stdout);
     code = agree_on_code(world, mine);
@@ -230,7 +232,7 @@ ExitCode run_on_ranks(const std::function<ExitCode(Communicator&)>& body) {
   const bool failed = !code;
   if (failed) code = watchdog.await_others();
   watchdog.close(*code);
-  if (!failed) communicator.close();
+  if (!failed) comm.close();
   world.close();
   return *code;
 }

@@ -22,7 +22,7 @@ std::vector<Fold> folds_of(int64_t micro_batches, int rank, int ranks, bool exac
         "lower run.micro_batch or use fewer ranks",
         ranks, micro_batches);
   }
-  const Range mine = deal(micro_batches, rank, ranks);
+  const Range mine = partition(micro_batches, rank, ranks);
   return exact ? tree_folds(micro_batches, mine) : running_folds(mine.size());
 }
 
@@ -40,7 +40,7 @@ Reduction reduction_of(int64_t micro_batches, int ranks, bool exact, bool compre
 // is followed by a new arrangement of the same memory, in the order that rank 0 observed.
 class Reducer::Implementation {
  public:
-  Implementation(Communicator& communicator, NamedTensors leaves, const ReducerOptions& options);
+  Implementation(Communicator& comm, NamedTensors leaves, const ReducerOptions& options);
   void backward(const at::Tensor& loss);
   std::vector<at::Tensor> finish();
 
@@ -61,7 +61,7 @@ class Reducer::Implementation {
   std::vector<bool> agree_on_used();
   void agree_on_order();
 
-  Communicator& communicator_;
+  Communicator& comm_;
   NamedTensors tensors_;
   LeafNumbers numbers_;
   std::vector<Fold> folds_;
@@ -83,20 +83,17 @@ class Reducer::Implementation {
   std::vector<std::unique_ptr<Request>> requests_;
 };
 
-Reducer::Implementation::Implementation(Communicator& communicator, NamedTensors leaves,
+Reducer::Implementation::Implementation(Communicator& comm, NamedTensors leaves,
                                         const ReducerOptions& options)
-    : communicator_(communicator),
+    : comm_(comm),
       tensors_(std::move(leaves)),
-      folds_(
-          folds_of(options.micro_batches, communicator.rank(), communicator.size(), options.exact)),
-      reduction_(reduction_of(options.micro_batches, communicator.size(), options.exact,
-                              options.compress)),
+      folds_(folds_of(options.micro_batches, comm.rank(), comm.size(), options.exact)),
+      reduction_(reduction_of(options.micro_batches, comm.size(), options.exact, options.compress)),
       scale_(options.exact ? 1.0 : 1.0 / static_cast<double>(options.micro_batches)),
-      memory_(tensors_, stack_size(folds_), options.bucket_bytes, options.owners,
-              communicator.size()),
+      memory_(tensors_, stack_size(folds_), options.bucket_bytes, options.owners, comm.size()),
       writes_(options.bucket_bytes),
       leaves_(tensors_.size()),
-      log_(communicator.rank()),
+      log_(comm.rank()),
       next_order_(std::in_place) {
   // Until an order has been observed, the reverse of the list is a fair guess.
   for (int leaf = static_cast<int>(tensors_.size()) - 1; leaf >= 0; --leaf) {
@@ -200,7 +197,7 @@ void Reducer::Implementation::add_to(int leaf, int level, const at::Tensor& term
 
 void Reducer::Implementation::launch(const Bucket& bucket) {
   writes_.flush();
-  const int parts = reduction_.plan.parts_of(communicator_.rank());
+  const int parts = reduction_.plan.parts_of(comm_.rank());
   for (const int leaf : bucket.leaves) {
     for (int level = 0; level < parts; ++level) {
       // For the sign, see Note [the sum tree].
@@ -210,7 +207,7 @@ void Reducer::Implementation::launch(const Bucket& bucket) {
   log_.launched(static_cast<int64_t>(bucket.levels[0].nbytes()));
   reduction_.owned = bucket.owned;
   requests_.push_back(
-      communicator_.all_reduce({bucket.levels.begin(), bucket.levels.begin() + parts}, reduction_));
+      comm_.all_reduce({bucket.levels.begin(), bucket.levels.begin() + parts}, reduction_));
 }
 
 std::vector<bool> Reducer::Implementation::agree_on_used() {
@@ -218,7 +215,7 @@ std::vector<bool> Reducer::Implementation::agree_on_used() {
   for (size_t leaf = 0; leaf < leaves_.size(); ++leaf) {
     if (leaves_[leaf].holds.any()) mine[leaf / 8] |= static_cast<char>(1 << leaf % 8);
   }
-  for (const std::string& theirs : communicator_.all_gather(mine)) {
+  for (const std::string& theirs : comm_.all_gather(mine)) {
     if (theirs.size() != mine.size())
       fail("the ranks are out of step: they train different weights");
     for (size_t i = 0; i < mine.size(); ++i) mine[i] |= theirs[i];
@@ -239,8 +236,8 @@ void Reducer::Implementation::agree_on_order() {
   };
   for (const int leaf : arrivals_) list(leaf);
   for (int leaf = 0; leaf < std::ssize(leaves_); ++leaf) list(leaf);
-  const std::string bytes = communicator_.broadcast(
-      {reinterpret_cast<const char*>(order.data()), order.size() * sizeof(int)});
+  const std::string bytes =
+      comm_.broadcast({reinterpret_cast<const char*>(order.data()), order.size() * sizeof(int)});
   bytes.copy(reinterpret_cast<char*>(order.data()), order.size() * sizeof(int));
   next_order_ = std::move(order);
 }
@@ -268,8 +265,8 @@ std::vector<at::Tensor> Reducer::Implementation::finish() {
   return gradients;
 }
 
-Reducer::Reducer(Communicator& communicator, NamedTensors leaves, const ReducerOptions& options)
-    : implementation_(std::make_unique<Implementation>(communicator, std::move(leaves), options)) {}
+Reducer::Reducer(Communicator& comm, NamedTensors leaves, const ReducerOptions& options)
+    : implementation_(std::make_unique<Implementation>(comm, std::move(leaves), options)) {}
 
 Reducer::Reducer(Reducer&&) noexcept = default;
 Reducer& Reducer::operator=(Reducer&&) noexcept = default;

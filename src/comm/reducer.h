@@ -10,7 +10,7 @@
 namespace lockstep {
 
 struct ReducerOptions {
-  /// M: those of all ranks together, dealt by `deal`. At least one a rank.
+  /// M: those of all ranks together, dealt by `partition`. At least one a rank.
   int64_t micro_batches = 1;
   /// A bucket closes once it holds this much, and the last few sooner. On the CPU, and in exact
   /// mode, no result depends on it.
@@ -36,7 +36,7 @@ class Reducer {
  public:
   /// The leaves are distinct float32 or float64 tensors on one device, the same list on every rank.
   /// Not collective. More ranks than micro-batches is an `InputError`.
-  Reducer(Communicator& communicator, NamedTensors leaves, const ReducerOptions& options);
+  Reducer(Communicator& comm, NamedTensors leaves, const ReducerOptions& options);
   Reducer(Reducer&&) noexcept;
   Reducer& operator=(Reducer&&) noexcept;
   ~Reducer();

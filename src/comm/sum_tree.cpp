@@ -60,7 +60,7 @@ int stack_size(const std::vector<Fold>& folds) {
 
 SumPlan plan_sum(int64_t count, int ranks) {
   std::vector<Range> dealt;
-  for (int rank = 0; rank < ranks; ++rank) dealt.push_back(deal(count, rank, ranks));
+  for (int rank = 0; rank < ranks; ++rank) dealt.push_back(partition(count, rank, ranks));
   SumPlan plan{.first_part = {0, 0}};
   collect_parts({0, count}, dealt, plan);
   return plan;

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "comm/deal.h"
+#include "comm/partition.h"
 
 namespace lockstep {
 

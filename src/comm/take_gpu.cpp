@@ -14,13 +14,13 @@ namespace {
 
 // Collective. Threads that start later, such as the loader's, inherit the cores, and the memory
 // that they touch first lies on the same NUMA node.
-void bind_to_cores_near(Communicator& ranks, const Gpu& gpu) {
+void bind_to_cores_near(Communicator& comm, const Gpu& gpu) {
   const RankCores mine{allowed_cores(), cores_near(gpu.pci_address)};
-  const std::vector<std::string> all = ranks.all_gather(
-      std::string(reinterpret_cast<const char*>(&mine), sizeof mine) + ranks.host());
+  const std::vector<std::string> all =
+      comm.all_gather(std::string(reinterpret_cast<const char*>(&mine), sizeof mine) + comm.host());
   std::vector<RankCores> neighbours = {mine};
-  for (int rank = 0; rank < ranks.size(); ++rank) {
-    if (rank == ranks.rank() || all[rank].substr(sizeof mine) != ranks.host()) continue;
+  for (int rank = 0; rank < comm.size(); ++rank) {
+    if (rank == comm.rank() || all[rank].substr(sizeof mine) != comm.host()) continue;
     all[rank].copy(reinterpret_cast<char*>(&neighbours.emplace_back()), sizeof mine);
   }
   const cpu_set_t cores = choose_cores(neighbours, 0);
@@ -43,10 +43,9 @@ void warn_of_hidden_gpus(const std::vector<GpuSight>& ranks) {
 
 }  // namespace
 
-at::Device take_gpu(Communicator& ranks, const std::string& choice) {
+at::Device take_gpu(Communicator& comm, const std::string& choice) {
   const GpuSurvey survey = choice == "cpu" ? GpuSurvey() : survey_gpus();
-  GpuSight mine{
-      .host = ranks.host(), .local_rank = ranks.local_rank(), .why_none = survey.why_none};
+  GpuSight mine{.host = comm.host(), .local_rank = comm.local_rank(), .why_none = survey.why_none};
   // NCCL takes ranks with different host ids for different hosts, so those may share a GPU.
   const char* host_id = std::getenv("NCCL_HOSTID");
   if (host_id != nullptr) mine.host = host_id;
@@ -54,7 +53,7 @@ at::Device take_gpu(Communicator& ranks, const std::string& choice) {
     mine.ids.push_back(host_id != nullptr ? gpu.id + " of " + host_id : gpu.id);
   }
   std::vector<GpuSight> all;
-  for (const auto& bytes : ranks.all_gather(mine.encode())) all.push_back(GpuSight::decode(bytes));
+  for (const auto& bytes : comm.all_gather(mine.encode())) all.push_back(GpuSight::decode(bytes));
   const std::vector<int> indices = choose_gpus(choice, all);
   if (indices.empty()) {
     // Whoever built for GPUs did not mean to train on the CPU unawares.
@@ -62,8 +61,8 @@ at::Device take_gpu(Communicator& ranks, const std::string& choice) {
     return at::kCPU;
   }
   warn_of_hidden_gpus(all);
-  const int index = indices[ranks.rank()];
-  bind_to_cores_near(ranks, survey.gpus[index]);
+  const int index = indices[comm.rank()];
+  bind_to_cores_near(comm, survey.gpus[index]);
   return use_gpu(index);
 }
 

@@ -32,11 +32,11 @@ void PhaseBuffers::finish_micro_batch() {
   restore();
 }
 
-void PhaseBuffers::commit(Communicator& ranks, const at::Tensor& skip) {
+void PhaseBuffers::commit(Communicator& comm, const at::Tensor& skip) {
   if (groups_.empty()) return;
   std::vector<at::Tensor> firsts;
   for (const auto& [type, group] : groups_) firsts.push_back(group.first);
-  ranks.share(firsts, std::vector<int>(firsts.size(), 0));
+  comm.broadcast_from_owners(firsts, std::vector<int>(firsts.size(), 0));
   for (const auto& [type, group] : groups_) group.assign(at::where(skip, group.start, group.first));
 }
 

@@ -18,7 +18,7 @@ class PhaseBuffers {
   /// After each local micro-batch's backward pass: puts the buffers back.
   void finish_micro_batch();
   /// Collective. Takes rank 0's first micro-batch's values, unless `skip` is set.
-  void commit(Communicator& ranks, const at::Tensor& skip);
+  void commit(Communicator& comm, const at::Tensor& skip);
 
  private:
   // Those of one type, copied as one flat tensor, so that a GPU gets few kernels to launch.

@@ -19,7 +19,7 @@ struct CountRecord {
 // What all micro-batches of all ranks counted, in their order, by loss and term.
 using CountTable = std::map<std::pair<size_t, size_t>, std::vector<double>>;
 
-CountTable gather_counts(Communicator& ranks, const std::vector<LossCounts>& local) {
+CountTable gather_counts(Communicator& comm, const std::vector<LossCounts>& local) {
   std::string bytes;
   for (const LossCounts& losses : local) {
     for (const auto& [loss, counts] : losses) {
@@ -31,8 +31,7 @@ CountTable gather_counts(Communicator& ranks, const std::vector<LossCounts>& loc
     }
   }
   CountTable table;
-  for (const std::string& theirs :
-       ranks.size() > 1 ? ranks.all_gather(bytes) : std::vector{bytes}) {
+  for (const std::string& theirs : comm.size() > 1 ? comm.all_gather(bytes) : std::vector{bytes}) {
     for (size_t offset = 0; offset < theirs.size(); offset += sizeof(CountRecord)) {
       CountRecord record{};
       std::memcpy(&record, theirs.data() + offset, sizeof record);
@@ -48,21 +47,21 @@ bool counts_are_even(const std::vector<double>& counts, int64_t micro_batches) {
 
 }  // namespace
 
-std::set<size_t> uneven_losses(Communicator& ranks, const std::vector<LossCounts>& local,
+std::set<size_t> uneven_losses(Communicator& comm, const std::vector<LossCounts>& local,
                                int64_t micro_batches) {
   std::set<size_t> uneven;
   if (micro_batches == 1 || local.front().empty()) return uneven;
-  for (const auto& [place, counts] : gather_counts(ranks, local)) {
+  for (const auto& [place, counts] : gather_counts(comm, local)) {
     if (!counts_are_even(counts, micro_batches)) uneven.insert(place.first);
   }
   return uneven;
 }
 
-StepCounts::StepCounts(Communicator& ranks, const std::vector<LossCounts>& local, int64_t first,
+StepCounts::StepCounts(Communicator& comm, const std::vector<LossCounts>& local, int64_t first,
                        int64_t micro_batches)
     : micro_batches_(micro_batches) {
   std::set<Place> on_device;
-  for (const auto& [place, counts] : gather_counts(ranks, local)) {
+  for (const auto& [place, counts] : gather_counts(comm, local)) {
     Total& total = totals_[place];
     total.even = counts_are_even(counts, micro_batches);
     for (const double count : counts) {
@@ -73,14 +72,14 @@ StepCounts::StepCounts(Communicator& ranks, const std::vector<LossCounts>& local
       }
     }
   }
-  if (!on_device.empty()) add_on_device(ranks, local, first, on_device);
+  if (!on_device.empty()) add_on_device(comm, local, first, on_device);
 }
 
 // Each element of the table is zero on all ranks but one, so the all-reduce is exact.
-void StepCounts::add_on_device(Communicator& ranks, const std::vector<LossCounts>& local,
+void StepCounts::add_on_device(Communicator& comm, const std::vector<LossCounts>& local,
                                int64_t first, const std::set<Place>& places) {
-  const at::Tensor table = at::zeros({std::ssize(places), micro_batches_},
-                                     at::device(ranks.device()).dtype(at::kDouble));
+  const at::Tensor table =
+      at::zeros({std::ssize(places), micro_batches_}, at::device(comm.device()).dtype(at::kDouble));
   int64_t row = 0;
   for (const auto& [loss, term] : places) {
     for (int64_t i = 0; i < std::ssize(local); ++i) {
@@ -90,8 +89,8 @@ void StepCounts::add_on_device(Communicator& ranks, const std::vector<LossCounts
     }
     ++row;
   }
-  const Reduction sum{.plan = plan_sum(ranks.size(), ranks.size()), .ordered = false};
-  ranks.all_reduce({table.view(-1)}, sum)->wait();
+  const Reduction sum{.plan = plan_sum(comm.size(), comm.size()), .ordered = false};
+  comm.all_reduce({table.view(-1)}, sum)->wait();
   const at::Tensor sums = table.sum(1);
   row = 0;
   for (const Place& place : places) {

@@ -25,7 +25,7 @@ using LossCounts = std::map<size_t, std::vector<Count>>;
 
 /// Collective. The losses whose counts are not known to be the same in every micro-batch of every
 /// rank. `local` has this rank's part of the step's `micro_batches`.
-std::set<size_t> uneven_losses(Communicator& ranks, const std::vector<LossCounts>& local,
+std::set<size_t> uneven_losses(Communicator& comm, const std::vector<LossCounts>& local,
                                int64_t micro_batches);
 
 /// The totals of a step's counts. They have the same bits on any number of ranks.
@@ -33,7 +33,7 @@ class StepCounts {
  public:
   /// Collective, and does not wait for the device. `local` has this rank's micro-batches, from
   /// number `first` of the step's `micro_batches`.
-  StepCounts(Communicator& ranks, const std::vector<LossCounts>& local, int64_t first,
+  StepCounts(Communicator& comm, const std::vector<LossCounts>& local, int64_t first,
              int64_t micro_batches);
 
   /// Applies the factor of Note [counts] to the terms of the losses that were counted.
@@ -46,7 +46,7 @@ class StepCounts {
     bool even = true;
   };
 
-  void add_on_device(Communicator& ranks, const std::vector<LossCounts>& local, int64_t first,
+  void add_on_device(Communicator& comm, const std::vector<LossCounts>& local, int64_t first,
                      const std::set<Place>& places);
 
   int64_t micro_batches_;

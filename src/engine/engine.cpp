@@ -18,34 +18,33 @@ std::string ema_counter_name(const std::string& network) {
   return "ema_updates." + network;
 }
 
-StatisticsSample statistics_sample(const RunOptions& run, const DataSet& data,
-                                   Communicator& ranks) {
+StatisticsSample statistics_sample(const RunOptions& run, const DataSet& data, Communicator& comm) {
   const int64_t samples = std::clamp<int64_t>(data.training_items(), 1, kStatisticsSamples);
   const Range mine =
-      deal((samples + run.micro_batch - 1) / run.micro_batch, ranks.rank(), ranks.size());
+      partition((samples + run.micro_batch - 1) / run.micro_batch, comm.rank(), comm.size());
   StatisticsSample sample;
   for (int64_t i = mine.begin; i < mine.end; ++i) sample.indices.push_back(i);
   sample.micro_batch = [&data, samples, size = run.micro_batch](int64_t i) {
     return data.training(0, i * size, std::min(size, samples - (i * size)));
   };
-  sample.sum = [&ranks](const auto& parts) { return sum_over_micro_batches(ranks, parts); };
+  sample.sum = [&comm](const auto& parts) { return sum_over_micro_batches(comm, parts); };
   return sample;
 }
 
 }  // namespace
 
-Engine::Engine(const Recipe& recipe, const DataSet& data, Communicator& ranks,
-               const std::vector<Moment>& moments, const std::optional<Checkpoint>& checkpoint)
+Engine::Engine(const Recipe& recipe, const DataSet& data, Communicator& comm,
+               const std::vector<StepInfo>& step_kinds, const std::optional<Checkpoint>& checkpoint)
     : recipe_(recipe),
-      ranks_(ranks),
-      share_(deal(recipe.run.micro_batches(), ranks.rank(), ranks.size())),
-      networks_(build_networks(recipe, ranks.device(), true)),
-      runner_(networks_, ranks.device(), recipe.run.scalar_type()),
-      ledger_(share_.begin) {
+      comm_(comm),
+      own_micro_batches_(partition(recipe.run.micro_batches(), comm.rank(), comm.size())),
+      networks_(build_networks(recipe, comm.device(), true)),
+      runner_(networks_, comm.device(), recipe.run.scalar_type()),
+      pending_(own_micro_batches_.begin) {
   for (const PhaseSpec& phase : recipe.phases) {
     if (phase.trains.empty()) continue;
     learn_only(networks_, phase.trains);
-    learners_.try_emplace(phase.name, recipe.run, phase, networks_, ranks);
+    optimizers_.try_emplace(phase.name, recipe.run, phase, networks_, comm);
   }
   load_state(checkpoint);
   progress_.stores = data.identities();
@@ -54,9 +53,9 @@ Engine::Engine(const Recipe& recipe, const DataSet& data, Communicator& ranks,
   for (const auto& [name, spec] : recipe.networks) {
     if (spec.ema.enabled) progress_.validates_average[name] = spec.ema.delivered;
   }
-  complete_statistics(recipe, runner_, moments, statistics_sample(recipe.run, data, ranks),
+  complete_statistics(recipe, runner_, step_kinds, statistics_sample(recipe.run, data, comm),
                       statistics_);
-  check_labels(recipe, networks_, runner_, moments, data, recipe.run.micro_batch);
+  check_labels(recipe, networks_, runner_, step_kinds, data, recipe.run.micro_batch);
 }
 
 void Engine::load_state(const std::optional<Checkpoint>& checkpoint) {
@@ -84,16 +83,22 @@ void Engine::load_state(const std::optional<Checkpoint>& checkpoint) {
     SafetensorsFile(checkpoint->folder / kEngineFileName)
         .read_into(ema_counter_name(name), network.ema()->updates());
   }
-  for (auto& [phase, learner] : learners_) {
+  for (auto& [phase, optimizer] : optimizers_) {
     if (saved(optimizer_file_name(phase)))
-      learner.load(SafetensorsFile(checkpoint->folder / optimizer_file_name(phase)));
+      optimizer.load(SafetensorsFile(checkpoint->folder / optimizer_file_name(phase)));
   }
 }
 
 LoaderPlan Engine::loader_plan(int64_t threads) const {
   const RunOptions& run = recipe_.run;
-  return {run.seed,   run.batch,      run.micro_batch, share_.begin,
-          share_.end, progress_.step, threads,         !ranks_.device().is_cpu()};
+  return {run.seed,
+          run.batch,
+          run.micro_batch,
+          own_micro_batches_.begin,
+          own_micro_batches_.end,
+          progress_.step,
+          threads,
+          !comm_.device().is_cpu()};
 }
 
 Engine::StateFiles Engine::state_files() const {
@@ -108,22 +113,22 @@ Engine::StateFiles Engine::state_files() const {
     files[ema_file_name(name)] = state_of(*network.averaged());
     own.push_back({ema_counter_name(name), network.ema()->updates()});
   }
-  for (const auto& [phase, learner] : learners_)
-    files[optimizer_file_name(phase)] = learner.state();
+  for (const auto& [phase, optimizer] : optimizers_)
+    files[optimizer_file_name(phase)] = optimizer.state();
   if (!own.empty()) files[kEngineFileName] = std::move(own);
   return files;
 }
 
 Engine::StateFiles Engine::collect_state_files() const {
-  StateFiles files = ranks_.rank() == 0 ? state_files() : StateFiles();
+  StateFiles files = comm_.rank() == 0 ? state_files() : StateFiles();
   if (!recipe_.run.shard_optimizer) return files;
-  for (const auto& [phase, learner] : learners_)
-    files[optimizer_file_name(phase)] = learner.collect_state();
+  for (const auto& [phase, optimizer] : optimizers_)
+    files[optimizer_file_name(phase)] = optimizer.collect_state();
   return files;
 }
 
 void Engine::check_replicas() const {
-  if (ranks_.size() == 1) return;
+  if (comm_.size() == 1) return;
   for (const auto& [name, network] : networks_) {
     Checksum sum;
     for (const auto& [key, tensor] : state_of(network.network())) {
@@ -131,7 +136,7 @@ void Engine::check_replicas() const {
       sum.add(host.const_data_ptr(), host.nbytes());
     }
     const std::string mine = to_hex(sum.value());
-    const std::vector<std::string> all = ranks_.all_gather(mine + ranks_.host());
+    const std::vector<std::string> all = comm_.all_gather(mine + comm_.host());
     std::vector<std::string> differing;
     for (size_t rank = 1; rank < all.size(); ++rank) {
       if (all[rank].compare(0, mine.size(), all[0], 0, mine.size()) == 0) continue;

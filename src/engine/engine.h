@@ -8,10 +8,10 @@
 #include <string>
 #include <vector>
 
-#include "comm/deal.h"
+#include "comm/partition.h"
 #include "engine/buffers.h"
-#include "engine/learner.h"
-#include "engine/ledger.h"
+#include "engine/pending_metrics.h"
+#include "engine/phase_optimizer.h"
 #include "engine/runner.h"
 #include "engine/statistics.h"
 #include "loader/loader.h"
@@ -48,16 +48,16 @@ class Engine {
   using StateFiles = std::map<std::string, NamedTensors>;
 
   /// Collective. Starts from `checkpoint`, or else at step 0. A network that the checkpoint lacks
-  /// starts from its `weights`. `moments` come from `check_data_flow`.
-  Engine(const Recipe& recipe, const DataSet& data, Communicator& ranks,
-         const std::vector<Moment>& moments, const std::optional<Checkpoint>& checkpoint);
+  /// starts from its `weights`. `step_kinds` come from `check_data_flow`.
+  Engine(const Recipe& recipe, const DataSet& data, Communicator& comm,
+         const std::vector<StepInfo>& step_kinds, const std::optional<Checkpoint>& checkpoint);
 
   /// Collective. Runs the next step on this rank's micro-batches. It does not wait for the device,
-  /// so of `progress()` only the step is up to date until `settle`.
+  /// so of `progress()` only the step is up to date until `flush`.
   void advance(const std::vector<MicroBatch>& batches, StepObserver* observer = nullptr);
   /// Collective. Waits for the device, and adds the steps' metrics to `progress().unlogged`.
-  StepResult settle();
-  int64_t unsettled_steps() const { return ledger_.steps(); }
+  StepResult flush();
+  int64_t pending_steps() const { return pending_.steps(); }
   /// Both in turn.
   StepResult step(const std::vector<MicroBatch>& batches, StepObserver* observer = nullptr);
 
@@ -75,7 +75,7 @@ class Engine {
   const Runner& runner() const { return runner_; }
   const Networks& networks() const { return networks_; }
   /// This rank's micro-batches of every step.
-  Range share() const { return share_; }
+  Range own_micro_batches() const { return own_micro_batches_; }
   /// For a loader that feeds `step` from here on.
   LoaderPlan loader_plan(int64_t threads) const;
 
@@ -102,17 +102,17 @@ class Engine {
   std::vector<Outcome> accumulate_gradients(size_t number, const Work& work, PhaseBuffers& buffers);
   Pass watched_pass(const PhaseSpec& phase, size_t index, const Work& work, Outcome& outcome);
   void record(const PhaseSpec& phase, std::vector<Outcome> outcomes, Work& work);
-  at::Tensor update(const PhaseSpec& phase, Learner& learner);
+  at::Tensor update(const PhaseSpec& phase, PhaseOptimizer& optimizer);
 
   const Recipe& recipe_;
-  Communicator& ranks_;
-  Range share_;
+  Communicator& comm_;
+  Range own_micro_batches_;
   Networks networks_;
   Runner runner_;
-  std::map<std::string, Learner> learners_;  // By phase.
+  std::map<std::string, PhaseOptimizer> optimizers_;  // By phase.
   Statistics statistics_;
   Progress progress_;
-  Ledger ledger_;
+  PendingMetrics pending_;
   std::map<size_t, std::set<size_t>> uneven_losses_;  // By phase; see Note [counts].
 };
 

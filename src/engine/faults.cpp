@@ -6,19 +6,19 @@
 
 namespace lockstep {
 
-std::string attempt(const Communicator& ranks, const std::function<void()>& work) {
+std::string attempt(const Communicator& comm, const std::function<void()>& work) {
   try {
     explain_lack_of_memory(work);
     return "";
   } catch (const Error& error) {
     const std::string place =
-        ranks.size() > 1 ? fmt::format("rank {} on {}: ", ranks.rank(), ranks.host()) : "";
+        comm.size() > 1 ? fmt::format("rank {} on {}: ", comm.rank(), comm.host()) : "";
     return static_cast<char>(error.code()) + place + error.what();
   }
 }
 
-void attempt_together(Communicator& ranks, const std::function<void()>& work) {
-  for (const std::string& fault : ranks.all_gather(attempt(ranks, work))) {
+void attempt_together(Communicator& comm, const std::function<void()>& work) {
+  for (const std::string& fault : comm.all_gather(attempt(comm, work))) {
     if (!fault.empty()) throw SharedFault(fault);
   }
 }

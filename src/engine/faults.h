@@ -21,10 +21,10 @@ class SharedFault : public Error {
 
 /// Runs `work`, which must make no collective call. Returns its `Error`, or its lack of memory, as
 /// bytes to send to the other ranks; empty if it succeeds.
-std::string attempt(const Communicator& ranks, const std::function<void()>& work);
+std::string attempt(const Communicator& comm, const std::function<void()>& work);
 
 /// Collective. The same, but every rank throws the first rank's failure as a `SharedFault`.
-void attempt_together(Communicator& ranks, const std::function<void()>& work);
+void attempt_together(Communicator& comm, const std::function<void()>& work);
 
 /// Runs `work`, and turns a lack of memory into an `Error` that says what would need less.
 void explain_lack_of_memory(const std::function<void()>& work);

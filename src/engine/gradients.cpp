@@ -12,11 +12,11 @@
 
 namespace lockstep {
 
-PhaseGradients::PhaseGradients(const PhaseSpec& phase, const Networks& networks,
-                               Communicator& ranks, const ReducerOptions& options, bool sharded)
-    : rank_(ranks.rank()),
+PhaseGradients::PhaseGradients(const PhaseSpec& phase, const Networks& networks, Communicator& comm,
+                               const ReducerOptions& options, bool sharded)
+    : rank_(comm.rank()),
       leaves_(collect(phase, networks)),
-      reducer_(ranks, leaves_, sharded ? deal_leaves(options, ranks.size()) : options) {}
+      reducer_(comm, leaves_, sharded ? deal_leaves(options, comm.size()) : options) {}
 
 NamedTensors PhaseGradients::collect(const PhaseSpec& phase, const Networks& networks) {
   NamedTensors leaves;

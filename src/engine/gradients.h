@@ -15,7 +15,7 @@ class PhaseGradients {
  public:
   /// `networks` must be learning just what the phase trains. If `sharded`, each gradient reaches
   /// one rank alone, its owner.
-  PhaseGradients(const PhaseSpec& phase, const Networks& networks, Communicator& ranks,
+  PhaseGradients(const PhaseSpec& phase, const Networks& networks, Communicator& comm,
                  const ReducerOptions& options, bool sharded);
 
   /// Named NETWORK.PARAMETER, in name order.

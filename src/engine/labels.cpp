@@ -25,17 +25,18 @@ void check_labels_of_loss(const LossSpec& spec, const State& state, const DataSe
 }  // namespace
 
 void check_labels(const Recipe& recipe, const Networks& networks, const Runner& runner,
-                  const std::vector<Moment>& moments, const DataSet& data, int64_t samples) {
+                  const std::vector<StepInfo>& step_kinds, const DataSet& data, int64_t samples) {
   if (std::ranges::none_of(data.keys(), [](const auto& key) { return key.ends_with("_label"); }))
     return;
   const c10::NoGradGuard no_grad;
   std::set<const LossSpec*> checked;
-  for (const Moment moment : moments) {
+  for (const StepInfo when : step_kinds) {
     std::set<const LossSpec*> due;
     for (const PhaseSpec& phase : recipe.phases) {
       for (const LossSpec& spec : phase.losses) {
-        if (moment.step < recipe.run.steps && spec.loss->class_labels() &&
-            phase.gate.open_at(moment) && spec.gate.open_at(moment) && checked.insert(&spec).second)
+        if (when.step < recipe.run.steps && spec.loss->class_labels() &&
+            phase.condition.holds_at(when) && spec.condition.holds_at(when) &&
+            checked.insert(&spec).second)
           due.insert(&spec);
       }
     }
@@ -46,10 +47,10 @@ void check_labels(const Recipe& recipe, const Networks& networks, const Runner& 
       for (const auto& [key, buffer] : network.network().buffers()) live.push_back(buffer);
     }
     const PhaseBuffers buffers(live);
-    const Pass pass{moment, Key(0).fold("labels"), samples};
+    const Pass pass{when, Key(0).fold("labels"), samples};
     State state = runner.state_of(data.training(recipe.run.seed, 0, samples));
     for (auto phase = recipe.phases.begin(); !due.empty(); ++phase) {
-      if (!phase->gate.open_at(moment)) continue;
+      if (!phase->condition.holds_at(when)) continue;
       runner.inject(phase->name, phase->injectors, state, pass);
       for (const LossSpec& spec : phase->losses) {
         if (due.erase(&spec) > 0) check_labels_of_loss(spec, state, data);

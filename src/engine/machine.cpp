@@ -21,11 +21,10 @@ namespace lockstep {
 namespace {
 
 // Collective. The cores that this rank may run on, over the ranks that may run on the same ones.
-int64_t own_cores(Communicator& ranks) {
+int64_t own_cores(Communicator& comm) {
   const cpu_set_t mask = allowed_cores();
-  const std::string place = ranks.host() + to_hex(checksum(&mask, sizeof mask));
-  return std::max<int64_t>(CPU_COUNT(&mask) / std::ranges::count(ranks.all_gather(place), place),
-                           1);
+  const std::string place = comm.host() + to_hex(checksum(&mask, sizeof mask));
+  return std::max<int64_t>(CPU_COUNT(&mask) / std::ranges::count(comm.all_gather(place), place), 1);
 }
 
 std::string processor_name() {
@@ -79,12 +78,12 @@ at::Device set_up_alone(const RunOptions& run) {
   return use_gpu(0);
 }
 
-Machine set_up_machine(const RunOptions& run, Communicator& ranks) {
-  ranks.use_device(run.device);
-  const bool on_cpu = ranks.device().is_cpu();
+Machine set_up_machine(const RunOptions& run, Communicator& comm) {
+  comm.use_device(run.device);
+  const bool on_cpu = comm.device().is_cpu();
   if (run.exact && !on_cpu) demand_deterministic_algorithms();
 
-  const int64_t cores = own_cores(ranks);
+  const int64_t cores = own_cores(comm);
   Machine machine;
   machine.threads = run.threads.value_or(run.exact || !on_cpu ? 1 : cores);
   machine.loader_threads =
@@ -100,10 +99,10 @@ Machine set_up_machine(const RunOptions& run, Communicator& ranks) {
 
   machine.platform =
       fmt::format("{}; build {} on LibTorch {}; {} thread(s)",
-                  on_cpu ? processor_name() : gpu_name(ranks.device()),
+                  on_cpu ? processor_name() : gpu_name(comm.device()),
                   to_hex(checksum_of_file("/proc/self/exe")), TORCH_VERSION, machine.threads);
   if (kernel_choice() != "auto") machine.platform += "; LOCKSTEP_KERNELS=" + kernel_choice();
-  const std::vector<std::string> all = ranks.all_gather(machine.platform);
+  const std::vector<std::string> all = comm.all_gather(machine.platform);
   for (size_t rank = 1; rank < all.size(); ++rank) {
     if (all[rank] == all[0]) continue;
     fail_input(

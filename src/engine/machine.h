@@ -23,7 +23,7 @@ at::Device set_up_alone(const RunOptions& run);
 
 /// Collective. Chooses the device, shares the cores among the ranks that may use the same ones,
 /// and calls `set_up_process`.
-Machine set_up_machine(const RunOptions& run, Communicator& ranks);
+Machine set_up_machine(const RunOptions& run, Communicator& comm);
 
 /// The most that this process has held, in bytes: of the GPU's memory, or else resident.
 int64_t peak_memory(at::Device device);

@@ -159,10 +159,10 @@ void learn_only(Networks& networks, const std::vector<std::string>& names) {
   for (auto& [name, network] : networks) network.set_learning(std::ranges::count(names, name) > 0);
 }
 
-std::set<std::string> networks_called(const PhaseSpec& phase, Moment moment) {
+std::set<std::string> networks_called(const PhaseSpec& phase, StepInfo when) {
   std::set<std::string> names;
-  for (const auto& [placed, operation] : phase.operations()) {
-    if (!placed->gate.open_at(moment)) continue;
+  for (const auto& [entry, operation] : phase.operations()) {
+    if (!entry->condition.holds_at(when)) continue;
     for (const NetworkCall& call : operation->calls()) names.insert(call.network);
   }
   return names;

@@ -66,6 +66,6 @@ Networks build_networks(const Recipe& recipe, at::Device device, bool with_ema);
 void learn_only(Networks& networks, const std::vector<std::string>& names);
 
 /// The networks that the phase may call at that moment.
-std::set<std::string> networks_called(const PhaseSpec& phase, Moment moment);
+std::set<std::string> networks_called(const PhaseSpec& phase, StepInfo when);
 
 }  // namespace lockstep

@@ -48,22 +48,22 @@ Runner::Runner(Networks& networks, at::Device device, at::ScalarType type)
 }
 
 template <class Action>
-void Runner::run_placed(const Placed& placed, const Operation& operation, const State& state,
-                        Moment moment, const Action& action) const {
-  RECORD_USER_SCOPE(placed.name);
+void Runner::run_entry(const RecipeEntry& entry, const Operation& operation, const State& state,
+                       StepInfo when, const Action& action) const {
+  RECORD_USER_SCOPE(entry.name);
   const FaultWatch watch(device_);
   try {
     action();
   } catch (const InputError& error) {
-    fail_input("{}: {}", placed.where, error.what());
+    fail_input("{}: {}", entry.where, error.what());
   } catch (const c10::Error& error) {
-    std::string message = fmt::format("{}: {}", placed.where, error.what_without_backtrace());
-    for (const std::string& key : operation.inputs(moment.step)) {
+    std::string message = fmt::format("{}: {}", entry.where, error.what_without_backtrace());
+    for (const std::string& key : operation.inputs(when.step)) {
       if (state.has(key)) message += fmt::format("; '{}' is {}", key, state.at(key).describe());
     }
-    throw_fault(watch.origin_of(error, worked_.contains(&placed)), message);
+    throw_fault(watch.origin_of(error, worked_.contains(&entry)), message);
   }
-  worked_.insert(&placed);
+  worked_.insert(&entry);
 }
 
 at::Tensor Runner::to_device(const at::Tensor& tensor) const {
@@ -103,8 +103,8 @@ std::vector<State> Runner::states_of(std::span<const MicroBatch> batches) const 
 
 Context Runner::context_for(const std::string& scope, Key key, const Pass& pass) const {
   Context context;
-  context.step = pass.moment.step;
-  context.training = pass.moment.training;
+  context.step = pass.when.step;
+  context.training = pass.when.training;
   context.key = key;
   context.device = device_;
   context.samples = pass.samples;
@@ -122,7 +122,7 @@ Context Runner::context_for(const std::string& scope, Key key, const Pass& pass)
                                         const Values& results) {
     const std::string name = fmt::format("{}.{}", call.network, call.method);
     return trace_padding(fmt::format("{}({})", name, fmt::join(keys, ", ")), "a result of " + name,
-                         detached_part(inputs, keys), results, pass.moment,
+                         detached_part(inputs, keys), results, pass.when,
                          [&](const State& sample, const Context& alone) {
                            Values arguments;
                            for (const std::string& key : keys) arguments.push_back(sample.at(key));
@@ -137,17 +137,17 @@ Context Runner::context_for(const std::string& scope, Key key, const Pass& pass)
     arguments = network.arrange(call.method, std::move(arguments), named);
     if (pass.before_call) pass.before_call(call, arguments);
     seed_default_generator(key.fold("call").fold((*calls)++), device_);
-    return network.call(call, arguments, pass.moment.training && !pass.eval_networks);
+    return network.call(call, arguments, pass.when.training && !pass.eval_networks);
   };
   return context;
 }
 
 Paddings Runner::trace_padding(const std::string& maker, const std::string& name,
-                               const State& inputs, const Value& result, Moment moment,
+                               const State& inputs, const Value& result, StepInfo when,
                                const std::function<Value(State&, const Context&)>& run) const {
   const c10::NoGradGuard no_grad;
   const std::string scope;
-  const Pass alone{.moment = moment, .eval_networks = true};
+  const Pass alone{.when = when, .eval_networks = true};
   return tracer_.trace(maker, name, inputs, result, [&](State sample) {
     const FaultWatch watch(device_);
     try {
@@ -166,18 +166,18 @@ void Runner::defer_padding(const InjectorSpec& spec, const State& inputs, State&
     const bool has_lengths =
         outputs.size() > 1 && std::ranges::count(outputs, key + kLengthSuffix) > 0;
     if ((!inputs.has_padding() && !has_lengths) || state.knows_padding(key)) continue;
-    state.defer_paddings(key, [this, &spec, key, inputs, moment = pass.moment,
-                               result = state.at(key).detached(),
-                               lengths = has_lengths ? state.at(key + kLengthSuffix) : Value()] {
-      const std::string maker = fmt::format("{} {} {} {}", fmt::ptr(&spec), key, moment.training,
-                                            moment.step % spec.injector->period());
-      Paddings traced = trace_padding(maker, fmt::format("'{}'", key), inputs, result, moment,
-                                      [&](State& sample, const Context& alone) {
-                                        spec.injector->run(sample, alone);
-                                        return sample.at(key);
-                                      });
-      return with_stated_lengths(std::move(traced), result, lengths);
-    });
+    state.defer_paddings(
+        key, [this, &spec, key, inputs, when = pass.when, result = state.at(key).detached(),
+              lengths = has_lengths ? state.at(key + kLengthSuffix) : Value()] {
+          const std::string maker = fmt::format("{} {} {} {}", fmt::ptr(&spec), key, when.training,
+                                                when.step % spec.injector->period());
+          Paddings traced = trace_padding(maker, fmt::format("'{}'", key), inputs, result, when,
+                                          [&](State& sample, const Context& alone) {
+                                            spec.injector->run(sample, alone);
+                                            return sample.at(key);
+                                          });
+          return with_stated_lengths(std::move(traced), result, lengths);
+        });
   }
 }
 
@@ -186,14 +186,14 @@ void Runner::inject(const std::string& scope, const std::vector<InjectorSpec>& s
   const Key key = pass.key.fold(scope).fold("injector");
   for (size_t i = begin; i < std::min(end, specs.size()); ++i) {
     const InjectorSpec& spec = specs[i];
-    if (!spec.gate.open_at(pass.moment)) continue;
+    if (!spec.condition.holds_at(pass.when)) continue;
     // Keyed by name, so that adding an injector leaves the others' draws as they were.
-    const auto namesakes = std::ranges::count(std::span(specs).first(i), spec.name, &Placed::name);
+    const auto namesakes =
+        std::ranges::count(std::span(specs).first(i), spec.name, &RecipeEntry::name);
     const c10::AutoGradMode grad(c10::GradMode::is_enabled() && !spec.no_grad);
-    const State inputs = state.has_padding()
-                             ? detached_part(state, spec.injector->inputs(pass.moment.step))
-                             : State();
-    run_placed(spec, *spec.injector, state, pass.moment, [&] {
+    const State inputs =
+        state.has_padding() ? detached_part(state, spec.injector->inputs(pass.when.step)) : State();
+    run_entry(spec, *spec.injector, state, pass.when, [&] {
       spec.injector->run(state, context_for(scope, key.fold(spec.name).fold(namesakes), pass));
     });
     defer_padding(spec, inputs, state, pass);
@@ -210,10 +210,10 @@ LossTerms Runner::run_losses(const PhaseSpec& phase, State& state, const Pass& p
   LossTerms losses;
   for (size_t i = 0; i < phase.losses.size(); ++i) {
     const LossSpec& spec = phase.losses[i];
-    if (!spec.gate.open_at(pass.moment)) continue;
+    if (!spec.condition.holds_at(pass.when)) continue;
     const c10::AutoGradMode grad(c10::GradMode::is_enabled() &&
-                                 spec.weight.at(pass.moment.step) != 0);
-    run_placed(spec, *spec.loss, state, pass.moment, [&] {
+                                 spec.weight.at(pass.when.step) != 0);
+    run_entry(spec, *spec.loss, state, pass.when, [&] {
       losses[i] = spec.loss->compute(state, context_for(phase.name, key.fold(spec.name), pass));
     });
   }
@@ -224,7 +224,7 @@ at::Tensor Runner::add_losses(const PhaseSpec& phase, const LossTerms& losses, c
   at::Tensor total;
   for (const auto& [number, terms] : losses) {
     const LossSpec& spec = phase.losses[number];
-    const double weight = spec.weight.at(pass.moment.step);
+    const double weight = spec.weight.at(pass.when.step);
     const at::Tensor value = add_terms(terms);
     if (pass.on_metric) pass.on_metric(phase.name + "/loss/" + spec.name, value.detach());
     if (weight != 0) total = total.defined() ? total.add(value, weight) : value.mul(weight);
@@ -245,18 +245,18 @@ LossCounts Runner::count_losses(const PhaseSpec& phase, const std::set<size_t>& 
     for (const std::string& key : keys) wanted.insert({key, key + kLengthSuffix});
   };
   for (const size_t i : losses) {
-    if (!phase.losses[i].gate.open_at(pass.moment)) continue;
+    if (!phase.losses[i].condition.holds_at(pass.when)) continue;
     open.push_back(i);
-    want(phase.losses[i].loss->counted_inputs(pass.moment.step));
+    want(phase.losses[i].loss->counted_inputs(pass.when.step));
   }
   std::set<size_t> needed;
   for (size_t i = phase.injectors.size(); i-- > 0;) {
     const InjectorSpec& spec = phase.injectors[i];
-    if (!spec.gate.open_at(pass.moment)) continue;
+    if (!spec.condition.holds_at(pass.when)) continue;
     for (const std::string& key : spec.injector->outputs()) {
       if (wanted.erase(key) > 0) needed.insert(i);
     }
-    if (needed.contains(i)) want(spec.injector->inputs(pass.moment.step));
+    if (needed.contains(i)) want(spec.injector->inputs(pass.when.step));
   }
   for (const size_t i : needed) inject(phase.name, phase.injectors, state, pass, i, i + 1);
 
@@ -264,7 +264,7 @@ LossCounts Runner::count_losses(const PhaseSpec& phase, const std::set<size_t>& 
   LossCounts counts;
   for (const size_t i : open) {
     const LossSpec& spec = phase.losses[i];
-    run_placed(spec, *spec.loss, state, pass.moment, [&] {
+    run_entry(spec, *spec.loss, state, pass.when, [&] {
       counts[i] = spec.loss->counts(state, context_for(phase.name, key.fold(spec.name), pass));
     });
   }

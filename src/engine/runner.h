@@ -15,7 +15,7 @@ namespace lockstep {
 
 /// One micro-batch's trip through injectors and losses. The functions may be empty.
 struct Pass {
-  Moment moment;
+  StepInfo when;
   /// Every draw follows from this, the phase and the injector's or loss's name.
   Key key;
   int64_t samples = 1;
@@ -64,13 +64,13 @@ class Runner {
 
  private:
   template <class Action>
-  void run_placed(const Placed& placed, const Operation& operation, const State& state,
-                  Moment moment, const Action& action) const;
+  void run_entry(const RecipeEntry& entry, const Operation& operation, const State& state,
+                 StepInfo when, const Action& action) const;
   Context context_for(const std::string& scope, Key key, const Pass& pass) const;
   void defer_padding(const InjectorSpec& spec, const State& inputs, State& state,
                      const Pass& pass) const;
   Paddings trace_padding(const std::string& maker, const std::string& name, const State& inputs,
-                         const Value& result, Moment moment,
+                         const Value& result, StepInfo when,
                          const std::function<Value(State&, const Context&)>& run) const;
 
   Networks& networks_;
@@ -78,7 +78,7 @@ class Runner {
   at::ScalarType type_;
   // What is remembered here saves time or explains an error, and changes no result.
   mutable PaddingTracer tracer_;
-  mutable std::set<const Placed*> worked_;
+  mutable std::set<const RecipeEntry*> worked_;
 };
 
 /// Drops all but `keys` and their KEY_length, and detaches those: the state as a later phase sees

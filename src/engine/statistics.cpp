@@ -13,17 +13,17 @@ namespace {
 constexpr std::string_view kStatisticsPrefix = "statistics.";
 
 at::Tensor measure_injector(const Recipe& recipe, const Runner& runner, const PhaseSpec& phase,
-                            size_t injector, Moment moment, const StatisticsSample& sample) {
+                            size_t injector, StepInfo when, const StatisticsSample& sample) {
   const c10::NoGradGuard no_grad;
   const InjectorSpec& spec = phase.injectors[injector];
   log::info("Measuring the statistics of '{}'", spec.name);
   std::vector<at::Tensor> parts;
   for (const int64_t index : sample.indices) {
     const MicroBatch batch = sample.micro_batch(index);
-    const Pass pass{moment, Key(0).fold("statistics").fold(index), batch.samples, true};
+    const Pass pass{when, Key(0).fold("statistics").fold(index), batch.samples, true};
     State state = runner.state_of(batch);
     for (const PhaseSpec* earlier = recipe.phases.data(); earlier != &phase; ++earlier) {
-      if (earlier->gate.open_at(moment))
+      if (earlier->condition.holds_at(when))
         runner.inject(earlier->name, earlier->injectors, state, pass);
     }
     runner.inject(phase.name, phase.injectors, state, pass, 0, injector);
@@ -39,19 +39,20 @@ at::Tensor measure_injector(const Recipe& recipe, const Runner& runner, const Ph
 }  // namespace
 
 void complete_statistics(const Recipe& recipe, const Runner& runner,
-                         const std::vector<Moment>& moments, const StatisticsSample& sample,
+                         const std::vector<StepInfo>& step_kinds, const StatisticsSample& sample,
                          Statistics& statistics) {
   for (const PhaseSpec& phase : recipe.phases) {
     for (size_t i = 0; i < phase.injectors.size(); ++i) {
       const InjectorSpec& spec = phase.injectors[i];
-      const auto moment = std::ranges::find_if(
-          moments, [&](Moment m) { return phase.gate.open_at(m) && spec.gate.open_at(m); });
-      if (spec.injector->needs_statistics() && moment != moments.end()) {
+      const auto when = std::ranges::find_if(step_kinds, [&](StepInfo m) {
+        return phase.condition.holds_at(m) && spec.condition.holds_at(m);
+      });
+      if (spec.injector->needs_statistics() && when != step_kinds.end()) {
         at::Tensor& total = statistics[spec.injector->outputs().front()];
-        if (!total.defined()) total = measure_injector(recipe, runner, phase, i, *moment, sample);
+        if (!total.defined()) total = measure_injector(recipe, runner, phase, i, *when, sample);
       }
       // At once, since the next measurement may run this injector.
-      if (moment != moments.end()) give_statistics(spec, statistics);
+      if (when != step_kinds.end()) give_statistics(spec, statistics);
     }
   }
   for (const auto& [name, output] : recipe.samples) {

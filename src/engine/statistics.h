@@ -20,10 +20,11 @@ struct StatisticsSample {
   SumOverMicroBatches sum;
 };
 
-/// Measures what the phases' injectors need and `statistics` lacks, each at the first of `moments`
-/// at which it runs, and hands the totals to every injector. Collective if `sample.sum` is.
+/// Measures what the phases' injectors need and `statistics` lacks, each at the first of
+/// `step_kinds` at which it runs, and hands the totals to every injector. Collective if
+/// `sample.sum` is.
 void complete_statistics(const Recipe& recipe, const Runner& runner,
-                         const std::vector<Moment>& moments, const StatisticsSample& sample,
+                         const std::vector<StepInfo>& step_kinds, const StatisticsSample& sample,
                          Statistics& statistics);
 
 /// Hands the totals to an injector.

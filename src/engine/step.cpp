@@ -16,34 +16,34 @@ struct ReachedUninitialized : std::exception {};
 }  // namespace
 
 Pass Engine::pass_for(size_t index) const {
-  const int64_t number = share_.begin + static_cast<int64_t>(index);
+  const int64_t number = own_micro_batches_.begin + static_cast<int64_t>(index);
   return {{progress_.step, true},
           Key(recipe_.run.seed).fold("step").fold(progress_.step).fold(number),
           recipe_.run.micro_batch};
 }
 
 void Engine::advance(const std::vector<MicroBatch>& batches, StepObserver* observer) {
-  ledger_.begin_step(progress_.step, batches);
+  pending_.begin_step(progress_.step, batches);
   Work work{runner_.states_of(batches), observer, std::vector<at::Tensor>(batches.size()), batches};
   for (size_t number = 0; number < recipe_.phases.size(); ++number) {
-    if (recipe_.phases[number].gate.open_at({progress_.step, true})) run_phase(number, work);
+    if (recipe_.phases[number].condition.holds_at({progress_.step, true})) run_phase(number, work);
   }
-  for (const at::Tensor& total : work.totals) ledger_.add_metric("loss", total);
-  ledger_.end_step();
+  for (const at::Tensor& total : work.totals) pending_.add_metric("loss", total);
+  pending_.end_step();
   ++progress_.step;
 }
 
-StepResult Engine::settle() {
+StepResult Engine::flush() {
   RECORD_USER_SCOPE("read metrics");
-  StepResult result{ledger_.steps()};
-  result.skips = ledger_.settle(ranks_, progress_);
-  for (auto& [phase, learner] : learners_) result.rates.merge(learner.take_rates());
+  StepResult result{pending_.steps()};
+  result.skips = pending_.flush(comm_, progress_);
+  for (auto& [phase, optimizer] : optimizers_) result.rates.merge(optimizer.take_rates());
   return result;
 }
 
 StepResult Engine::step(const std::vector<MicroBatch>& batches, StepObserver* observer) {
   advance(batches, observer);
-  return settle();
+  return flush();
 }
 
 // Runs each micro-batch as far as the network's first call, then hands over all the arguments.
@@ -74,7 +74,7 @@ void Engine::initialize_networks(const PhaseSpec& phase, const std::vector<State
     }
     if (before_update) before_update();
     ManagedNetwork& network = networks_.at(reached.network);
-    const auto sum = [&](const auto& parts) { return sum_over_micro_batches(ranks_, parts); };
+    const auto sum = [&](const auto& parts) { return sum_over_micro_batches(comm_, parts); };
     try {
       network.network().initialize(reached.method, arguments, sum,
                                    progress_.uninitialized.at(reached.network));
@@ -89,40 +89,40 @@ void Engine::initialize_networks(const PhaseSpec& phase, const std::vector<State
 void Engine::run_phase(size_t number, Work& work) {
   const PhaseSpec& phase = recipe_.phases[number];
   RECORD_USER_SCOPE(phase.name);
-  const Moment moment{progress_.step, true};
+  const StepInfo when{progress_.step, true};
   learn_only(networks_, phase.trains);
   if (!progress_.uninitialized.empty()) initialize_networks(phase, work.states);
 
   std::vector<at::Tensor> live;
-  for (const std::string& name : networks_called(phase, moment)) {
+  for (const std::string& name : networks_called(phase, when)) {
     if (!recipe_.trains(name)) continue;  // In eval mode.
     for (const auto& [key, buffer] : networks_.at(name).network().buffers()) live.push_back(buffer);
   }
   PhaseBuffers buffers(live);
-  Learner* learner = phase.trains.empty() ? nullptr : &learners_.at(phase.name);
+  PhaseOptimizer* optimizer = phase.trains.empty() ? nullptr : &optimizers_.at(phase.name);
   std::vector<Outcome> outcomes;
   while (true) {  // Note [counts]
     outcomes = accumulate_gradients(number, work, buffers);
     std::vector<LossCounts> counts;
     for (Outcome& outcome : outcomes) counts.push_back(std::move(outcome.assumed_even));
-    std::set<size_t> uneven = uneven_losses(ranks_, counts, recipe_.run.micro_batches());
+    std::set<size_t> uneven = uneven_losses(comm_, counts, recipe_.run.micro_batches());
     if (uneven.empty()) break;
     uneven_losses_[number].merge(uneven);
-    if (learner != nullptr) learner->drop_gradients();
+    if (optimizer != nullptr) optimizer->drop_gradients();
   }
   record(phase, std::move(outcomes), work);
 
-  const at::Tensor skip = learner != nullptr
-                              ? update(phase, *learner)
-                              : at::zeros({}, at::device(ranks_.device()).dtype(at::kBool));
-  buffers.commit(ranks_, skip);
+  const at::Tensor skip = optimizer != nullptr
+                              ? update(phase, *optimizer)
+                              : at::zeros({}, at::device(comm_.device()).dtype(at::kBool));
+  buffers.commit(comm_, skip);
   for (const std::string& name : phase.trains) networks_.at(name).follow_update(skip);
 }
 
 std::vector<Engine::Outcome> Engine::accumulate_gradients(size_t number, const Work& work,
                                                           PhaseBuffers& buffers) {
   const PhaseSpec& phase = recipe_.phases[number];
-  Learner* learner = phase.trains.empty() ? nullptr : &learners_.at(phase.name);
+  PhaseOptimizer* optimizer = phase.trains.empty() ? nullptr : &optimizers_.at(phase.name);
   const std::set<std::string> kept = keys_read_after(recipe_, number, {progress_.step, true});
   const std::set<size_t>& uneven = uneven_losses_[number];
 
@@ -153,15 +153,15 @@ std::vector<Engine::Outcome> Engine::accumulate_gradients(size_t number, const W
         if (uneven.contains(loss) && index < first_counted) counts[index][loss] = counts_of(terms);
       }
       if (index == 0 && !counts[0].empty())
-        totals.emplace(ranks_, counts, share_.begin, recipe_.run.micro_batches());
+        totals.emplace(comm_, counts, own_micro_batches_.begin, recipe_.run.micro_batches());
       if (totals) totals->weigh(losses);
       total = Runner::add_losses(phase, losses, pass);
     }
     if (total.defined()) outcome.total = total.detach();
-    if (learner != nullptr && work.observer != nullptr)
-      work.observer->before_backward(total, learner->leaves(), outcome.state);
+    if (optimizer != nullptr && work.observer != nullptr)
+      work.observer->before_backward(total, optimizer->leaves(), outcome.state);
     keep_detached(outcome.state, kept);
-    if (learner != nullptr) learner->backward(total);
+    if (optimizer != nullptr) optimizer->backward(total);
     buffers.finish_micro_batch();
   }
   return outcomes;
@@ -181,7 +181,7 @@ Pass Engine::watched_pass(const PhaseSpec& phase, size_t index, const Work& work
     report(name, {value, Count::of(1)});
   };
   pass.refuse_if = [this](const at::Tensor& wrong, const std::string& message) {
-    ledger_.refuse_if(wrong, fmt::format("step {}: {}", progress_.step + 1, message));
+    pending_.refuse_if(wrong, fmt::format("step {}: {}", progress_.step + 1, message));
   };
   if (observer == nullptr) return pass;
   observer->start_micro_batch(index, phase, outcome.state);
@@ -192,22 +192,22 @@ Pass Engine::watched_pass(const PhaseSpec& phase, size_t index, const Work& work
 }
 
 void Engine::record(const PhaseSpec& phase, std::vector<Outcome> outcomes, Work& work) {
-  ledger_.begin_phase();
+  pending_.begin_phase();
   for (size_t index = 0; index < outcomes.size(); ++index) {
     Outcome& outcome = outcomes[index];
     work.states[index] = std::move(outcome.state);
-    for (const auto& [name, term] : outcome.metrics) ledger_.add_loss(name, term, index);
+    for (const auto& [name, term] : outcome.metrics) pending_.add_loss(name, term, index);
     if (!outcome.total.defined()) continue;
     at::Tensor& sum = work.totals[index];
     sum = sum.defined() ? sum + outcome.total : outcome.total;
-    if (recipe_.phases.size() > 1) ledger_.add_metric(phase.name + "/loss", outcome.total);
+    if (recipe_.phases.size() > 1) pending_.add_metric(phase.name + "/loss", outcome.total);
   }
 }
 
-at::Tensor Engine::update(const PhaseSpec& phase, Learner& learner) {
+at::Tensor Engine::update(const PhaseSpec& phase, PhaseOptimizer& optimizer) {
   double factor = phase.schedule ? phase.schedule->rate(1, progress_.step) : 1;
   if (phase.schedule && phase.schedule->metric()) factor *= progress_.plateaus[phase.name].factor;
-  return learner.update(factor, before_update, ledger_);
+  return optimizer.update(factor, before_update, pending_);
 }
 
 }  // namespace lockstep

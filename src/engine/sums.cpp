@@ -37,7 +37,7 @@ void add_round(std::string_view& bytes, std::map<std::string, Mean>& means) {
 
 }  // namespace
 
-at::Tensor sum_over_micro_batches(Communicator& ranks, const std::vector<at::Tensor>& local) {
+at::Tensor sum_over_micro_batches(Communicator& comm, const std::vector<at::Tensor>& local) {
   std::string shape_bytes;
   std::string bytes;
   for (const at::Tensor& part : local) {
@@ -47,13 +47,13 @@ at::Tensor sum_over_micro_batches(Communicator& ranks, const std::vector<at::Ten
     append_bytes(bytes, host.const_data_ptr<double>(), host.numel());
   }
   if (!local.empty()) append_bytes(shape_bytes, local[0].sizes().data(), local[0].dim());
-  shape_bytes = ranks.broadcast(std::move(shape_bytes));
+  shape_bytes = comm.broadcast(std::move(shape_bytes));
   std::vector<int64_t> shape(shape_bytes.size() / sizeof(int64_t));
   std::ranges::copy(shape_bytes, reinterpret_cast<char*>(shape.data()));
 
   at::Tensor total = at::zeros(shape, at::kDouble);
   const at::Tensor part = at::empty_like(total);
-  for (const std::string& theirs : ranks.all_gather(bytes)) {
+  for (const std::string& theirs : comm.all_gather(bytes)) {
     if (theirs.empty()) continue;
     if (part.nbytes() == 0 || theirs.size() % part.nbytes() != 0) {
       fail_input("micro-batches gave statistics of unequal shapes");
@@ -91,7 +91,7 @@ void Meter::end_round() {
   if (!open_.empty()) rounds_.push_back(join(std::exchange(open_, {})));
 }
 
-std::vector<double> Meter::gather_into(Communicator& ranks, std::map<std::string, Mean>& means) {
+std::vector<double> Meter::gather_into(Communicator& comm, std::map<std::string, Mean>& means) {
   end_round();
   std::vector<double> values(std::exchange(places_, 0));
   if (!values.empty()) {
@@ -110,7 +110,7 @@ std::vector<double> Meter::gather_into(Communicator& ranks, std::map<std::string
     append_bytes(bytes, entry.name.c_str(), entry.name.size() + 1);
     append_bytes(bytes, &part, 1);
   }
-  const std::vector<std::string> all = ranks.all_gather(bytes);
+  const std::vector<std::string> all = comm.all_gather(bytes);
   std::vector<std::string_view> unread(all.begin(), all.end());
   while (!unread[0].empty()) {
     for (std::string_view& theirs : unread) add_round(theirs, means);

@@ -15,7 +15,7 @@ namespace lockstep {
 
 /// Collective. Adds one float64 CPU tensor a local micro-batch, all of one shape. A rank may have
 /// none, as long as rank 0 has one.
-at::Tensor sum_over_micro_batches(Communicator& ranks, const std::vector<at::Tensor>& local);
+at::Tensor sum_over_micro_batches(Communicator& comm, const std::vector<at::Tensor>& local);
 
 /// Named scalars, which stay on their device until they are gathered. A tensor that it is given
 /// must not change before the round ends.
@@ -32,7 +32,7 @@ class Meter {
   void end_round();
   /// Collective. Adds every rank's entries to `means`, and forgets them. Returns this rank's values
   /// by their places, for which it waits for the device once.
-  std::vector<double> gather_into(Communicator& ranks, std::map<std::string, Mean>& means);
+  std::vector<double> gather_into(Communicator& comm, std::map<std::string, Mean>& means);
 
  private:
   struct Entry {

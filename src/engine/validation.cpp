@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <future>
 
-#include "comm/deal.h"
+#include "comm/partition.h"
 #include "engine/faults.h"
 #include "engine/sums.h"
 
@@ -53,26 +53,26 @@ std::map<std::string, double> name_for_validation(const Recipe& recipe, double t
 }  // namespace
 
 Pass validation_pass(const Recipe& recipe, int64_t steps_done, int64_t index, int64_t samples) {
-  return {.moment = {std::max<int64_t>(steps_done - 1, 0), false},
+  return {.when = {std::max<int64_t>(steps_done - 1, 0), false},
           .key = Key(recipe.run.seed).fold("validation").fold(index),
           .samples = samples,
           .full_samples = recipe.run.micro_batch};
 }
 
 std::map<std::string, double> validate(const Recipe& recipe, const DataSet& data,
-                                       const Runner& runner, Communicator& ranks,
+                                       const Runner& runner, Communicator& comm,
                                        int64_t steps_done) {
   const int64_t count = data.validation_micro_batches(recipe.run.micro_batch);
   if (count == 0) return {};
   const c10::NoGradGuard no_grad;
-  const Range mine = deal(count, ranks.rank(), ranks.size());
+  const Range mine = partition(count, comm.rank(), comm.size());
   const auto fetch = [&](int64_t index) {
     const auto when = index < mine.end ? std::launch::async : std::launch::deferred;
     return std::async(when, [&, index] { return data.validation(index, recipe.run.micro_batch); });
   };
   Meter meter;
   auto next = fetch(mine.begin);
-  attempt_together(ranks, [&] {
+  attempt_together(comm, [&] {
     for (int64_t index = mine.begin; index < mine.end; ++index) {
       const MicroBatch batch = next.get();
       next = fetch(index + 1);
@@ -84,7 +84,7 @@ std::map<std::string, double> validate(const Recipe& recipe, const DataSet& data
       };
       State state = runner.state_of(batch);
       for (const PhaseSpec& phase : recipe.phases) {
-        if (!phase.gate.open_at(pass.moment)) continue;
+        if (!phase.condition.holds_at(pass.when)) continue;
         for (const auto& [loss, terms] : runner.run_losses(phase, state, pass)) {
           for (size_t i = 0; i < terms.size(); ++i) meter.add(term_name(phase, loss, i), terms[i]);
         }
@@ -92,8 +92,8 @@ std::map<std::string, double> validate(const Recipe& recipe, const DataSet& data
     }
   });
   std::map<std::string, Mean> means;
-  meter.gather_into(ranks, means);
-  const int64_t step = validation_pass(recipe, steps_done, 0, 0).moment.step;
+  meter.gather_into(comm, means);
+  const int64_t step = validation_pass(recipe, steps_done, 0, 0).when.step;
   const double total = add_up_losses(recipe, step, means);
   return name_for_validation(recipe, total, means);
 }

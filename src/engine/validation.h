@@ -16,7 +16,7 @@ Pass validation_pass(const Recipe& recipe, int64_t steps_done, int64_t index, in
 /// metric's total sum over its total count, under its name in metrics.jsonl. Empty if nothing is
 /// held out.
 std::map<std::string, double> validate(const Recipe& recipe, const DataSet& data,
-                                       const Runner& runner, Communicator& ranks,
+                                       const Runner& runner, Communicator& comm,
                                        int64_t steps_done);
 
 }  // namespace lockstep

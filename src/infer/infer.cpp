@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "comm/deal.h"
+#include "comm/partition.h"
 #include "core/log.h"
 #include "core/text.h"
 #include "engine/machine.h"
@@ -65,10 +65,10 @@ std::vector<std::vector<TaskFile>> files_of_inputs(const TaskSpec& task,
   return files;
 }
 
-at::Device set_up_inference(const RunOptions& run, Communicator* ranks) {
-  if (ranks != nullptr) {
-    set_up_machine(run, *ranks);
-    return ranks->device();
+at::Device set_up_inference(const RunOptions& run, Communicator* comm) {
+  if (comm != nullptr) {
+    set_up_machine(run, *comm);
+    return comm->device();
   }
   return set_up_alone(run);
 }
@@ -233,7 +233,7 @@ fs::path write_outputs(const Recipe& recipe, const TaskSpec& task, const State& 
 
 }  // namespace
 
-ExitCode infer(const InferRequest& request, Communicator* ranks) {
+ExitCode infer(const InferRequest& request, Communicator* comm) {
   if (request.ema && request.raw) fail_input("--ema and --raw exclude each other");
   if (request.count < 1) fail_input("--count must be at least 1, but is {}", request.count);
   std::optional<Checkpoint> checkpoint;
@@ -250,7 +250,7 @@ ExitCode infer(const InferRequest& request, Communicator* ranks) {
       checkpoint ? recorded_tables(*checkpoint) : adopt_trained_tables(recipe);
   state_sample_rates(recipe, records);
 
-  const at::Device device = set_up_inference(recipe.run, ranks);
+  const at::Device device = set_up_inference(recipe.run, comm);
   Networks networks = load_task_networks(recipe, task, request, checkpoint, device);
   const Statistics statistics = checkpoint ? read_statistics(*checkpoint) : Statistics();
   for (const InjectorSpec& spec : task.injectors) give_statistics(spec, statistics);
@@ -258,7 +258,8 @@ ExitCode infer(const InferRequest& request, Communicator* ranks) {
   TaskRunner task_runner(task, prepare_inputs(recipe, task, records), runner, request.seed,
                          recipe.run.steps - 1);
 
-  const Range mine = ranks != nullptr ? deal(total, ranks->rank(), ranks->size()) : Range{0, total};
+  const Range mine =
+      comm != nullptr ? partition(total, comm->rank(), comm->size()) : Range{0, total};
   int64_t failed = 0;
   fs::path last;
   Stopwatch since_shown;
@@ -278,9 +279,9 @@ ExitCode infer(const InferRequest& request, Communicator* ranks) {
     since_shown = {};
     log::progress(fmt::format("{}% done", 100 * (number + 1 - mine.begin) / mine.size()));
   }
-  if (ranks != nullptr) {
+  if (comm != nullptr) {
     const std::vector<std::string> counts =
-        ranks->all_gather(std::to_string(std::exchange(failed, 0)));
+        comm->all_gather(std::to_string(std::exchange(failed, 0)));
     for (const std::string& count : counts) failed += std::stoll(count);
   }
   if (failed > 0)

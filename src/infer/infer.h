@@ -24,7 +24,7 @@ struct InferRequest {
 };
 
 /// Runs a task on every combination of its inputs' files. A file that fails is reported and the
-/// others go on. Collective if `ranks` is given; they then share the work.
-ExitCode infer(const InferRequest& request, Communicator* ranks);
+/// others go on. Collective if `comm` is given; they then share the work.
+ExitCode infer(const InferRequest& request, Communicator* comm);
 
 }  // namespace lockstep

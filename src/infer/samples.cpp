@@ -16,15 +16,15 @@ void run_phases_for(const Recipe& recipe, const Runner& runner, const std::strin
                     const SampleSpec& sample, State& state, const Pass& pass) {
   std::set<std::string> wanted = {sample.key_or(name)};
   for (auto spec = sample.injectors.rbegin(); spec != sample.injectors.rend(); ++spec) {
-    if (!spec->gate.open_at(pass.moment)) continue;
+    if (!spec->condition.holds_at(pass.when)) continue;
     for (const std::string& key : spec->injector->outputs()) wanted.erase(key);
-    for (const std::string& key : spec->injector->inputs(pass.moment.step)) wanted.insert(key);
+    for (const std::string& key : spec->injector->inputs(pass.when.step)) wanted.insert(key);
   }
   std::vector<std::pair<const PhaseSpec*, size_t>> open;
   size_t needed = 0;
   for (const PhaseSpec& phase : recipe.phases) {
     for (size_t i = 0; i < phase.injectors.size(); ++i) {
-      if (!phase.gate.open_at(pass.moment) || !phase.injectors[i].gate.open_at(pass.moment))
+      if (!phase.condition.holds_at(pass.when) || !phase.injectors[i].condition.holds_at(pass.when))
         continue;
       open.emplace_back(&phase, i);
       const auto made = phase.injectors[i].injector->outputs();

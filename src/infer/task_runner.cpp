@@ -80,7 +80,7 @@ void TaskRunner::plan_stages() {
   bool staging = stages_.size() > 1;
   for (size_t i = 0; i < task_.injectors.size(); ++i) {
     const InjectorSpec& spec = task_.injectors[i];
-    if (!spec.gate.open_at({step_, false})) continue;
+    if (!spec.condition.holds_at({step_, false})) continue;
     std::set<int> sources;
     for (const std::string& key : spec.injector->inputs(step_))
       sources.insert(stage_of.try_emplace(key, kJoint).first->second);

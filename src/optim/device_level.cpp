@@ -9,7 +9,7 @@ namespace {
 class DeviceLevel final : public Level {
  public:
   DeviceLevel(const OptimizerType& type, const NamedTensors& parameters,
-              const OptimizerShare& share)
+              const OptimizerShard& share)
       : Level(type, parameters, share, device_level),
         passes_(flat_, type.run_elements),
         counts_(flat_.counts().unbind()),
@@ -18,18 +18,18 @@ class DeviceLevel final : public Level {
         rate_knobs_(by_member(&Member::rate_knob).to(at::kLong)) {}
 
   void step(const std::vector<at::Tensor>& gradients, double factor,
-            const UpdateGate& gate) override {
-    const at::Tensor active = given(gradients) & gate.skip.logical_not();
+            const GradientCheck& check) override {
+    const at::Tensor active = given(gradients) & check.skip.logical_not();
     if (tuner_) {
-      tune(gradients, gate);
+      tune(gradients, check);
       const at::Tensor factors = at::full_like(last_factors_, NAN).masked_fill_(active, factor);
-      last_factors_.copy_(at::where(gate.skip, last_factors_, factors));
+      last_factors_.copy_(at::where(check.skip, last_factors_, factors));
     }
     flat_.counts().add_(active);
     if (has_fused_kernel()) {
-      fused_update(gradients, factor, gate);
+      fused_update(gradients, factor, check);
     } else {
-      passes_.update(settings_of(factor, gate.scale), gradients, active);
+      passes_.update(settings_of(factor, check.scale), gradients, active);
     }
   }
 
@@ -73,8 +73,8 @@ class DeviceLevel final : public Level {
   }
 
   // The hyperparameters still have the values that the last update used.
-  void tune(const std::vector<at::Tensor>& gradients, const UpdateGate& gate) {
-    const at::Tensor one = at::ones_like(gate.scale);
+  void tune(const std::vector<at::Tensor>& gradients, const GradientCheck& check) {
+    const at::Tensor one = at::ones_like(check.scale);
     at::Tensor products = passes_.slope_products(settings_of(last_factors_, one), gradients);
     if (sum_) sum_(products);
     products.select(1, kRate).mul_(last_factors_);
@@ -85,10 +85,10 @@ class DeviceLevel final : public Level {
       const bool is_rate = k == kRate || k >= kHyperCount;
       const at::Tensor terms =
           is_rate ? products.select(1, kRate).where(rate_knobs_ == k, 0) : products.select(1, k);
-      hypergradients.push_back(knobs_[k].by_raw(terms.sum() * gate.scale, value_of(knobs_[k])));
+      hypergradients.push_back(knobs_[k].by_raw(terms.sum() * check.scale, value_of(knobs_[k])));
     }
     const at::Tensor overflowed = at::stack(hypergradients).isfinite().all().logical_not();
-    tuner_->step(hypergradients, 1, {.scale = one, .skip = gate.skip | overflowed});
+    tuner_->step(hypergradients, 1, {.scale = one, .skip = check.skip | overflowed});
     for (const Knob& knob : knobs_) {
       if (knob.learned) knob.raw.clamp_(knob.range[0], knob.range[1]);
     }
@@ -102,14 +102,14 @@ class DeviceLevel final : public Level {
 
   // LibTorch's kernels read the gate where it is, and the counts as they are after the update.
   void fused_update(const std::vector<at::Tensor>& gradients, double factor,
-                    const UpdateGate& gate) {
+                    const GradientCheck& check) {
     std::map<std::tuple<size_t, double, double>, std::vector<size_t>> alike;
     for (size_t i = 0; i < gradients.size(); ++i) {
       if (gradients[i].defined() && gradients[i].numel() > 0)
         alike[{members_[i].rate_knob, members_[i].l2, members_[i].decay}].push_back(i);
     }
-    const at::Tensor skip = gate.skip.to(at::kFloat);
-    const at::Tensor divisor = gate.scale.reciprocal().to(at::kFloat);
+    const at::Tensor skip = check.skip.to(at::kFloat);
+    const at::Tensor divisor = check.scale.reciprocal().to(at::kFloat);
     const auto& arrays = flat_.arrays();
     for (const auto& entry : alike) {
       const auto chosen = [&](const std::vector<at::Tensor>& all) {
@@ -149,7 +149,7 @@ class DeviceLevel final : public Level {
 }  // namespace
 
 std::unique_ptr<Level> device_level(const OptimizerType& type, const NamedTensors& parameters,
-                                    const OptimizerShare& share) {
+                                    const OptimizerShard& share) {
   return std::make_unique<DeviceLevel>(type, parameters, share);
 }
 

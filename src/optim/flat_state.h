@@ -12,7 +12,7 @@ class FlatState {
  public:
   static constexpr int64_t kRow = 64;
 
-  /// `holds` is as in `OptimizerShare`.
+  /// `holds` is as in `OptimizerShard`.
   FlatState(const OptimizerType& type, const NamedTensors& parameters,
             const std::vector<bool>& holds);
 

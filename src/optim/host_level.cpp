@@ -19,7 +19,7 @@ double host_value(const Knob& knob) {
 
 class HostLevel final : public Level {
  public:
-  HostLevel(const OptimizerType& type, const NamedTensors& parameters, const OptimizerShare& share)
+  HostLevel(const OptimizerType& type, const NamedTensors& parameters, const OptimizerShard& share)
       : Level(type, parameters, share, host_level) {
     for (const Knob& knob : knobs_) {
       if (knob.learned) hypergradients_.push_back(at::zeros_like(knob.raw));
@@ -27,9 +27,9 @@ class HostLevel final : public Level {
   }
 
   void step(const std::vector<at::Tensor>& gradients, double factor,
-            const UpdateGate& gate) override {
-    if (*gate.skip.const_data_ptr<bool>()) return;
-    const double scale = value_in(gate.scale);
+            const GradientCheck& check) override {
+    if (*check.skip.const_data_ptr<bool>()) return;
+    const double scale = value_in(check.scale);
     if (tuner_) tune(gradients, scale);
     for (size_t i = 0; i < members_.size(); ++i) {
       if (gradients[i].defined()) flat_.counts().data_ptr<float>()[i] += 1;
@@ -126,13 +126,13 @@ class HostLevel final : public Level {
   }
 
   std::vector<at::Tensor> hypergradients_;
-  UpdateGate open_gate_ = gate_update({}, {}, at::kCPU);
+  GradientCheck open_gate_ = check_gradients({}, {}, at::kCPU);
 };
 
 }  // namespace
 
 std::unique_ptr<Level> host_level(const OptimizerType& type, const NamedTensors& parameters,
-                                  const OptimizerShare& share) {
+                                  const OptimizerShard& share) {
   return std::make_unique<HostLevel>(type, parameters, share);
 }
 

@@ -46,7 +46,7 @@ double Knob::raw_of(double plain) const {
   return form == Form::kLogarithm ? std::log10(std::max(plain, 0.0)) : plain;
 }
 
-Level::Level(const OptimizerType& type, const NamedTensors& parameters, const OptimizerShare& share,
+Level::Level(const OptimizerType& type, const NamedTensors& parameters, const OptimizerShard& share,
              Build build)
     : settings_(type.settings), flat_(type, parameters, share.holds), sum_(share.sum) {
   for (const Hyper hyper : {kRate, kFirstDecay, kSecondDecay, kEpsilon}) {
@@ -122,7 +122,7 @@ std::map<std::string, double> Level::learned() const {
 }
 
 std::unique_ptr<Optimizer> OptimizerType::build(const NamedTensors& parameters,
-                                                const OptimizerShare& share) const {
+                                                const OptimizerShard& share) const {
   const bool on_cpu = parameters.empty() || parameters[0].tensor.is_cpu();
   return (on_cpu && !use_aten ? host_level : device_level)(*this, parameters, share);
 }

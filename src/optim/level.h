@@ -54,7 +54,7 @@ class Level : public Optimizer {
 
  protected:
   using Build = std::unique_ptr<Level> (*)(const OptimizerType&, const NamedTensors&,
-                                           const OptimizerShare&);
+                                           const OptimizerShard&);
   struct Member {
     std::string name;
     size_t rate_knob = kRate;
@@ -63,7 +63,7 @@ class Level : public Optimizer {
   };
 
   /// `build` makes the level above.
-  Level(const OptimizerType& type, const NamedTensors& parameters, const OptimizerShare& share,
+  Level(const OptimizerType& type, const NamedTensors& parameters, const OptimizerShard& share,
         Build build);
 
   RuleSettings settings_;
@@ -82,9 +82,9 @@ class Level : public Optimizer {
 
 /// Steps with the CPU's kernels, and reads every scalar where it lies.
 std::unique_ptr<Level> host_level(const OptimizerType& type, const NamedTensors& parameters,
-                                  const OptimizerShare& share);
+                                  const OptimizerShard& share);
 /// Steps with ATen's operators, and reads nothing: the gate and the tower act as tensors.
 std::unique_ptr<Level> device_level(const OptimizerType& type, const NamedTensors& parameters,
-                                    const OptimizerShare& share);
+                                    const OptimizerShard& share);
 
 }  // namespace lockstep

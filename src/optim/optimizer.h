@@ -8,19 +8,19 @@
 
 #include "config/registry.h"
 #include "core/tensor/value.h"
-#include "optim/gate.h"
+#include "optim/gradient_check.h"
 #include "optim/rules.h"
 
 namespace lockstep {
 
 /// One rank's part of an optimiser whose state is spread over the ranks, a parameter at a time.
-struct OptimizerShare {
+struct OptimizerShard {
   std::vector<bool> holds;  ///< One a parameter; empty if this rank holds all.
   SumOverRanks sum;
 };
 
 /// Updates parameters, which it shares with their networks, in place. Only `step` is collective,
-/// and only through the `OptimizerShare`.
+/// and only through the `OptimizerShard`.
 class Optimizer {
  public:
   virtual ~Optimizer() = default;
@@ -30,7 +30,7 @@ class Optimizer {
   /// everything when the gate says to skip. A gradient that another rank holds is given as an empty
   /// tensor. It never waits for a device.
   virtual void step(const std::vector<at::Tensor>& gradients, double factor,
-                    const UpdateGate& gate) = 0;
+                    const GradientCheck& check) = 0;
 
   /// Its own tensors, named PARAMETER.WHAT as in torch.optim. Loading writes into them. Those that
   /// another rank holds are on the meta device.
@@ -64,7 +64,7 @@ class OptimizerType : public Component {
 
   /// A pattern that matches no parameter is an `InputError`.
   std::unique_ptr<Optimizer> build(const NamedTensors& parameters,
-                                   const OptimizerShare& share = {}) const;
+                                   const OptimizerShard& share = {}) const;
   /// How many copies of the parameters its state takes.
   int64_t state_copies() const;
 

@@ -75,7 +75,7 @@ std::vector<TrainedClasses> find_trained_classes(const Recipe& recipe,
 ClassLists stored_classes_in_use(const Recipe& recipe) {
   std::set<std::string> read;
   for (const PhaseSpec& phase : recipe.phases) {
-    for (const auto& [placed, operation] : phase.operations()) {
+    for (const auto& [entry, operation] : phase.operations()) {
       for (int64_t step = 0; step < operation->period(); ++step) {
         for (const std::string& key : operation->inputs(step)) read.insert(key);
       }

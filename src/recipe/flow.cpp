@@ -12,18 +12,18 @@ namespace {
 constexpr int64_t kLongestCycle = 2'000'000;
 
 // The first moment of each distinct combination of open gates and of positions in a period.
-std::vector<Moment> distinct_moments(const Recipe& recipe, bool training) {
-  std::vector<const Gate*> gates;
+std::vector<StepInfo> distinct_moments(const Recipe& recipe, bool training) {
+  std::vector<const StepCondition*> conditions;
   std::set<int64_t> periods;
   for (const PhaseSpec& phase : recipe.phases) {
-    gates.push_back(&phase.gate);
-    for (const auto& [placed, operation] : phase.operations()) {
-      gates.push_back(&placed->gate);
+    conditions.push_back(&phase.condition);
+    for (const auto& [entry, operation] : phase.operations()) {
+      conditions.push_back(&entry->condition);
       periods.insert(operation->period());
     }
   }
   for (const auto& [name, sample] : recipe.samples) {
-    for (const InjectorSpec& spec : sample.injectors) gates.push_back(&spec.gate);
+    for (const InjectorSpec& spec : sample.injectors) conditions.push_back(&spec.condition);
   }
   std::set<int64_t> starts = {0, recipe.run.steps};
   int64_t cycle = 1;
@@ -31,24 +31,25 @@ std::vector<Moment> distinct_moments(const Recipe& recipe, bool training) {
     cycle = std::min(std::lcm(cycle, std::min(period, kLongestCycle)), kLongestCycle);
   };
   for (const int64_t period : periods) extend_cycle(period);
-  for (const Gate* gate : gates) {
-    if (training) extend_cycle(gate->every);
-    starts.insert({gate->after, gate->before.value_or(0)});
+  for (const StepCondition* condition : conditions) {
+    if (training) extend_cycle(condition->every);
+    starts.insert({condition->after, condition->before.value_or(0)});
   }
 
-  std::vector<Moment> moments;
+  std::vector<StepInfo> step_kinds;
   std::set<std::vector<int64_t>> seen;
   std::vector<int64_t> signature;
   for (auto start = starts.begin(); start != starts.end(); ++start) {
     const int64_t end = std::next(start) == starts.end() ? INT64_MAX : *std::next(start);
     for (int64_t step = *start; step < end && step - *start < cycle; ++step) {
       signature.clear();
-      for (const Gate* gate : gates) signature.push_back(gate->open_at({step, training}) ? 1 : 0);
+      for (const StepCondition* condition : conditions)
+        signature.push_back(condition->holds_at({step, training}) ? 1 : 0);
       for (const int64_t period : periods) signature.push_back(step % period);
-      if (seen.insert(signature).second) moments.push_back({step, training});
+      if (seen.insert(signature).second) step_kinds.push_back({step, training});
     }
   }
-  return moments;
+  return step_kinds;
 }
 
 class FlowCheck {
@@ -57,25 +58,25 @@ class FlowCheck {
       : recipe_(recipe), data_keys_(data_keys.begin(), data_keys.end()) {}
 
   /// Whether every key was there.
-  bool follow_step(Moment moment) {
-    moment_ = moment;
+  bool follow_step(StepInfo when) {
+    when_ = when;
     sound_ = true;
-    when_ = fmt::format("{}at step {}", moment.training ? "" : "in validation ",
-                        format_count(moment.step));
+    when_ =
+        fmt::format("{}at step {}", when.training ? "" : "in validation ", format_count(when.step));
     keys_ = data_keys_;
     for (const PhaseSpec& phase : recipe_.phases) {
-      if (!phase.gate.open_at(moment)) continue;
-      follow(phase.injectors, phase.gate.after, data_keys_);
+      if (!phase.condition.holds_at(when)) continue;
+      follow(phase.injectors, phase.condition.after, data_keys_);
       for (const LossSpec& spec : phase.losses) {
-        if (spec.gate.open_at(moment)) need(spec, *spec.loss, phase.gate.after);
+        if (spec.condition.holds_at(when)) need(spec, *spec.loss, phase.condition.after);
       }
     }
-    if (!moment.training) follow_samples();
+    if (!when.training) follow_samples();
     return sound_;
   }
 
   void follow_task(const TaskSpec& task) {
-    moment_ = {recipe_.run.steps - 1, false};
+    when_ = {recipe_.run.steps - 1, false};
     when_ = "in this task";
     const std::vector<std::string> inputs = task_input_keys(task);
     keys_ = {inputs.begin(), inputs.end()};
@@ -91,7 +92,7 @@ class FlowCheck {
   void follow(const std::vector<InjectorSpec>& specs, int64_t after,
               const std::set<std::string>& fixed) {
     for (const InjectorSpec& spec : specs) {
-      if (!spec.gate.open_at(moment_)) continue;
+      if (!spec.condition.holds_at(when_)) continue;
       need(spec, *spec.injector, after);
       for (const std::string& key : spec.injector->outputs()) {
         keys_.insert(key);
@@ -113,9 +114,9 @@ class FlowCheck {
     }
   }
 
-  void need(const Placed& placed, const Operation& operation, int64_t phase_after) {
-    for (const std::string& key : operation.inputs(moment_.step)) {
-      need_key(placed.where, key, std::max(placed.gate.after, phase_after));
+  void need(const RecipeEntry& entry, const Operation& operation, int64_t phase_after) {
+    for (const std::string& key : operation.inputs(when_.step)) {
+      need_key(entry.where, key, std::max(entry.condition.after, phase_after));
     }
   }
 
@@ -123,7 +124,7 @@ class FlowCheck {
     if (keys_.contains(key)) return;
     sound_ = false;
     // What works throughout the run need not work for ever.
-    if (moment_.step >= recipe_.run.steps && opens_at < recipe_.run.steps) return;
+    if (when_.step >= recipe_.run.steps && opens_at < recipe_.run.steps) return;
     if (!reported_.emplace(where, key).second) return;
     const InjectorSpec* maker = maker_of(key);
     const std::string hint =
@@ -145,7 +146,7 @@ class FlowCheck {
   const Recipe& recipe_;
   std::set<std::string> data_keys_;
   std::set<std::string> keys_;
-  Moment moment_;
+  StepInfo when_;
   std::string when_;
   bool sound_ = true;
   std::set<std::pair<std::string, std::string>> reported_;
@@ -154,14 +155,14 @@ class FlowCheck {
 
 }  // namespace
 
-std::vector<Moment> check_data_flow(const Recipe& recipe, const std::vector<std::string>& data_keys,
-                                    bool validates) {
+std::vector<StepInfo> check_data_flow(const Recipe& recipe,
+                                      const std::vector<std::string>& data_keys, bool validates) {
   FlowCheck check(recipe, data_keys);
-  std::vector<Moment> sound;
+  std::vector<StepInfo> sound;
   for (const bool training : {true, false}) {
     if (!training && !validates) break;
-    for (const Moment moment : distinct_moments(recipe, training)) {
-      if (check.follow_step(moment)) sound.push_back(moment);
+    for (const StepInfo when : distinct_moments(recipe, training)) {
+      if (check.follow_step(when)) sound.push_back(when);
     }
   }
   for (const auto& [name, task] : recipe.tasks) check.follow_task(task);
@@ -183,7 +184,7 @@ void fit_schedules(const Recipe& recipe, std::optional<int64_t> epoch_items) {
   problems.throw_if_any();
 }
 
-std::vector<Moment> check_recipe_on_data(const Recipe& recipe, const DataSet& data) {
+std::vector<StepInfo> check_recipe_on_data(const Recipe& recipe, const DataSet& data) {
   fit_schedules(recipe, recipe.data.empty() ? std::nullopt : std::optional(data.training_items()));
   const bool enabled = recipe.validation.every > 0;
   const bool held_out = data.validation_micro_batches(recipe.run.micro_batch) > 0;
@@ -211,13 +212,13 @@ std::vector<Moment> check_recipe_on_data(const Recipe& recipe, const DataSet& da
   return check_data_flow(recipe, data.keys(), enabled && (held_out || !recipe.samples.empty()));
 }
 
-std::set<std::string> keys_read_after(const Recipe& recipe, size_t phase, Moment moment) {
+std::set<std::string> keys_read_after(const Recipe& recipe, size_t phase, StepInfo when) {
   std::set<std::string> keys;
   for (size_t later = phase + 1; later < recipe.phases.size(); ++later) {
-    if (!recipe.phases[later].gate.open_at(moment)) continue;
-    for (const auto& [placed, operation] : recipe.phases[later].operations()) {
-      if (!placed->gate.open_at(moment)) continue;
-      for (const std::string& key : operation->inputs(moment.step)) keys.insert(key);
+    if (!recipe.phases[later].condition.holds_at(when)) continue;
+    for (const auto& [entry, operation] : recipe.phases[later].operations()) {
+      if (!entry->condition.holds_at(when)) continue;
+      for (const std::string& key : operation->inputs(when.step)) keys.insert(key);
     }
   }
   return keys;

@@ -15,18 +15,18 @@ namespace lockstep {
 ///
 /// Returns the first moment of each distinct set. What opens only after `run.steps` is followed
 /// too, since a run can be extended.
-std::vector<Moment> check_data_flow(const Recipe& recipe, const std::vector<std::string>& data_keys,
-                                    bool validates);
+std::vector<StepInfo> check_data_flow(const Recipe& recipe,
+                                      const std::vector<std::string>& data_keys, bool validates);
 
 /// Tells each phase's schedule the run's shape; throws `InputError` if one cannot serve it.
 void fit_schedules(const Recipe& recipe, std::optional<int64_t> epoch_items);
 
 /// The cheap checks that `train` runs first: `check_data_flow` on the stores' keys, and what else
 /// the recipe asks of its data. It also calls `fit_schedules`.
-std::vector<Moment> check_recipe_on_data(const Recipe& recipe, const DataSet& data);
+std::vector<StepInfo> check_recipe_on_data(const Recipe& recipe, const DataSet& data);
 
 /// The keys that the phases after number `phase` read at that moment.
-std::set<std::string> keys_read_after(const Recipe& recipe, size_t phase, Moment moment);
+std::set<std::string> keys_read_after(const Recipe& recipe, size_t phase, StepInfo when);
 
 /// The keys that a task's inputs give.
 std::vector<std::string> task_input_keys(const TaskSpec& task);

@@ -6,22 +6,22 @@
 namespace lockstep {
 namespace {
 
-void locate(Placed& placed, const Node& node, const Place& place) {
-  placed.name = element_name(node, 0);
-  placed.where = fmt::format("{}: {}", node.origin.place, place.path);
+void locate(RecipeEntry& entry, const Node& node, const Place& place) {
+  entry.name = element_name(node, 0);
+  entry.where = fmt::format("{}: {}", node.origin.place, place.path);
 }
 
 template <class Spec, class Base>
 std::shared_ptr<Base> read_operation(Spec& spec, Node& node, const Place& place) {
   auto operation = Base::registry().read(node, place, [&](Options& o) { spec.declare(o); });
   locate(spec, node, place);
-  spec.gate.validate();
+  spec.condition.validate();
   return operation;
 }
 
 }  // namespace
 
-void Gate::declare(Options& options) {
+void StepCondition::declare(Options& options) {
   options.add("after", after, "Runs from this step on, counted from 0.").at_least(0);
   options.add("before", before, "Runs only before this step.").at_least(1);
   options.add("every", every, "Runs in training only at steps that this divides.").at_least(1);
@@ -29,7 +29,7 @@ void Gate::declare(Options& options) {
   options.add("eval", eval, "True runs it only in validation and inference; false, never there.");
 }
 
-void Gate::validate() const {
+void StepCondition::validate() const {
   if (before && *before <= after) {
     fail_option("before", "is {} and 'after' is {}, so this would never run", *before, after);
   }
@@ -38,16 +38,16 @@ void Gate::validate() const {
   }
 }
 
-bool Gate::open_at(Moment moment) const {
-  if (moment.step < after || (before && moment.step >= *before)) return false;
+bool StepCondition::holds_at(StepInfo when) const {
+  if (when.step < after || (before && when.step >= *before)) return false;
   // Otherwise what validation measures would change with the step that it happens to follow.
-  return moment.training ? in_training() && moment.step % every == 0 : in_eval();
+  return when.training ? in_training() && when.step % every == 0 : in_eval();
 }
 
 void InjectorSpec::declare(Options& options) {
   options.add("name", name, "Addresses it in --set. By default its first `out`, or its `type`.");
   options.add("no_grad", no_grad, "Records no gradient.");
-  gate.declare(options);
+  condition.declare(options);
 }
 
 void InjectorSpec::read(Node& node, const Place& place) {
@@ -55,22 +55,22 @@ void InjectorSpec::read(Node& node, const Place& place) {
 }
 
 bool LossSpec::can_train() const {
-  return gate.in_training() && (weight.range().low != 0 || weight.range().high != 0);
+  return condition.in_training() && (weight.range().low != 0 || weight.range().high != 0);
 }
 
 void LossSpec::declare(Options& options) {
   options.add("name", name,
               "Its name in the metrics and in --set. By default its `key` or `type`.");
   options.add("weight", weight, "Its factor in the phase's total. At 0 it is only logged.");
-  gate.declare(options);
+  condition.declare(options);
 }
 
 void LossSpec::read(Node& node, const Place& place) {
   loss = read_operation<LossSpec, Loss>(*this, node, place);
 }
 
-std::vector<std::pair<const Placed*, const Operation*>> PhaseSpec::operations() const {
-  std::vector<std::pair<const Placed*, const Operation*>> all;
+std::vector<std::pair<const RecipeEntry*, const Operation*>> PhaseSpec::operations() const {
+  std::vector<std::pair<const RecipeEntry*, const Operation*>> all;
   for (const InjectorSpec& spec : injectors) all.emplace_back(&spec, spec.injector.get());
   for (const LossSpec& spec : losses) all.emplace_back(&spec, spec.loss.get());
   return all;
@@ -84,14 +84,14 @@ void PhaseSpec::declare(Options& options) {
   options.add("clip_norm", clip_norm, "Scales the whole gradient down to this norm.").above(0);
   options.add("injectors", injectors, "Run in order over the state.");
   options.add("losses", losses, "Weighted and summed.");
-  gate.declare(options);
+  condition.declare(options);
 }
 
 void PhaseSpec::validate() const {
   check_plain_name(name);
-  gate.validate();
+  condition.validate();
   if (name == "validation") fail_option("name", "is taken by the validation metrics");
-  const bool learns = gate.in_training() && std::ranges::any_of(losses, &LossSpec::can_train);
+  const bool learns = condition.in_training() && std::ranges::any_of(losses, &LossSpec::can_train);
   if (!optimizer && (learns || !trains.empty())) {
     fail_input(
         "has losses or networks to train, but no 'optimizer'; add one, such as "
@@ -117,9 +117,9 @@ void PhaseSpec::read(Node& node, const Place& place) {
 }
 
 std::unique_ptr<Optimizer> build_optimizer(const PhaseSpec& phase, const NamedTensors& parameters,
-                                           const OptimizerShare& share) {
+                                           const OptimizerShard& shard) {
   try {
-    return phase.optimizer->build(parameters, share);
+    return phase.optimizer->build(parameters, shard);
   } catch (const InputError& error) {
     fail_input("{}: {}", phase.where, error.what());
   }

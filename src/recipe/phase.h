@@ -13,13 +13,13 @@
 namespace lockstep {
 
 /// When something runs: at which step, counted from 0, and whether in training.
-struct Moment {
+struct StepInfo {
   int64_t step = 0;
   bool training = true;
 };
 
 /// The one gate vocabulary of phases, injectors and losses.
-struct Gate {
+struct StepCondition {
   int64_t after = 0;
   std::optional<int64_t> before;
   int64_t every = 1;
@@ -30,17 +30,17 @@ struct Gate {
   void validate() const;
   bool in_training() const { return train.value_or(!eval.value_or(false)); }
   bool in_eval() const { return eval.value_or(!train.value_or(false)); }
-  bool open_at(Moment moment) const;
+  bool holds_at(StepInfo when) const;
 };
 
 /// What a recipe says of an injector or a loss, beyond its type's own options.
-struct Placed {
+struct RecipeEntry {
   std::string name;
   std::string where;  ///< "file:line: dotted.path", to start a message.
-  Gate gate;
+  StepCondition condition;
 };
 
-struct InjectorSpec : Placed {
+struct InjectorSpec : RecipeEntry {
   std::shared_ptr<Injector> injector;
   bool no_grad = false;
 
@@ -49,7 +49,7 @@ struct InjectorSpec : Placed {
   void read(Node& node, const Place& place);
 };
 
-struct LossSpec : Placed {
+struct LossSpec : RecipeEntry {
   std::shared_ptr<Loss> loss;
   Scalar weight{1};
 
@@ -61,7 +61,7 @@ struct LossSpec : Placed {
   void read(Node& node, const Place& place);
 };
 
-struct PhaseSpec : Placed {
+struct PhaseSpec : RecipeEntry {
   std::vector<std::string> trains;
   std::shared_ptr<OptimizerType> optimizer;  ///< Null if it trains nothing.
   std::shared_ptr<Schedule> schedule;        ///< May be null.
@@ -70,7 +70,7 @@ struct PhaseSpec : Placed {
   std::vector<LossSpec> losses;
 
   /// Its injectors, then its losses, each with its operation.
-  std::vector<std::pair<const Placed*, const Operation*>> operations() const;
+  std::vector<std::pair<const RecipeEntry*, const Operation*>> operations() const;
 
   void declare(Options& options);
   void validate() const;
@@ -80,7 +80,7 @@ struct PhaseSpec : Placed {
 
 /// The phase's optimiser over `parameters`, named NETWORK.PARAMETER. An error names the phase.
 std::unique_ptr<Optimizer> build_optimizer(const PhaseSpec& phase, const NamedTensors& parameters,
-                                           const OptimizerShare& share = {});
+                                           const OptimizerShard& shard = {});
 
 /// Throws unless `name` can stand in a file's name and in a dotted key.
 void check_plain_name(const std::string& name);

@@ -239,8 +239,8 @@ bool Recipe::trains(const std::string& network) const {
 Recipe::ValidationCalls Recipe::validation_calls(const std::string& network) const {
   ValidationCalls calls;
   for (const PhaseSpec& phase : phases) {
-    for (const auto& [placed, operation] : phase.operations()) {
-      if (!phase.gate.in_eval() || !placed->gate.in_eval()) continue;
+    for (const auto& [entry, operation] : phase.operations()) {
+      if (!phase.condition.in_eval() || !entry->condition.in_eval()) continue;
       for (const NetworkCall& call : operation->calls()) {
         if (call.network == network) (call.ema ? calls.averaged : calls.plain) = true;
       }

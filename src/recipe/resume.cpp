@@ -43,7 +43,7 @@ void add_lifted_rates(const Checkpoint& checkpoint, const Recipe& before, const 
   const int64_t step = checkpoint.progress.step;
   if (step >= recipe.run.steps) return;
   for (const PhaseSpec& phase : recipe.phases) {
-    if (!phase.schedule || step >= phase.gate.before.value_or(INT64_MAX)) continue;
+    if (!phase.schedule || step >= phase.condition.before.value_or(INT64_MAX)) continue;
     const double old = phase.schedule->share_in_run_of(before.run.steps, step);
     const double now = phase.schedule->share_in_run_of(recipe.run.steps, step);
     if (!(now > old)) continue;

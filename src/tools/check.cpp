@@ -35,13 +35,15 @@ int64_t elements_of(const NamedTensors& tensors) {
   return count;
 }
 
-std::string describe_gate(const Gate& gate) {
+std::string describe_condition(const StepCondition& condition) {
   std::vector<std::string> parts;
-  if (gate.after > 0) parts.push_back(fmt::format("from step {}", format_count(gate.after)));
-  if (gate.before) parts.push_back(fmt::format("before step {}", format_count(*gate.before)));
-  if (gate.every > 1) parts.push_back(fmt::format("every {} steps", gate.every));
-  if (gate.in_training() != gate.in_eval())
-    parts.emplace_back(gate.in_eval() ? "not in training" : "in training only");
+  if (condition.after > 0)
+    parts.push_back(fmt::format("from step {}", format_count(condition.after)));
+  if (condition.before)
+    parts.push_back(fmt::format("before step {}", format_count(*condition.before)));
+  if (condition.every > 1) parts.push_back(fmt::format("every {} steps", condition.every));
+  if (condition.in_training() != condition.in_eval())
+    parts.emplace_back(condition.in_eval() ? "not in training" : "in training only");
   return parts.empty() ? "" : fmt::format("  ({})", fmt::join(parts, ", "));
 }
 
@@ -98,7 +100,7 @@ class RecipeCheck {
         (!recipe_.samples.empty() || std::ranges::any_of(recipe_.data, [](const auto& t) {
           return t.second.validation.is_set();
         }));
-    moments_ = check_data_flow(recipe_, possible_keys(recipe_.data), validates);
+    step_kinds_ = check_data_flow(recipe_, possible_keys(recipe_.data), validates);
     if (request_.no_files) {
       // The shortest epochs make the longest run, so no sound schedule is refused.
       fit_schedules(recipe_, recipe_.data.empty() ? std::nullopt : std::optional<int64_t>(1));
@@ -108,7 +110,7 @@ class RecipeCheck {
     }
     const auto own = peek_at_checkpoint(request_.recipe);
     data_.emplace(own ? tables_as_trained(recipe_, *own) : tables_for_new_run(recipe_));
-    moments_ = check_recipe_on_data(recipe_, *data_);
+    step_kinds_ = check_recipe_on_data(recipe_, *data_);
     if (!recipe_.data.empty()) line("{}", data_->describe());
   }
 
@@ -177,11 +179,11 @@ class RecipeCheck {
     const Runner runner(networks_, at::kCPU, recipe_.run.scalar_type());
     Statistics statistics;
     complete_statistics(
-        recipe_, runner, moments_,
+        recipe_, runner, step_kinds_,
         {{0}, [&](int64_t) { return *batch_; }, [](const auto& parts) { return parts[0]; }},
         statistics);
-    dry_ = dry_run(recipe_, networks_, runner, moments_, *batch_);
-    if (data_) check_labels(recipe_, networks_, runner, moments_, *data_, batch_->samples);
+    dry_ = dry_run(recipe_, networks_, runner, step_kinds_, *batch_);
+    if (data_) check_labels(recipe_, networks_, runner, step_kinds_, *data_, batch_->samples);
     check_last_validation_group(runner);
     if (recipe_.validation.every > 0)
       render_samples(recipe_, runner, recipe_.run.steps,
@@ -194,8 +196,8 @@ class RecipeCheck {
     if (groups == 0) return;
     const MicroBatch last = data_->validation(groups - 1, recipe_.run.micro_batch);
     if (last.samples >= batch_->samples) return;
-    std::vector<Moment> validations = moments_;
-    std::erase_if(validations, [](Moment moment) { return moment.training; });
+    std::vector<StepInfo> validations = step_kinds_;
+    std::erase_if(validations, [](StepInfo when) { return when.training; });
     try {
       dry_run(recipe_, networks_, runner, validations, last);
     } catch (const InputError& error) {
@@ -212,21 +214,21 @@ class RecipeCheck {
     }
     for (const PhaseSpec& phase : recipe_.phases) {
       line("Phase {}{}{}{}", phase.name, phase.trains.empty() ? "" : " trains ",
-           fmt::join(phase.trains, ", "), describe_gate(phase.gate));
+           fmt::join(phase.trains, ", "), describe_condition(phase.condition));
       for (const InjectorSpec& spec : phase.injectors) {
-        line("  {} -> {}{}{}", fmt::join(spec.injector->inputs(spec.gate.after), ", "),
+        line("  {} -> {}{}{}", fmt::join(spec.injector->inputs(spec.condition.after), ", "),
              describe_calls(*spec.injector),
              fmt::join(
                  dry_.outputs.contains(&spec) ? dry_.outputs.at(&spec) : spec.injector->outputs(),
                  ", "),
-             describe_gate(spec.gate));
+             describe_condition(spec.condition));
       }
       for (const LossSpec& spec : phase.losses) {
         const auto [low, high] = spec.weight.range();
-        line("  {} -> {}loss {}, weight {}{}", fmt::join(spec.loss->inputs(spec.gate.after), ", "),
-             describe_calls(*spec.loss), spec.name,
-             low == high ? fmt::format("{}", low) : fmt::format("{} to {}", low, high),
-             describe_gate(spec.gate));
+        line("  {} -> {}loss {}, weight {}{}",
+             fmt::join(spec.loss->inputs(spec.condition.after), ", "), describe_calls(*spec.loss),
+             spec.name, low == high ? fmt::format("{}", low) : fmt::format("{} to {}", low, high),
+             describe_condition(spec.condition));
       }
     }
     for (const auto& [name, task] : recipe_.tasks) {
@@ -296,7 +298,7 @@ class RecipeCheck {
   const CheckRequest& request_;
   Recipe recipe_;
   std::optional<DataSet> data_;
-  std::vector<Moment> moments_;
+  std::vector<StepInfo> step_kinds_;
   Networks networks_;
   std::optional<MicroBatch> batch_;
   DryRun dry_;

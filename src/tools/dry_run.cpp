@@ -52,14 +52,14 @@ bool reaches(const std::unordered_set<const torch::autograd::Node*>& graph,
 }  // namespace
 
 DryRun dry_run(const Recipe& recipe, Networks& networks, const Runner& runner,
-               const std::vector<Moment>& moments, const MicroBatch& batch) {
+               const std::vector<StepInfo>& step_kinds, const MicroBatch& batch) {
   DryRun found;
   std::map<std::pair<const PhaseSpec*, std::string>, bool> learns;
   const auto meter = std::make_shared<AllocationMeter>();
   const c10::DebugInfoGuard metering(c10::DebugInfoKind::PROFILER_STATE, meter);
-  for (const Moment moment : moments) {
-    const c10::AutoGradMode grad(moment.training);
-    Pass pass{moment, Key(recipe.run.seed), batch.samples};
+  for (const StepInfo when : step_kinds) {
+    const c10::AutoGradMode grad(when.training);
+    Pass pass{when, Key(recipe.run.seed), batch.samples};
     pass.items = batch.items;
     pass.after_injector = [&](const InjectorSpec& spec, const State& state) {
       if (found.outputs.contains(&spec)) return;
@@ -68,18 +68,18 @@ DryRun dry_run(const Recipe& recipe, Networks& networks, const Runner& runner,
     };
     State state = runner.state_of(batch);
     for (const PhaseSpec& phase : recipe.phases) {
-      if (!phase.gate.open_at(moment)) continue;
+      if (!phase.condition.holds_at(when)) continue;
       learn_only(networks, phase.trains);
       try {
         const at::Tensor total = runner.run_phase(phase, state, pass);
         const auto graph = graph_of(total);
         for (const std::string& name : phase.trains) {
-          if (moment.training && total.defined())
+          if (when.training && total.defined())
             learns[{&phase, name}] |= reaches(graph, networks.at(name).network());
         }
       } catch (const InputError& error) {
-        fail_input("{} ({}at step {})", error.what(), moment.training ? "" : "in validation ",
-                   format_count(moment.step));
+        fail_input("{} ({}at step {})", error.what(), when.training ? "" : "in validation ",
+                   format_count(when.step));
       }
       const std::vector<std::string> keys = state.keys();
       keep_detached(state, {keys.begin(), keys.end()});

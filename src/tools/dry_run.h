@@ -20,6 +20,6 @@ struct DryRun {
 /// Throws an `InputError` for a wrong shape, and for a phase whose losses never reach what it
 /// trains.
 DryRun dry_run(const Recipe& recipe, Networks& networks, const Runner& runner,
-               const std::vector<Moment>& moments, const MicroBatch& batch);
+               const std::vector<StepInfo>& step_kinds, const MicroBatch& batch);
 
 }  // namespace lockstep

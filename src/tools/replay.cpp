@@ -104,16 +104,16 @@ void check_replay_target(const fs::path& out) {
 }
 
 // The rank whose fault one process would have met first, if any has one.
-std::optional<int> first_faulty_rank(const FaultFinder& finder, Communicator& ranks) {
+std::optional<int> first_faulty_rank(const FaultFinder& finder, Communicator& comm) {
   const auto phases =
-      ranks.all_gather(finder.fault() ? fmt::format("{:09}", finder.fault()->phase) : "none");
+      comm.all_gather(finder.fault() ? fmt::format("{:09}", finder.fault()->phase) : "none");
   const auto first = std::ranges::min_element(phases);
   return *first == "none" ? std::nullopt : std::optional(static_cast<int>(first - phases.begin()));
 }
 
 }  // namespace
 
-ExitCode replay(const ReplayRequest& request, Communicator& ranks) {
+ExitCode replay(const ReplayRequest& request, Communicator& comm) {
   if (request.step < 1)
     fail_input("--step counts from 1, as the log does, but is {}", request.step);
   const fs::path out = request.out.empty()
@@ -136,8 +136,8 @@ ExitCode replay(const ReplayRequest& request, Communicator& ranks) {
   const RunOptions& run = recipe.run;
   if (request.step > run.steps)
     fail_input("--step is {}, but the run has {} steps", request.step, run.steps);
-  run.check_ranks(ranks.size());
-  const Machine machine = set_up_machine(run, ranks);
+  run.check_ranks(comm.size());
+  const Machine machine = set_up_machine(run, comm);
   const DataSet data(checkpoint ? tables_as_trained(recipe, *checkpoint)
                                 : tables_for_new_run(recipe));
   const ModelFiles models(recipe, request.run, checkpoint, /*accept_changes=*/false);
@@ -148,7 +148,7 @@ ExitCode replay(const ReplayRequest& request, Communicator& ranks) {
       log::warning("since that checkpoint, {}", change);
     }
   }
-  Engine engine(recipe, data, ranks, check_recipe_on_data(recipe, data), checkpoint);
+  Engine engine(recipe, data, comm, check_recipe_on_data(recipe, data), checkpoint);
   Loader loader(data, engine.loader_plan(machine.loader_threads));
   log::info("Replaying steps {} to {}", engine.progress().step + 1, request.step);
   while (engine.progress().step + 1 < request.step) {
@@ -159,22 +159,23 @@ ExitCode replay(const ReplayRequest& request, Communicator& ranks) {
   FaultFinder finder(recipe);
   const std::vector<MicroBatch> batches = loader.next();
   const StepResult result = engine.step(batches, &finder);
-  const std::optional<int> faulty = first_faulty_rank(finder, ranks);
+  const std::optional<int> faulty = first_faulty_rank(finder, comm);
   if (!faulty) {
     log::info("Step {}: every key, loss and micro-batch's gradient is finite{}", request.step,
               result.skips.empty() ? "" : ", but their sum is not: " + result.skips[0].cause);
     return ExitCode::kFinished;
   }
   std::string report;
-  if (ranks.rank() == *faulty) {
+  if (comm.rank() == *faulty) {
     const FaultFinder::Fault& fault = *finder.fault();
     const std::string items = fmt::format("{}", fmt::join(batches[fault.index].items, ", "));
     write_safetensors(out, fault.state, {{"format", "pt"}, {"items", printable(items)}});
     report = fmt::format("Step {}, micro-batch {}. {}.\nIts items: {}\nIts state so far is in {}",
-                         request.step, engine.share().begin + static_cast<int64_t>(fault.index),
+                         request.step,
+                         engine.own_micro_batches().begin + static_cast<int64_t>(fault.index),
                          fault.what, items, out.string());
   }
-  log::info("{}", ranks.all_gather(report)[*faulty]);
+  log::info("{}", comm.all_gather(report)[*faulty]);
   return ExitCode::kFinished;
 }
 

@@ -19,6 +19,6 @@ struct ReplayRequest {
 
 /// Collective. Reruns from the checkpoint before that step, without touching the run. Names the
 /// step's first non-finite key, loss or gradient, and saves that micro-batch's state.
-ExitCode replay(const ReplayRequest& request, Communicator& ranks);
+ExitCode replay(const ReplayRequest& request, Communicator& comm);
 
 }  // namespace lockstep

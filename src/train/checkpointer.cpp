@@ -24,12 +24,12 @@ double guess_save_seconds(const Engine& engine) {
 }  // namespace
 
 Checkpointer::Checkpointer(const CheckpointOptions& options, const std::string& recipe,
-                           Engine& engine, Communicator& ranks, Reporter& reporter,
+                           Engine& engine, Communicator& comm, Reporter& reporter,
                            const RunFolder* folder, bool saved)
     : options_(options),
       engine_(engine),
       progress_(engine.progress()),
-      ranks_(ranks),
+      comm_(comm),
       reporter_(reporter),
       folder_(folder) {
   if (saved) started_ = durable_ = {progress_.step, progress_.best};
@@ -74,7 +74,7 @@ void Checkpointer::finish() {
 
 std::string Checkpointer::wait() {
   collect(true);
-  std::string failure = ranks_.broadcast(std::exchange(failure_, ""));
+  std::string failure = comm_.broadcast(std::exchange(failure_, ""));
   if (failure.empty()) {
     durable_ = started_;
     return failure;

@@ -16,7 +16,7 @@ class Checkpointer {
  public:
   /// `folder` is null except on rank 0. `saved` says whether it has the present step.
   Checkpointer(const CheckpointOptions& options, const std::string& recipe, Engine& engine,
-               Communicator& ranks, Reporter& reporter, const RunFolder* folder, bool saved);
+               Communicator& comm, Reporter& reporter, const RunFolder* folder, bool saved);
 
   /// The newest step that is saved, or being saved.
   std::optional<int64_t> saved_step() const { return started_.step; }
@@ -45,7 +45,7 @@ class Checkpointer {
   const CheckpointOptions& options_;
   Engine& engine_;
   Progress& progress_;
-  Communicator& ranks_;
+  Communicator& comm_;
   Reporter& reporter_;
   const RunFolder* folder_;
   std::set<int64_t> milestones_;

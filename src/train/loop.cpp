@@ -15,10 +15,10 @@
 namespace lockstep {
 namespace {
 
-constexpr int64_t kMostUnsettledSteps = 100;
-constexpr double kMostUnsettledSeconds = 10;
+constexpr int64_t kMostPendingSteps = 100;
+constexpr double kMostPendingSeconds = 10;
 // The device may lag this far behind the host, so a step can take that much longer than the last.
-constexpr double kPauseSlack = kMostUnsettledSeconds;
+constexpr double kPauseSlack = kMostPendingSeconds;
 
 bool divides(int64_t period, int64_t step) {
   return period > 0 && step % period == 0;
@@ -30,11 +30,13 @@ std::optional<double> seconds_of(const std::optional<Duration>& duration) {
 
 // Whether a validation may have a metric that an earlier one lacks.
 bool metrics_can_change(const Recipe& recipe) {
-  const auto changes = [](const Gate& gate) { return gate.after > 0 || gate.before.has_value(); };
+  const auto changes = [](const StepCondition& condition) {
+    return condition.after > 0 || condition.before.has_value();
+  };
   return std::ranges::any_of(recipe.phases, [&](const PhaseSpec& phase) {
-    return changes(phase.gate) || std::ranges::any_of(phase.operations(), [&](const auto& entry) {
-             return changes(entry.first->gate);
-           });
+    return changes(phase.condition) ||
+           std::ranges::any_of(phase.operations(),
+                               [&](const auto& entry) { return changes(entry.first->condition); });
   });
 }
 
@@ -44,9 +46,9 @@ TrainingLoop::TrainingLoop(Training training, bool saved)
     : with_(std::move(training)),
       progress_(with_.engine.progress()),
       watcher_(with_.run, seconds_of(with_.recipe.run.time_limit), with_.folder != nullptr),
-      checkpointer_(with_.recipe.checkpoint, to_toml(with_.recipe.tree), with_.engine, with_.ranks,
+      checkpointer_(with_.recipe.checkpoint, to_toml(with_.recipe.tree), with_.engine, with_.comm,
                     with_.reporter, with_.folder, saved) {
-  if (with_.profiled) profile_.emplace(*with_.profiled, with_.run, with_.ranks);
+  if (with_.profiled) profile_.emplace(*with_.profiled, with_.run, with_.comm);
   if (with_.folder != nullptr) with_.reporter.begin(with_.run, progress_.step);
 }
 
@@ -57,7 +59,7 @@ ExitCode TrainingLoop::run(std::optional<int64_t> stop_at) {
   } catch (const SharedFault& fault) {
     if (progress_.step > 0) save_last_step();
     with_.reporter.event(progress_.step, "fault", {{"cause", std::string(fault.what())}});
-    with_.ranks.barrier();
+    with_.comm.barrier();
     throw;
   }
   return finish(reason);
@@ -84,17 +86,17 @@ std::string TrainingLoop::run_steps(std::optional<int64_t> stop_at) {
 
 std::string TrainingLoop::advance(Loader& loader) {
   const std::string name = fmt::format("step {}", progress_.step + 1);
-  with_.ranks.set_activity(name);
+  with_.comm.set_activity(name);
   RECORD_USER_SCOPE(name);
   LauncherPause::allow(step_seconds_ ? kPauseSlack + (3 * *step_seconds_)
                                      : with_.recipe.run.timeout.seconds);
   const Stopwatch watch;
-  const double waited = with_.ranks.seconds_waiting();
+  const double waited = with_.comm.seconds_waiting();
   // Before the ranks confer, so that they all learn of a rank that cannot read its samples.
   std::vector<MicroBatch> batches;
   if (fault_.empty()) {
     RECORD_USER_SCOPE("wait for data");
-    fault_ = attempt(with_.ranks, [&] {
+    fault_ = attempt(with_.comm, [&] {
       with_.reporter.check_writes();
       batches = loader.next();
     });
@@ -107,14 +109,14 @@ std::string TrainingLoop::advance(Loader& loader) {
   step_seconds_ = watch.seconds();
   times_.seconds += *step_seconds_;
   times_.waiting_for_data += loading;
-  times_.waiting_for_ranks += with_.ranks.seconds_waiting() - waited;
+  times_.waiting_for_ranks += with_.comm.seconds_waiting() - waited;
   return "";
 }
 
 void TrainingLoop::after_step() {
   const CheckpointOptions& keeping = with_.recipe.checkpoint;
   const int64_t step = progress_.step;
-  if (settling_due(step)) settle();
+  if (flush_due(step)) flush();
   const bool best = validation_due(step) && run_validation();
   if (divides(with_.recipe.run.check_replicas_every, step)) with_.engine.check_replicas();
   // While updates are being skipped, new checkpoints would only push out the last good ones.
@@ -126,19 +128,19 @@ void TrainingLoop::after_step() {
 
 // Note [settling]. Steps leave their metrics and skips on the device, so the host runs ahead of it.
 // They are read when something is to be logged or saved, and often enough to notice a divergence.
-bool TrainingLoop::settling_due(int64_t step) const {
+bool TrainingLoop::flush_due(int64_t step) const {
   const Recipe& recipe = with_.recipe;
-  return overdue_ || with_.engine.unsettled_steps() >= kMostUnsettledSteps ||
+  return overdue_ || with_.engine.pending_steps() >= kMostPendingSteps ||
          divides(recipe.log.every, step) || validation_due(step) ||
          divides(recipe.checkpoint.every, step) || divides(recipe.checkpoint.keep_every, step);
 }
 
-void TrainingLoop::settle() {
-  if (with_.engine.unsettled_steps() == 0) return;
+void TrainingLoop::flush() {
+  if (with_.engine.pending_steps() == 0) return;
   const Stopwatch watch;
-  StepResult result = with_.engine.settle();
+  StepResult result = with_.engine.flush();
   times_.seconds += watch.seconds();
-  since_settled_.emplace();
+  since_flush_.emplace();
   const auto fatal = std::ranges::find_if(
       result.skips, [&](const Skip& skip) { return skip.in_a_row >= with_.recipe.run.max_skips; });
   const bool diverged = fatal != result.skips.end();
@@ -155,17 +157,17 @@ bool TrainingLoop::validation_due(int64_t step) const {
 bool TrainingLoop::run_validation() {
   const Stopwatch watch;
   const int64_t step = progress_.step;
-  with_.ranks.set_activity(fmt::format("the validation after step {}", step));
+  with_.comm.set_activity(fmt::format("the validation after step {}", step));
   LauncherPause::allow(with_.recipe.run.timeout.seconds + (2 * progress_.validation_seconds));
   progress_.validation_pending = true;
   progress_.validation =
-      validate(with_.recipe, with_.data, with_.engine.runner(), with_.ranks, step);
-  attempt_together(with_.ranks, [&] { check_followed_metrics(); });
+      validate(with_.recipe, with_.data, with_.engine.runner(), with_.comm, step);
+  attempt_together(with_.comm, [&] { check_followed_metrics(); });
   progress_.validation_pending = false;
   with_.reporter.validated(step, progress_.validation);
   if (with_.folder != nullptr && fault_.empty()) {
     const auto samples_of = [&](int64_t count) { return fixed_samples(with_.data, count); };
-    fault_ = attempt(with_.ranks, [&] {
+    fault_ = attempt(with_.comm, [&] {
       with_.reporter.save_samples(
           render_samples(with_.recipe, with_.engine.runner(), step, samples_of));
     });
@@ -189,7 +191,7 @@ void TrainingLoop::check_followed_metrics() const {
   if (const auto& best = with_.recipe.checkpoint.best) check("checkpoint.best", best->metric);
   for (const PhaseSpec& phase : with_.recipe.phases) {
     const auto metric = phase.schedule ? phase.schedule->metric() : std::nullopt;
-    if (metric && progress_.step > phase.gate.after) check(phase.where + ".schedule", *metric);
+    if (metric && progress_.step > phase.condition.after) check(phase.where + ".schedule", *metric);
   }
 }
 
@@ -212,12 +214,12 @@ bool TrainingLoop::follow_best() {
 void TrainingLoop::follow_plateaus() {
   for (const PhaseSpec& phase : with_.recipe.phases) {
     const auto metric = phase.schedule ? phase.schedule->metric() : std::nullopt;
-    if (!metric || progress_.step <= phase.gate.after) continue;
+    if (!metric || progress_.step <= phase.condition.after) continue;
     const auto found = progress_.validation.find(*metric);
     if (found == progress_.validation.end()) continue;
     // Rank 0's value decides for all.
     const double value =
-        std::strtod(with_.ranks.broadcast(fmt::format("{}", found->second)).c_str(), nullptr);
+        std::strtod(with_.comm.broadcast(fmt::format("{}", found->second)).c_str(), nullptr);
     PlateauState& state = progress_.plateaus[phase.name];
     const double before = state.factor;
     phase.schedule->follow(value, state);
@@ -235,7 +237,7 @@ void TrainingLoop::end_as_diverged(const Skip& last) {
     log::warning("{}", failure);
   const std::optional<int64_t> saved = checkpointer_.saved_step();
   with_.reporter.event(progress_.step, "diverged", {{"phase", last.phase}});
-  with_.ranks.barrier();
+  with_.comm.barrier();
   throw Error(
       fmt::format("the run diverged: phase {} skipped {} updates in a row (run.max_skips), up to "
                   "step {}. {}. To see why: lockstep replay {} --step {}",
@@ -256,7 +258,7 @@ std::string TrainingLoop::agree_to_stop() {
   const double reserve =
       (2 * (progress_.save_seconds + step_seconds)) + (1.2 * validation) + kExitSeconds;
   const bool overdue =
-      !since_settled_ || since_settled_->seconds() + step_seconds > kMostUnsettledSeconds;
+      !since_flush_ || since_flush_->seconds() + step_seconds > kMostPendingSeconds;
 
   // Three flags, and then this rank's fault or else its reason to stop.
   enum Flag : uint8_t { kOverdue, kSaveFailed, kFault, kFlags };
@@ -265,7 +267,7 @@ std::string TrainingLoop::agree_to_stop() {
   mine[kSaveFailed] = checkpointer_.has_failed() ? '1' : '0';
   mine[kFault] = fault_.empty() ? '0' : '1';
   const std::vector<std::string> all =
-      with_.ranks.all_gather(mine + (fault_.empty() ? watcher_.reason(reserve) : fault_));
+      with_.comm.all_gather(mine + (fault_.empty() ? watcher_.reason(reserve) : fault_));
   overdue_ = all[0][kOverdue] == '1';
   std::string reason;
   for (const std::string& theirs : all) {
@@ -273,7 +275,7 @@ std::string TrainingLoop::agree_to_stop() {
     if (reason.empty()) reason = theirs.substr(kFlags);
   }
   if (all[0][kSaveFailed] == '1') {
-    settle();
+    flush();
     checkpointer_.finish();
   }
   return reason;
@@ -281,9 +283,9 @@ std::string TrainingLoop::agree_to_stop() {
 
 void TrainingLoop::save_last_step() {
   LauncherPause::allow(with_.recipe.run.timeout.seconds);
-  settle();
+  flush();
   const int64_t step = progress_.step;
-  with_.ranks.set_activity(fmt::format("the save after step {}", step));
+  with_.comm.set_activity(fmt::format("the save after step {}", step));
   if (with_.recipe.run.check_replicas_every > 0 && checkpointer_.saved_step() != step)
     with_.engine.check_replicas();
   checkpointer_.start();
@@ -294,9 +296,8 @@ void TrainingLoop::save_last_step() {
 ExitCode TrainingLoop::finish(const std::string& reason) {
   save_last_step();
   // No rank exits before the checkpoint is durable.
-  for (const std::string& fault : with_.ranks.all_gather(
-           fault_.empty() ? attempt(with_.ranks, [&] { with_.reporter.check_writes(); })
-                          : fault_)) {
+  for (const std::string& fault : with_.comm.all_gather(
+           fault_.empty() ? attempt(with_.comm, [&] { with_.reporter.check_writes(); }) : fault_)) {
     if (!fault.empty()) throw SharedFault(fault);
   }
   const int64_t step = progress_.step;

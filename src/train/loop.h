@@ -16,7 +16,7 @@ namespace lockstep {
 struct Training {
   const Recipe& recipe;
   const DataSet& data;
-  Communicator& ranks;
+  Communicator& comm;
   const Machine& machine;
   Engine& engine;
   Reporter& reporter;
@@ -42,8 +42,8 @@ class TrainingLoop {
   std::string advance(Loader& loader);
   /// Validates and saves, as far as those are due.
   void after_step();
-  bool settling_due(int64_t step) const;
-  void settle();
+  bool flush_due(int64_t step) const;
+  void flush();
   bool validation_due(int64_t step) const;
   /// Whether the step is the best so far.
   bool run_validation();
@@ -62,7 +62,7 @@ class TrainingLoop {
   std::optional<Profile> profile_;
   StepTimes times_;                     // Of the unsettled steps.
   std::optional<double> step_seconds_;  // Of the last step.
-  std::optional<Stopwatch> since_settled_;
+  std::optional<Stopwatch> since_flush_;
   bool overdue_ = false;
   std::string fault_;  // This rank's, from `attempt`, until the others are told.
 };

@@ -33,8 +33,8 @@ ProfiledSteps ProfiledSteps::parse(const std::string& text, int64_t steps) {
   return {*first, *last};
 }
 
-Profile::Profile(ProfiledSteps steps, fs::path run, const Communicator& ranks)
-    : steps_(steps), run_(std::move(run)), ranks_(ranks) {}
+Profile::Profile(ProfiledSteps steps, fs::path run, const Communicator& comm)
+    : steps_(steps), run_(std::move(run)), comm_(comm) {}
 
 Profile::~Profile() {
   if (recording_from_) torch::autograd::profiler::disableProfiler();
@@ -48,7 +48,7 @@ void Profile::between_steps(int64_t done) {
   ::setenv("KINETO_LOG_LEVEL", "4", 0);  // NOLINT(concurrency-mt-unsafe)
   const impl::ProfilerConfig config(impl::ProfilerState::KINETO, /*report_input_shapes=*/true);
   std::set activities = {impl::ActivityType::CPU};
-  if (ranks_.device().is_cuda()) activities.insert(impl::ActivityType::CUDA);
+  if (comm_.device().is_cuda()) activities.insert(impl::ActivityType::CUDA);
   torch::autograd::profiler::prepareProfiler(config, activities);
   torch::autograd::profiler::enableProfiler(config, activities);
   recording_from_ = done + 1;
@@ -58,8 +58,8 @@ void Profile::finish(int64_t done) {
   if (!recording_from_) return;
   const fs::path file =
       run_ / "profile" /
-      fmt::format("steps-{}-{}-rank-{}.json", *recording_from_, done, ranks_.rank());
-  if (!ranks_.device().is_cpu()) at::accelerator::synchronizeDevice(ranks_.device().index());
+      fmt::format("steps-{}-{}-rank-{}.json", *recording_from_, done, comm_.rank());
+  if (!comm_.device().is_cpu()) at::accelerator::synchronizeDevice(comm_.device().index());
   recording_from_.reset();
   const auto trace = torch::autograd::profiler::disableProfiler();
   std::error_code failed;
@@ -69,7 +69,7 @@ void Profile::finish(int64_t done) {
     log::warning("cannot write the profile {}", file.string());
   } else {
     log::info("Wrote {}{}; https://ui.perfetto.dev opens it", file.string(),
-              ranks_.size() > 1 ? ", and one for each other rank" : "");
+              comm_.size() > 1 ? ", and one for each other rank" : "");
   }
 }
 

@@ -21,7 +21,7 @@ struct ProfiledSteps {
 /// Nothing here is collective.
 class Profile {
  public:
-  Profile(ProfiledSteps steps, fs::path run, const Communicator& ranks);
+  Profile(ProfiledSteps steps, fs::path run, const Communicator& comm);
   Profile(const Profile&) = delete;
   Profile& operator=(const Profile&) = delete;
   /// Drops a recording that is under way.
@@ -35,7 +35,7 @@ class Profile {
  private:
   ProfiledSteps steps_;
   fs::path run_;
-  const Communicator& ranks_;
+  const Communicator& comm_;
   std::optional<int64_t> recording_from_;
 };
 

@@ -75,10 +75,10 @@ MetricFields Reporter::gather_speed() const {
     StepTimes times;
     int64_t memory;
   };
-  const Load mine{times_, peak_memory(ranks_.device())};
+  const Load mine{times_, peak_memory(comm_.device())};
   std::vector<Load> all;
   for (const std::string& bytes :
-       ranks_.all_gather({reinterpret_cast<const char*>(&mine), sizeof mine})) {
+       comm_.all_gather({reinterpret_cast<const char*>(&mine), sizeof mine})) {
     std::memcpy(&all.emplace_back(), bytes.data(), sizeof(Load));
   }
   StepTimes sum;

@@ -25,8 +25,8 @@ struct StepTimes {
 class Reporter {
  public:
   /// `file` is null on every rank but the one that writes.
-  Reporter(const Recipe& recipe, Communicator& ranks, const MetricsFile* file)
-      : recipe_(recipe), ranks_(ranks), file_(file) {}
+  Reporter(const Recipe& recipe, Communicator& comm, const MetricsFile* file)
+      : recipe_(recipe), comm_(comm), file_(file) {}
 
   /// On the rank that writes, before the first step: the run in this folder goes on after `step`.
   void begin(const fs::path& run, int64_t step);
@@ -49,7 +49,7 @@ class Reporter {
   void show_progress(const Progress& progress);
 
   const Recipe& recipe_;
-  Communicator& ranks_;
+  Communicator& comm_;
   const MetricsFile* file_;
   fs::path run_;
   std::optional<TensorBoard> board_;

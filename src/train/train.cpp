@@ -84,11 +84,11 @@ struct Start {
 };
 
 // Collective. Rank 0 takes the folder and verifies the checkpoint for all.
-void find_start(const TrainRequest& request, const RunOptions& run, Communicator& ranks,
+void find_start(const TrainRequest& request, const RunOptions& run, Communicator& comm,
                 Start& start) {
   std::string own;
   std::string other;
-  if (ranks.rank() == 0) {
+  if (comm.rank() == 0) {
     start.folder.emplace(request.run);
     check_for_lost_checkpoints(request.run, !request.from.empty());
     if (const auto newest = newest_checkpoint(request.run, Verify::kAllFiles)) {
@@ -98,18 +98,18 @@ void find_start(const TrainRequest& request, const RunOptions& run, Communicator
       other = fs::absolute(find_checkpoint(request.from).folder);
     }
   }
-  ranks.set_timeout(run.timeout.seconds + kLockSeconds);
-  own = ranks.broadcast(std::move(own));
-  ranks.set_timeout(run.timeout.seconds);
-  other = ranks.broadcast(std::move(other));
+  comm.set_timeout(run.timeout.seconds + kLockSeconds);
+  own = comm.broadcast(std::move(own));
+  comm.set_timeout(run.timeout.seconds);
+  other = comm.broadcast(std::move(other));
   start.from_another_run = !other.empty();
   if (!(own + other).empty()) start.checkpoint = open_checkpoint(own + other, Verify::kManifest);
 }
 
 void describe_run(const Recipe& recipe, const DataSet& data, const Engine& engine,
-                  const Machine& machine, const Communicator& ranks) {
+                  const Machine& machine, const Communicator& comm) {
   log::info("{} rank(s) on {} with {} thread(s) each; a step is {} micro-batch(es) of {}{}",
-            ranks.size(), ranks.device().is_cpu() ? "the CPU" : "GPUs", machine.threads,
+            comm.size(), comm.device().is_cpu() ? "the CPU" : "GPUs", machine.threads,
             recipe.run.micro_batches(), recipe.run.micro_batch,
             recipe.run.exact ? "; exact mode" : "");
   if (!recipe.data.empty()) log::info("{}", data.describe());
@@ -191,28 +191,28 @@ void report_start(const TrainRequest& request, const Start& start,
   reporter.event(step, "changes", {{"changes", changes}});
 }
 
-ExitCode start_and_train(const TrainRequest& request, Communicator& ranks, Start& start) {
+ExitCode start_and_train(const TrainRequest& request, Communicator& comm, Start& start) {
   // Only a first look, since the checks that need no folder must not make or lock one.
   const std::optional<Checkpoint> own = peek_at_checkpoint(request.run);
   Recipe recipe = own ? recipe_to_resume(request, *own) : recipe_of(request);
   check_paths_are_text(recipe.tree);
-  recipe.run.check_ranks(ranks.size());
+  recipe.run.check_ranks(comm.size());
   std::optional<ProfiledSteps> profiled;
   if (!request.profile.empty()) profiled = ProfiledSteps::parse(request.profile, recipe.run.steps);
-  ranks.set_timeout(recipe.run.timeout.seconds);
-  const Machine machine = set_up_machine(recipe.run, ranks);
+  comm.set_timeout(recipe.run.timeout.seconds);
+  const Machine machine = set_up_machine(recipe.run, comm);
   const DataSet data(tables_of(request, recipe, own));
-  const std::vector<Moment> moments = check_recipe_on_data(recipe, data);
+  const std::vector<StepInfo> step_kinds = check_recipe_on_data(recipe, data);
 
-  find_start(request, recipe.run, ranks, start);
+  find_start(request, recipe.run, comm, start);
   const ModelFiles models(recipe, request.run, start.checkpoint, request.accept_changes);
   const auto changes = changes_to_take(request, start, recipe, models, data);
   if (!changes) return ExitCode::kFinished;
 
-  Engine engine(recipe, data, ranks, moments, start.checkpoint);
+  Engine engine(recipe, data, comm, step_kinds, start.checkpoint);
   Progress& progress = engine.progress();
   restart_comparisons(start, data, progress);
-  ranks.barrier();  // Every rank has read the checkpoint, and has no objection.
+  comm.barrier();  // Every rank has read the checkpoint, and has no objection.
   if (start.folder) {
     models.keep_in(*start.folder, recipe.tree);
     start.folder->begin(start.from_another_run ? -1 : progress.step, to_toml(recipe.tree));
@@ -222,12 +222,12 @@ ExitCode start_and_train(const TrainRequest& request, Communicator& ranks, Start
     log::warning("--profile {} records nothing: the run is at step {}", request.profile,
                  progress.step);
 
-  Reporter reporter(recipe, ranks, start.folder ? &start.folder->metrics() : nullptr);
-  describe_run(recipe, data, engine, machine, ranks);
-  report_start(request, start, *changes, ranks.size(), reporter);
+  Reporter reporter(recipe, comm, start.folder ? &start.folder->metrics() : nullptr);
+  describe_run(recipe, data, engine, machine, comm);
+  report_start(request, start, *changes, comm.size(), reporter);
   note_exactness(recipe, machine, progress, reporter);
 
-  TrainingLoop loop({recipe, data, ranks, machine, engine, reporter,
+  TrainingLoop loop({recipe, data, comm, machine, engine, reporter,
                      start.folder ? &*start.folder : nullptr, request.run, profiled},
                     start.checkpoint && !start.from_another_run);
   return loop.run(request.stop_at);
@@ -235,16 +235,16 @@ ExitCode start_and_train(const TrainRequest& request, Communicator& ranks, Start
 
 }  // namespace
 
-ExitCode train(const TrainRequest& request, Communicator& ranks) {
-  ranks.set_activity("start-up");
+ExitCode train(const TrainRequest& request, Communicator& comm) {
+  comm.set_activity("start-up");
   if (request.stop_at && *request.stop_at < 0)
     fail_input("--stop-at must not be negative, but is {}", *request.stop_at);
   const LauncherPause pause;
   Start start;
   ExitCode code = ExitCode::kFailed;
-  explain_lack_of_memory([&] { code = start_and_train(request, ranks, start); });
+  explain_lack_of_memory([&] { code = start_and_train(request, comm, start); });
   start.folder.reset();
-  ranks.barrier();  // Once a rank leaves, mpirun may kill the one that holds the lock.
+  comm.barrier();  // Once a rank leaves, mpirun may kill the one that holds the lock.
   return code;
 }
 

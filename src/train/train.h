@@ -22,6 +22,6 @@ struct TrainRequest {
 };
 
 /// Collective. Starts or resumes the run, and returns only once its last checkpoint is durable.
-ExitCode train(const TrainRequest& request, Communicator& ranks);
+ExitCode train(const TrainRequest& request, Communicator& comm);
 
 }  // namespace lockstep

@@ -4,7 +4,7 @@
 #include <gtest/gtest.h>
 #include <torch/csrc/autograd/autograd.h>
 
-#include "comm/deal.h"
+#include "comm/partition.h"
 #include "comm/reducer.h"
 #include "support/device.h"
 #include "support/golden.h"
@@ -44,7 +44,7 @@ void expect_mean_gradients(ReducerOptions options, double tolerance) {
   const NamedTensors wide = chain(at::kDouble);
   Reducer reducer(world(), layers, options);
   for (int64_t step = 0; step < 3; ++step) {
-    const Range mine = deal(count, world().rank(), world().size());
+    const Range mine = partition(count, world().rank(), world().size());
     for (int64_t i = mine.begin; i < mine.end; ++i) reducer.backward(loss_of(layers, step, i));
     const std::vector<at::Tensor> means = reducer.finish();
     for (int64_t i = 0; i < count; ++i) (loss_of(wide, step, i) / count).backward();

@@ -26,11 +26,13 @@ class LateCommunicator : public Communicator {
   }
   std::string broadcast(std::string bytes) override { return real_.broadcast(std::move(bytes)); }
   void barrier() override { real_.barrier(); }
-  void share(const std::vector<at::Tensor>& tensors, const std::vector<int>& owners) override {
-    real_.share(tensors, owners);
+  void broadcast_from_owners(const std::vector<at::Tensor>& tensors,
+                             const std::vector<int>& owners) override {
+    real_.broadcast_from_owners(tensors, owners);
   }
-  void collect(const std::vector<at::Tensor>& tensors, const std::vector<int>& owners) override {
-    real_.collect(tensors, owners);
+  void gather_to_root(const std::vector<at::Tensor>& tensors,
+                      const std::vector<int>& owners) override {
+    real_.gather_to_root(tensors, owners);
   }
   void set_timeout(double seconds) override { real_.set_timeout(seconds); }
   void set_activity(std::string activity) override { real_.set_activity(std::move(activity)); }

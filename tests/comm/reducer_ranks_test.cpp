@@ -39,7 +39,7 @@ NamedTensors named(const Tensors& leaves) {
 }
 
 Tensors reduce(Reducer& reducer, int64_t count, const LossOf& loss_of) {
-  const Range mine = deal(count, world().rank(), world().size());
+  const Range mine = partition(count, world().rank(), world().size());
   for (int64_t i = mine.begin; i < mine.end; ++i) reducer.backward(loss_of(i));
   return reducer.finish();
 }

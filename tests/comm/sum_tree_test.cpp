@@ -37,10 +37,10 @@ TEST(Deal, CoversEverythingInOrderAndEvenly) {
     const int size = *rc::gen::inRange(1, 70);
     int64_t next = 0;
     for (int rank = 0; rank < size; ++rank) {
-      const Range range = deal(count, rank, size);
+      const Range range = partition(count, rank, size);
       RC_ASSERT(range.begin == next);
       RC_ASSERT(range.size() == count / size || range.size() == (count + size - 1) / size);
-      RC_ASSERT(range.size() <= deal(count, 0, size).size());
+      RC_ASSERT(range.size() <= partition(count, 0, size).size());
       next = range.end;
     }
     RC_ASSERT(next == count);
@@ -58,7 +58,7 @@ TEST(SumTree, EveryNumberOfRanksRebuildsTheWholeTree) {
       const SumPlan plan = plan_sum(count, ranks);
       std::vector<std::string> parts;
       for (int rank = 0; rank < ranks; ++rank) {
-        const auto mine = parts_on_rank(count, deal(count, rank, ranks));
+        const auto mine = parts_on_rank(count, partition(count, rank, ranks));
         ASSERT_EQ(std::ssize(mine), plan.parts_of(rank));
         parts.insert(parts.end(), mine.begin(), mine.end());
       }

@@ -102,7 +102,7 @@ TEST_P(AesfaGolden, LossesAndGradients) {
   const PhaseSpec& phase = recipe_.phases.at(0);
   learn_only(networks_, phase.trains);
   std::map<std::string, double> metrics;
-  Pass pass{.moment = {0, true}, .samples = 3};
+  Pass pass{.when = {0, true}, .samples = 3};
   pass.on_metric = [&](const auto& name, const at::Tensor& x) { metrics[name] = x.item<double>(); };
   State state = batch();
   const at::Tensor total = runner_.run_phase(phase, state, pass);

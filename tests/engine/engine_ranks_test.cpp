@@ -61,7 +61,7 @@ struct ProbeRun {
   // Micro-batch i holds x = values[i].
   void advance(const std::vector<double>& values = {1, 2, 3, 4}) {
     std::vector<MicroBatch> batches;
-    for (int64_t i = engine.share().begin; i < engine.share().end; ++i) {
+    for (int64_t i = engine.own_micro_batches().begin; i < engine.own_micro_batches().end; ++i) {
       batches.push_back({{{"x", at::full({1}, values[i])}}, {}, {fmt::format("item {}", i)}, 1});
     }
     engine.advance(batches);
@@ -69,7 +69,7 @@ struct ProbeRun {
   StepResult step(const std::vector<double>& values = {1, 2, 3, 4}) {
     engine.progress().unlogged.clear();
     advance(values);
-    return engine.settle();
+    return engine.flush();
   }
   double metric(const std::string& name) { return engine.progress().unlogged.at(name).value(); }
   double saved(const std::string& file, const std::string& name) const {
@@ -136,7 +136,7 @@ TEST(Engine, StepsReadNothingAndSettleLaterAsTheyWouldHaveAtOnce) {
     late.saved(network_file_name("a"), "gain");
     EXPECT_EQ(reads.count(), 1);
   }
-  const StepResult result = late.engine.settle();
+  const StepResult result = late.engine.flush();
   EXPECT_EQ(result.steps, 5);
   std::vector<std::pair<int64_t, int64_t>> skips;
   for (const Skip& skip : result.skips) skips.emplace_back(skip.step, skip.in_a_row);
@@ -148,9 +148,9 @@ TEST(Engine, StepsReadNothingAndSettleLaterAsTheyWouldHaveAtOnce) {
   ProbeRun each(kOnePhase);
   for (int i = 1; i < 9; ++i) {
     for (ProbeRun* run : {&once, &each}) run->advance({0.1 * i, 1e-9, 1e7 / i, -0.7});
-    each.engine.settle();
+    each.engine.flush();
   }
-  once.engine.settle();
+  once.engine.flush();
   for (const char* name : {"loss", "p/loss/before", "p/grad_norm"})
     EXPECT_EQ(once.metric(name), each.metric(name)) << name;
 }

@@ -245,7 +245,7 @@ struct CutRun {
   std::vector<MicroBatch> batches(int64_t seed, bool ragged) const {
     std::vector<MicroBatch> mine;
     const int64_t size = recipe.run.micro_batch;
-    for (int64_t i = engine.share().begin; i < engine.share().end; ++i)
+    for (int64_t i = engine.own_micro_batches().begin; i < engine.own_micro_batches().end; ++i)
       mine.push_back(micro_batch_of(seed, i * size, size, ragged));
     return mine;
   }

@@ -109,7 +109,7 @@ TEST_P(FloWaveNetGolden, FiveAdamUpdates) {
     std::vector<at::Tensor> gradients;
     for (const NamedTensor& gradient : take_gradients(network))
       gradients.push_back(gradient.tensor);
-    const UpdateGate gate = gate_update(gradients, 1.0, audio.device());
+    const GradientCheck gate = check_gradients(gradients, 1.0, audio.device());
     golden.expect_value("adam_gradient_norm", "gradient_norm", gate.norm.item<double>(), step);
     adam->step(gradients, 1, gate);
     refresh_derived_weights(network);

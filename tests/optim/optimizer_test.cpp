@@ -28,7 +28,7 @@ TensorsByName copy_of_state(const Optimizer& optimizer) {
 }
 
 void plain_step(Optimizer& optimizer, const std::vector<at::Tensor>& gradients, double factor = 1) {
-  optimizer.step(gradients, factor, gate_update(gradients, {}, at::kCPU));
+  optimizer.step(gradients, factor, check_gradients(gradients, {}, at::kCPU));
 }
 
 // Five steps on (w1^2 + 2 w2^2 + 3 w3^2) / 2; the values are those of the authors' 2022 package.
@@ -133,7 +133,7 @@ void expect_hypergradients(const std::string& options, Key key, int64_t steps) {
   const at::Tensor expected_w = textbook_update(*type, raw, before, w_before, noise(steps), 0.6);
   RC_ASSERT(testing::relative_error(w, expected_w) < 1e-11);
 
-  const UpdateGate clipped = gate_update({noise(0)}, 0.5, at::kCPU);
+  const GradientCheck clipped = check_gradients({noise(0)}, 0.5, at::kCPU);
   optimizer->step({noise(0)}, 1, clipped);
   const TensorsByName after = copy_of_state(*optimizer);
   for (const auto& [name, value] : raw) {
@@ -163,7 +163,7 @@ TensorsByName run_mixed_steps(const OptimizerType& type, at::ScalarType scalar) 
     const std::vector gradients = {noise(10 + step, 66'001),
                                    step % 2 == 1 ? noise(20 + step, 5) : at::Tensor()};
     if (step == 2) gradients[0][66'000] = INFINITY;
-    optimizer->step(gradients, 0.5, gate_update(gradients, 2.0, at::kCPU));
+    optimizer->step(gradients, 0.5, check_gradients(gradients, 2.0, at::kCPU));
   }
   TensorsByName all = copy_of_state(*optimizer);
   for (const auto& [name, tensor] : weights) all[name] = tensor;
@@ -220,8 +220,9 @@ TEST(LossScale, HalvesOnOverflowDoublesAfterItsPatienceAndLeavesNoTraceInTheGate
   EXPECT_EQ(after(1, false), LossScale::kStart);
 
   const at::Tensor gradient = normal_noise(Key(1), {9}, at::kFloat);
-  const UpdateGate plain = gate_update({gradient}, 0.5, at::kCPU);
-  const UpdateGate scaled = gate_update({gradient * scale.value()}, 0.5, at::kCPU, scale.value());
+  const GradientCheck plain = check_gradients({gradient}, 0.5, at::kCPU);
+  const GradientCheck scaled =
+      check_gradients({gradient * scale.value()}, 0.5, at::kCPU, scale.value());
   EXPECT_TRUE(scaled.norm.equal(plain.norm));
   EXPECT_TRUE((scaled.scale * scale.value()).equal(plain.scale));
   EXPECT_EQ(after(40, true), LossScale::kLeast);
@@ -261,15 +262,15 @@ TEST(Optimizer, MistakesAreNamed) {
       "matches nothing");
 }
 
-TEST(UpdateGate, ClipsTheWholeGradientAndSkipsOnAnyBadValue) {
+TEST(GradientCheck, ClipsTheWholeGradientAndSkipsOnAnyBadValue) {
   const std::vector gradients = {at::full({9}, 1.0), at::Tensor(), at::full({4}, 2.0)};
-  const UpdateGate gate = gate_update(gradients, 1.0, at::kCPU);
-  EXPECT_DOUBLE_EQ(gate.norm.item<double>(), 5);
-  EXPECT_NEAR(gate.scale.item<double>(), 0.2, 1e-6);
-  EXPECT_FALSE(gate.skip.item<bool>());
-  EXPECT_EQ(gate_update(gradients, 10.0, at::kCPU).scale.item<double>(), 1);
+  const GradientCheck check = check_gradients(gradients, 1.0, at::kCPU);
+  EXPECT_DOUBLE_EQ(check.norm.item<double>(), 5);
+  EXPECT_NEAR(check.scale.item<double>(), 0.2, 1e-6);
+  EXPECT_FALSE(check.skip.item<bool>());
+  EXPECT_EQ(check_gradients(gradients, 10.0, at::kCPU).scale.item<double>(), 1);
   gradients[2][3] = NAN;
-  EXPECT_TRUE(gate_update(gradients, {}, at::kCPU).skip.item<bool>());
+  EXPECT_TRUE(check_gradients(gradients, {}, at::kCPU).skip.item<bool>());
 }
 
 TEST(Plateau, DropsAfterItsPatienceAndThenRests) {

@@ -35,7 +35,7 @@ class RecipeTest : public ::testing::Test {
     write_file(folder_ / "sub/child.toml", "extends = '../base.toml'\n" + text, false);
     return load_recipe(folder_ / "sub/child.toml");
   }
-  std::vector<Moment> flow(const std::vector<std::string>& overrides) {
+  std::vector<StepInfo> flow(const std::vector<std::string>& overrides) {
     return check_data_flow(with(overrides), {"x"}, true);
   }
 
@@ -104,17 +104,17 @@ TEST_F(RecipeTest, MistakesAreNamed) {
   for (const auto& [assignment, message] : cases) EXPECT_INPUT_ERROR(with({assignment}), message);
 }
 
-TEST(Gate, AfterIsInclusiveAndBeforeExclusive) {
-  const auto gate = from_toml<Gate>("after = 2\nbefore = 6\nevery = 2");
+TEST(StepCondition, AfterIsInclusiveAndBeforeExclusive) {
+  const auto condition = from_toml<StepCondition>("after = 2\nbefore = 6\nevery = 2");
   std::vector<int64_t> open;
   for (int64_t step = 0; step < 9; ++step) {
-    if (gate.open_at({step, true})) open.push_back(step);
+    if (condition.holds_at({step, true})) open.push_back(step);
   }
   EXPECT_THAT(open, ::testing::ElementsAre(2, 4));
-  EXPECT_TRUE(gate.open_at({3, false}));
-  EXPECT_FALSE(from_toml<Gate>("train = true").open_at({0, false}));
-  EXPECT_FALSE(from_toml<Gate>("eval = true").open_at({0, true}));
-  EXPECT_TRUE(from_toml<Gate>("train = false").open_at({0, false}));
+  EXPECT_TRUE(condition.holds_at({3, false}));
+  EXPECT_FALSE(from_toml<StepCondition>("train = true").holds_at({0, false}));
+  EXPECT_FALSE(from_toml<StepCondition>("eval = true").holds_at({0, true}));
+  EXPECT_TRUE(from_toml<StepCondition>("train = false").holds_at({0, false}));
 }
 
 TEST_F(RecipeTest, AMissingKeyIsFoundAtTheStepWhereItWouldStrike) {

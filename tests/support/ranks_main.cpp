@@ -30,16 +30,16 @@ class RankListener : public ::testing::EmptyTestEventListener {
   std::string name_;
 };
 
-ExitCode run_tests(Communicator& communicator) {
-  the_world = &communicator;
-  communicator.set_timeout(120);
-  if (test_device_name() != "cpu") communicator.use_device("cuda");
+ExitCode run_tests(Communicator& comm) {
+  the_world = &comm;
+  comm.set_timeout(120);
+  if (test_device_name() != "cpu") comm.use_device("cuda");
   auto& listeners = ::testing::UnitTest::GetInstance()->listeners();
-  if (communicator.rank() > 0) delete listeners.Release(listeners.default_result_printer());
+  if (comm.rank() > 0) delete listeners.Release(listeners.default_result_printer());
   listeners.Append(new RankListener);
   // A rank that went on to the next test would be out of step with the others.
   GTEST_FLAG_SET(catch_exceptions, false);
-  const auto results = communicator.all_gather(RUN_ALL_TESTS() == 0 ? "passed" : "failed");
+  const auto results = comm.all_gather(RUN_ALL_TESTS() == 0 ? "passed" : "failed");
   return std::ranges::count(results, "failed") == 0 ? ExitCode::kFinished : ExitCode::kFailed;
 }
 

@@ -23,7 +23,7 @@ Command infer_command() {
        {"--raw", &request->raw, "Uses the raw weights."}},
       [request] {
         if (!launched_on_several_ranks()) return infer(*request, nullptr);
-        return run_on_ranks([&](Communicator& ranks) { return infer(*request, &ranks); });
+        return run_on_ranks([&](Communicator& comm) { return infer(*request, &comm); });
       }};
 }
 

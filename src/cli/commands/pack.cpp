@@ -101,25 +101,25 @@ PackOptions checked_options(const PackArguments& given, int ranks_on_host) {
   return options;
 }
 
-ExitCode pack_on_ranks(const PackArguments& given, Communicator& ranks) {
+ExitCode pack_on_ranks(const PackArguments& given, Communicator& comm) {
   if (given.task || given.tasks) {
-    fail_input("--task and --tasks are for a job array, but this is one of {} ranks", ranks.size());
+    fail_input("--task and --tasks are for a job array, but this is one of {} ranks", comm.size());
   }
   // One rank's share may well take hours longer than another's. A death still ends the job.
   constexpr double kWeek = 7 * 24 * 3600;
-  ranks.set_timeout(kWeek);
-  ranks.set_activity("packing");
-  pack_store(checked_options(given, ranks.local_size()),
-             {.rank = ranks.rank(),
-              .size = ranks.size(),
-              .broadcast = [&](std::string bytes) { return ranks.broadcast(std::move(bytes)); },
-              .barrier = [&] { ranks.barrier(); }});
+  comm.set_timeout(kWeek);
+  comm.set_activity("packing");
+  pack_store(checked_options(given, comm.local_size()),
+             {.rank = comm.rank(),
+              .size = comm.size(),
+              .broadcast = [&](std::string bytes) { return comm.broadcast(std::move(bytes)); },
+              .barrier = [&] { comm.barrier(); }});
   return ExitCode::kFinished;
 }
 
 ExitCode run_pack(const PackArguments& given) {
   if (launched_on_several_ranks()) {
-    return run_on_ranks([&](Communicator& ranks) { return pack_on_ranks(given, ranks); });
+    return run_on_ranks([&](Communicator& comm) { return pack_on_ranks(given, comm); });
   }
   PackTeam team;
   if (given.task.has_value() != given.tasks.has_value())

@@ -17,11 +17,11 @@ Command replay_command() {
         "Where that micro-batch is saved. By default replay-step-N.safetensors."},
        set_argument(&request->overrides)},
       [request] {
-        return run_on_ranks([&](Communicator& ranks) {
+        return run_on_ranks([&](Communicator& comm) {
           if (request->out.empty())
             request->out = fmt::format("replay-step-{}.safetensors", request->step);
           check_may_replace_tensors(request->out, "items", "the state of a replay");
-          return replay(*request, ranks);
+          return replay(*request, comm);
         });
       }};
 }

@@ -24,7 +24,7 @@ Command train_command() {
             "A:B writes a trace of those steps, for Perfetto, to RUN/profile."}},
           [request] {
             catch_stop_signals();
-            return run_on_ranks([&](Communicator& ranks) { return train(*request, ranks); });
+            return run_on_ranks([&](Communicator& comm) { return train(*request, comm); });
           }};
 }
 

@@ -33,19 +33,19 @@ void strike(const std::string& fault) {
   if (fault == "hang") hang();
 }
 
-ExitCode run(Communicator& world, const std::string& fault, const std::string& victim) {
-  const bool mine = victim == "all" || victim == std::to_string(world.rank());
-  fmt::print("rank {} of {} is process {}\n", world.rank(), world.size(), ::getpid());
+ExitCode run(Communicator& comm, const std::string& fault, const std::string& victim) {
+  const bool mine = victim == "all" || victim == std::to_string(comm.rank());
+  fmt::print("rank {} of {} is process {}\n", comm.rank(), comm.size(), ::getpid());
   std::fflush(stdout);
   for (int step = 0; step < 5 || fault == "await-signal"; ++step) {
-    world.set_activity(fmt::format("step {}", step));
-    for (const std::string& flag : world.all_gather(signalled != 0 ? "stop" : "")) {
+    comm.set_activity(fmt::format("step {}", step));
+    for (const std::string& flag : comm.all_gather(signalled != 0 ? "stop" : "")) {
       if (!flag.empty()) return ExitCode::kContinue;
     }
     std::this_thread::sleep_for(std::chrono::milliseconds(step == 3 ? 100 : 5));
     if (step == 3 && mine && fault == "return") return ExitCode::kFinished;
-    const Reduction sum{.plan = plan_sum(world.size(), world.size())};
-    const auto request = world.all_reduce({at::ones(1 << 20)}, sum);
+    const Reduction sum{.plan = plan_sum(comm.size(), comm.size())};
+    const auto request = comm.all_reduce({at::ones(1 << 20)}, sum);
     if (step == 3 && mine) strike(fault);
     if (step == 3 && fault == "error-while-computing") hang();
     if (step != 3 || fault != "return") request->wait();
@@ -61,9 +61,9 @@ int main(int argc, char** argv) {
   for (const int signal : {SIGUSR1, SIGTERM, SIGINT}) {
     std::signal(signal, [](int) { lockstep::signalled = 1; });
   }
-  return static_cast<int>(lockstep::run_on_ranks([&](lockstep::Communicator& world) {
-    world.barrier();
-    world.set_timeout(argc > 3 ? std::stod(words[3]) : 600);
-    return lockstep::run(world, words.at(1), argc > 2 ? words[2] : "all");
+  return static_cast<int>(lockstep::run_on_ranks([&](lockstep::Communicator& comm) {
+    comm.barrier();
+    comm.set_timeout(argc > 3 ? std::stod(words[3]) : 600);
+    return lockstep::run(comm, words.at(1), argc > 2 ? words[2] : "all");
   }));
 }

@@ -1,9 +1,9 @@
-#include "comm/deal.h"
+#include "comm/partition.h"
 
 namespace lockstep {
 
 // Halves the ranks as the sum tree halves its terms, so that the two agree wherever they can.
-Range deal(int64_t count, int rank, int size) {
+Range partition(int64_t count, int rank, int size) {
   Range range{0, count};
   while (size > 1) {
     const int left = (size + 1) / 2;

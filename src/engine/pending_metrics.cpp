@@ -1,4 +1,4 @@
-#include "engine/ledger.h"
+#include "engine/pending_metrics.h"
 
 #include <algorithm>
 #include <cmath>
@@ -19,25 +19,25 @@ std::string blame_gradients(const NamedTensors& parameters, const double* square
 
 }  // namespace
 
-void Ledger::begin_step(int64_t step, const std::vector<MicroBatch>& batches) {
+void PendingMetrics::begin_step(int64_t step, const std::vector<MicroBatch>& batches) {
   steps_.push_back({step + 1});
   for (const MicroBatch& batch : batches) steps_.back().items.push_back(batch.items);
 }
 
-void Ledger::add_loss(const std::string& name, const Term& term, size_t index) {
+void PendingMetrics::add_loss(const std::string& name, const Term& term, size_t index) {
   losses_.push_back({name, index, meter_.add(name, term)});
 }
 
-void Ledger::add_update(const std::string& phase, const NamedTensors& parameters,
-                        const UpdateGate& gate, const at::Tensor& loss_scale) {
+void PendingMetrics::add_update(const std::string& phase, const NamedTensors& parameters,
+                                const GradientCheck& check, const at::Tensor& loss_scale) {
   steps_.back().updates.push_back(
-      {phase, &parameters, std::exchange(losses_, {}), meter_.note(gate.norm),
-       meter_.note(gate.squares),
+      {phase, &parameters, std::exchange(losses_, {}), meter_.note(check.norm),
+       meter_.note(check.squares),
        loss_scale.defined() ? std::optional(meter_.note(loss_scale.clone())) : std::nullopt});
 }
 
-std::vector<Skip> Ledger::settle(Communicator& ranks, Progress& progress) {
-  const std::vector<double> values = meter_.gather_into(ranks, progress.unlogged);
+std::vector<Skip> PendingMetrics::flush(Communicator& comm, Progress& progress) {
+  const std::vector<double> values = meter_.gather_into(comm, progress.unlogged);
   std::vector<Skip> skips;
   for (const Step& step : std::exchange(steps_, {})) {
     for (const Update& update : step.updates) {
@@ -45,7 +45,7 @@ std::vector<Skip> Ledger::settle(Communicator& ranks, Progress& progress) {
       if (std::isfinite(norm)) {
         progress.skips_in_a_row.erase(update.phase);
       } else {
-        Skip skip = blame_losses(ranks, step, update, values);
+        Skip skip = blame_losses(comm, step, update, values);
         if (skip.cause.empty()) {
           if (update.loss_scale && values[*update.loss_scale] > LossScale::kLeast) continue;
           skip.cause = blame_gradients(*update.parameters, &values[update.squares]);
@@ -62,8 +62,8 @@ std::vector<Skip> Ledger::settle(Communicator& ranks, Progress& progress) {
 }
 
 // Collective. Where every loss is finite, the cause is left empty and all items are suspect.
-Skip Ledger::blame_losses(Communicator& ranks, const Step& step, const Update& update,
-                          const std::vector<double>& values) const {
+Skip PendingMetrics::blame_losses(Communicator& comm, const Step& step, const Update& update,
+                                  const std::vector<double>& values) const {
   // Each rank sends its first bad loss, then the items that it suspects, each ended by a NUL.
   std::string cause;
   std::set<size_t> blamed;
@@ -72,7 +72,7 @@ Skip Ledger::blame_losses(Communicator& ranks, const Step& step, const Update& u
     blamed.insert(loss.index);
     if (!cause.empty()) continue;
     cause = fmt::format("{} is {} in micro-batch {}, on rank {}", loss.name, values[loss.value],
-                        first_micro_batch_ + static_cast<int64_t>(loss.index), ranks.rank());
+                        first_micro_batch_ + static_cast<int64_t>(loss.index), comm.rank());
   }
   std::string message = cause + '\0';
   for (size_t index = 0; index < step.items.size(); ++index) {
@@ -80,7 +80,7 @@ Skip Ledger::blame_losses(Communicator& ranks, const Step& step, const Update& u
     for (const std::string& item : step.items[index]) message += item + '\0';
   }
 
-  const std::vector<std::string> messages = ranks.all_gather(message);
+  const std::vector<std::string> messages = comm.all_gather(message);
   const bool some_loss =
       std::ranges::any_of(messages, [](const auto& text) { return text[0] != '\0'; });
   Skip skip{.step = step.number, .phase = update.phase};

@@ -8,7 +8,7 @@
 #include <string>
 
 #include "engine/gradients.h"
-#include "engine/ledger.h"
+#include "engine/pending_metrics.h"
 #include "optim/loss_scale.h"
 
 namespace lockstep {
@@ -16,11 +16,11 @@ namespace lockstep {
 class SafetensorsFile;
 
 /// Takes one phase from its losses to its updated parameters. What it is given must outlive it.
-class Learner {
+class PhaseOptimizer {
  public:
   /// `networks` must be learning just what the phase trains.
-  Learner(const RunOptions& run, const PhaseSpec& phase, const Networks& networks,
-          Communicator& ranks);
+  PhaseOptimizer(const RunOptions& run, const PhaseSpec& phase, const Networks& networks,
+                 Communicator& comm);
 
   const NamedTensors& leaves() const { return gradients_.leaves(); }
 
@@ -30,7 +30,8 @@ class Learner {
   void drop_gradients() { gradients_.finish(); }
   /// Collective. `factor` is the schedule's. Calls `before_change`, if set, before it changes any
   /// of its state. Returns whether the update was skipped, as a boolean on the device.
-  at::Tensor update(double factor, const std::function<void()>& before_change, Ledger& ledger);
+  at::Tensor update(double factor, const std::function<void()>& before_change,
+                    PendingMetrics& pending);
   /// What is logged of the latest update, if there was one since the last call. Waits for the
   /// device.
   std::map<std::string, double> take_rates();
@@ -43,14 +44,14 @@ class Learner {
   void load(const SafetensorsFile& file);
 
  private:
-  OptimizerShare share() const;
+  OptimizerShard shard() const;
   void report_unused(const std::vector<at::Tensor>& gradients);
   void share_parameters(const std::vector<at::Tensor>& gradients) const;
 
   const PhaseSpec& phase_;
-  Communicator& ranks_;
+  Communicator& comm_;
   PhaseGradients gradients_;
-  OptimizerShare share_;
+  OptimizerShard shard_;
   std::unique_ptr<Optimizer> optimizer_;
   std::optional<LossScale> loss_scale_;
   std::optional<double> unreported_factor_;

@@ -1,4 +1,4 @@
-#include "comm/parcels.h"
+#include "comm/packed_broadcast.h"
 
 #include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/empty.h>
@@ -92,7 +92,7 @@ Packing packing_for(at::Device device, int ranks) {
           .alone_bytes = device.is_cpu() ? int64_t{64} << 10 : int64_t{4} << 20};
 }
 
-void carry_in_parcels(const std::vector<Owned>& tensors, int rank, const Packing& packing,
+void packed_broadcast(const std::vector<Owned>& tensors, int rank, const Packing& packing,
                       const std::function<void(const std::vector<Owned>&)>& carry) {
   for (const ParcelRound& round : plan_parcels(tensors, packing)) {
     std::vector<Owned> messages;

@@ -1,4 +1,4 @@
-#include "optim/gate.h"
+#include "optim/gradient_check.h"
 
 #include <ATen/ATen.h>
 
@@ -40,8 +40,9 @@ at::Tensor squares_on_device(const std::vector<at::Tensor>& gradients, at::Devic
 
 }  // namespace
 
-UpdateGate gate_update(const std::vector<at::Tensor>& gradients, std::optional<double> clip_norm,
-                       at::Device device, const at::Tensor& loss_scale, const SumOverRanks& sum) {
+GradientCheck check_gradients(const std::vector<at::Tensor>& gradients,
+                              std::optional<double> clip_norm, at::Device device,
+                              const at::Tensor& loss_scale, const SumOverRanks& sum) {
   const at::Tensor squares =
       device.is_cpu() ? squares_on_cpu(gradients) : squares_on_device(gradients, device);
   if (sum) sum(squares);

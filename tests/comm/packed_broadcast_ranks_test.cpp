@@ -1,4 +1,4 @@
-#include "comm/parcels.h"
+#include "comm/packed_broadcast.h"
 
 #include <ATen/ATen.h>
 
@@ -45,7 +45,7 @@ TEST(Share, EveryRankGetsTheOwnersBits) {
   for (unsigned seed = 0; seed < 8; ++seed) {
     const Holdings held(seed, seed == 1 ? 1500 : 10 * static_cast<int>(seed),
                         seed == 1 ? 50 : 100'000);
-    world().share(held.tensors, held.owners);
+    world().broadcast_from_owners(held.tensors, held.owners);
     EXPECT_TRUE(held.all_true()) << "seed " << seed;
   }
 }
@@ -54,7 +54,7 @@ TEST(Share, AWeightStaysALeafAndShowsThatItChanged) {
   const int owner = world().size() - 1;
   const at::Tensor weight = at::full({2, 3}, world().rank(), at::kFloat).requires_grad_();
   const int64_t version = weight._version();
-  world().share({weight}, {owner});
+  world().broadcast_from_owners({weight}, {owner});
   EXPECT_TRUE(weight.is_leaf() && weight.eq(owner).all().item<bool>());
   EXPECT_EQ(weight._version() > version, world().rank() != owner);
 }
@@ -66,11 +66,11 @@ TEST(Share, SmallTensorsTravelTogetherAndLargeOnesInBoundedRounds) {
     std::vector<Owned> tensors;
     for (size_t i = 0; i < held.tensors.size(); ++i)
       tensors.push_back({held.tensors[i], held.owners[i]});
-    carry_in_parcels(tensors, world().rank(), packing, [&](const std::vector<Owned>& parcels) {
+    packed_broadcast(tensors, world().rank(), packing, [&](const std::vector<Owned>& parcels) {
       std::vector<int64_t> bytes(world().size());
       std::vector<int64_t> small(world().size());
       for (const auto& [parcel, owner] : parcels) {
-        world().share({parcel}, {owner});
+        world().broadcast_from_owners({parcel}, {owner});
         bytes[owner] += parcel.numel();
         small[owner] += parcel.numel() < packing.alone_bytes ? 1 : 0;
       }
@@ -89,7 +89,7 @@ TEST(Collect, OnlyRankZeroReceives) {
       held.truths[i].zero_();
       if (seed % 2 == 0) held.tensors[i] = at::Tensor();
     }
-    world().collect(held.tensors, held.owners);
+    world().gather_to_root(held.tensors, held.owners);
     for (size_t i = 0; i < held.tensors.size(); ++i) {
       EXPECT_TRUE(!held.tensors[i].defined() || same_bytes(held.tensors[i], held.truths[i]))
           << seed;
@@ -103,22 +103,22 @@ TEST(Collect, CarriesMoreThanTwoGibibytes) {
   const at::Tensor truth = at::arange(9 << 20, at::kLong);
   std::vector<at::Tensor> tensors(30, world().rank() == 0 ? at::zeros_like(truth) : truth);
   if (world().rank() == 0) tensors.back() = at::zeros_like(truth);
-  world().collect(tensors, std::vector<int>(tensors.size(), 1));
+  world().gather_to_root(tensors, std::vector<int>(tensors.size(), 1));
   EXPECT_TRUE(same_bytes(tensors.front(), truth) && same_bytes(tensors.back(), truth));
 }
 
 TEST(Share, RefusesMisuse) {
-  EXPECT_THROW(world().share({at::ones(2)}, {}), Error);
-  EXPECT_THROW(world().share({at::ones(2)}, {world().size()}), Error);
-  EXPECT_THROW(world().share({at::Tensor()}, {0}), Error);
-  EXPECT_THROW(world().share({at::ones({2, 2}).t()}, {0}), Error);
+  EXPECT_THROW(world().broadcast_from_owners({at::ones(2)}, {}), Error);
+  EXPECT_THROW(world().broadcast_from_owners({at::ones(2)}, {world().size()}), Error);
+  EXPECT_THROW(world().broadcast_from_owners({at::Tensor()}, {0}), Error);
+  EXPECT_THROW(world().broadcast_from_owners({at::ones({2, 2}).t()}, {0}), Error);
   if (world().size() == 1) return;
   // The owner has nothing to send, where rank 0 expects something.
   const std::vector<at::Tensor> unlike = {at::ones(world().rank() == 0 ? 2 : 0)};
   if (world().rank() == 0) {
-    EXPECT_THROW(world().collect(unlike, {1}), Error);
+    EXPECT_THROW(world().gather_to_root(unlike, {1}), Error);
   } else {
-    world().collect(unlike, {1});
+    world().gather_to_root(unlike, {1});
   }
 }
 

@@ -1,4 +1,4 @@
-#include "engine/learner.h"
+#include "engine/phase_optimizer.h"
 
 #include <ATen/ATen.h>
 #include <ATen/record_function.h>
@@ -12,36 +12,35 @@
 
 namespace lockstep {
 
-Learner::Learner(const RunOptions& run, const PhaseSpec& phase, const Networks& networks,
-                 Communicator& ranks)
+PhaseOptimizer::PhaseOptimizer(const RunOptions& run, const PhaseSpec& phase,
+                               const Networks& networks, Communicator& comm)
     : phase_(phase),
-      ranks_(ranks),
-      gradients_(phase, networks, ranks,
+      comm_(comm),
+      gradients_(phase, networks, comm,
                  {.micro_batches = run.micro_batches(),
                   .bucket_bytes = static_cast<int64_t>(std::ceil(run.bucket_mb * 0x1p20)),
                   .exact = run.exact,
                   .compress = run.compress_gradients},
-                 run.shard_optimizer && ranks.size() > 1),
-      share_(share()),
-      optimizer_(build_optimizer(phase, gradients_.parameters(), share_)) {
-  if (run.half_type() == at::kHalf) loss_scale_.emplace(ranks.device());
+                 run.shard_optimizer && comm.size() > 1),
+      shard_(shard()),
+      optimizer_(build_optimizer(phase, gradients_.parameters(), shard_)) {
+  if (run.half_type() == at::kHalf) loss_scale_.emplace(comm.device());
 }
 
-OptimizerShare Learner::share() const {
-  OptimizerShare share;
-  for (const int owner : gradients_.owners()) share.holds.push_back(owner == ranks_.rank());
-  if (share.holds.empty()) return share;
-  share.sum = [&ranks = ranks_,
-               reduction = Reduction{.plan = plan_sum(ranks_.size(), ranks_.size()),
-                                     .ordered = false}](const at::Tensor& tensor) {
-    ranks.all_reduce({tensor.view(-1)}, reduction)->wait();
+OptimizerShard PhaseOptimizer::shard() const {
+  OptimizerShard shard;
+  for (const int owner : gradients_.owners()) shard.holds.push_back(owner == comm_.rank());
+  if (shard.holds.empty()) return shard;
+  shard.sum = [&comm = comm_, reduction = Reduction{.plan = plan_sum(comm_.size(), comm_.size()),
+                                                    .ordered = false}](const at::Tensor& tensor) {
+    comm.all_reduce({tensor.view(-1)}, reduction)->wait();
   };
-  return share;
+  return shard;
 }
 
-void Learner::backward(const at::Tensor& loss) {
+void PhaseOptimizer::backward(const at::Tensor& loss) {
   RECORD_USER_SCOPE("backward");
-  const FaultWatch watch(ranks_.device());
+  const FaultWatch watch(comm_.device());
   try {
     gradients_.backward(loss_scale_ && loss.defined() ? loss * loss_scale_->value() : loss);
   } catch (const c10::Error& error) {
@@ -52,24 +51,24 @@ void Learner::backward(const at::Tensor& loss) {
   backward_has_worked_ = true;
 }
 
-at::Tensor Learner::update(double factor, const std::function<void()>& before_change,
-                           Ledger& ledger) {
+at::Tensor PhaseOptimizer::update(double factor, const std::function<void()>& before_change,
+                                  PendingMetrics& pending) {
   const std::vector<at::Tensor> gradients = gradients_.finish();
   RECORD_USER_SCOPE("update");
   report_unused(gradients);
   const at::Tensor loss_scale = loss_scale_ ? loss_scale_->value() : at::Tensor();
-  const UpdateGate gate =
-      gate_update(gradients, phase_.clip_norm, ranks_.device(), loss_scale, share_.sum);
-  ledger.add_update(phase_.name, gradients_.parameters(), gate, loss_scale);
+  const GradientCheck check =
+      check_gradients(gradients, phase_.clip_norm, comm_.device(), loss_scale, shard_.sum);
+  pending.add_update(phase_.name, gradients_.parameters(), check, loss_scale);
   if (before_change) before_change();
-  optimizer_->step(gradients, factor, gate);
+  optimizer_->step(gradients, factor, check);
   share_parameters(gradients);
-  if (loss_scale_) loss_scale_->follow(gate.skip);
+  if (loss_scale_) loss_scale_->follow(check.skip);
   unreported_factor_ = factor;
-  return gate.skip;
+  return check.skip;
 }
 
-void Learner::report_unused(const std::vector<at::Tensor>& gradients) {
+void PhaseOptimizer::report_unused(const std::vector<at::Tensor>& gradients) {
   std::vector<std::string> unused;
   for (size_t i = 0; i < gradients.size(); ++i) {
     const std::string& name = gradients_.parameters()[i].name;
@@ -80,7 +79,7 @@ void Learner::report_unused(const std::vector<at::Tensor>& gradients) {
             unused.size(), fmt::join(summarize_names(unused), "\n  "));
 }
 
-void Learner::share_parameters(const std::vector<at::Tensor>& gradients) const {
+void PhaseOptimizer::share_parameters(const std::vector<at::Tensor>& gradients) const {
   if (gradients_.owners().empty()) return;
   std::vector<at::Tensor> updated;
   std::vector<int> owners;
@@ -89,10 +88,10 @@ void Learner::share_parameters(const std::vector<at::Tensor>& gradients) const {
     updated.push_back(gradients_.parameters()[i].tensor.detach());
     owners.push_back(gradients_.owners()[i]);
   }
-  ranks_.share(updated, owners);
+  comm_.broadcast_from_owners(updated, owners);
 }
 
-std::map<std::string, double> Learner::take_rates() {
+std::map<std::string, double> PhaseOptimizer::take_rates() {
   const std::optional<double> factor = std::exchange(unreported_factor_, std::nullopt);
   if (!factor) return {};
   std::map<std::string, double> rates = {{phase_.name + "/lr", optimizer_->rate() * *factor}};
@@ -101,14 +100,14 @@ std::map<std::string, double> Learner::take_rates() {
   return rates;
 }
 
-NamedTensors Learner::state() const {
+NamedTensors PhaseOptimizer::state() const {
   NamedTensors all = optimizer_->state();
   if (!loss_scale_) return all;
   for (NamedTensor& part : loss_scale_->state()) all.push_back(std::move(part));
   return all;
 }
 
-NamedTensors Learner::collect_state() const {
+NamedTensors PhaseOptimizer::collect_state() const {
   NamedTensors all = state();
   if (gradients_.owners().empty()) return all;
   const RuleState<std::string> arrays = phase_.optimizer->array_names();
@@ -122,15 +121,15 @@ NamedTensors Learner::collect_state() const {
   for (auto& [name, tensor] : all) {
     const auto owner = owner_of.find(name);
     if (owner == owner_of.end() || owner->second == 0) continue;
-    if (ranks_.rank() == 0) tensor = at::empty(tensor.sizes(), tensor.scalar_type());
+    if (comm_.rank() == 0) tensor = at::empty(tensor.sizes(), tensor.scalar_type());
     spread.push_back(tensor.is_meta() ? at::Tensor() : tensor);
     owners.push_back(owner->second);
   }
-  ranks_.collect(spread, owners);
+  comm_.gather_to_root(spread, owners);
   return all;
 }
 
-void Learner::load(const SafetensorsFile& file) {
+void PhaseOptimizer::load(const SafetensorsFile& file) {
   for (const auto& [name, tensor] : state()) {
     if (!tensor.is_meta() && file.has(name)) file.read_into(name, tensor);
   }

@@ -6,7 +6,7 @@
 
 #include "engine/sums.h"
 #include "loader/dataset.h"
-#include "optim/gate.h"
+#include "optim/gradient_check.h"
 
 namespace lockstep {
 
@@ -20,11 +20,11 @@ struct Skip {
 };
 
 /// What the steps since the last settling have left on the device: their metrics, which updates
-/// were skipped, and enough to say why. Only `settle` waits for the device.
-class Ledger {
+/// were skipped, and enough to say why. Only `flush` waits for the device.
+class PendingMetrics {
  public:
   /// `first_micro_batch` is the number of this rank's first.
-  explicit Ledger(int64_t first_micro_batch) : first_micro_batch_(first_micro_batch) {}
+  explicit PendingMetrics(int64_t first_micro_batch) : first_micro_batch_(first_micro_batch) {}
 
   void begin_step(int64_t step, const std::vector<MicroBatch>& batches);
   void begin_phase() { losses_.clear(); }
@@ -34,20 +34,20 @@ class Ledger {
   }
   /// A mean that may be to blame for a skip. `index` is among this rank's micro-batches.
   void add_loss(const std::string& name, const Term& term, size_t index);
-  /// Has `settle` throw an `InputError` if `wrong`, a boolean on the device, is true.
+  /// Has `flush` throw an `InputError` if `wrong`, a boolean on the device, is true.
   void refuse_if(const at::Tensor& wrong, const std::string& message) {
     meter_.refuse_if(wrong, message);
   }
   /// `parameters` are those of the gate's squares, and must outlive this. `loss_scale` may be
   /// undefined.
-  void add_update(const std::string& phase, const NamedTensors& parameters, const UpdateGate& gate,
-                  const at::Tensor& loss_scale);
+  void add_update(const std::string& phase, const NamedTensors& parameters,
+                  const GradientCheck& check, const at::Tensor& loss_scale);
   void end_step() { meter_.end_round(); }
 
   int64_t steps() const { return std::ssize(steps_); }
   /// Collective. Brings `unlogged` and `skips_in_a_row` up to date, step by step, and starts
   /// afresh. An overflow that a smaller loss scale may cure is no skip.
-  std::vector<Skip> settle(Communicator& ranks, Progress& progress);
+  std::vector<Skip> flush(Communicator& comm, Progress& progress);
 
  private:
   // Each size_t but `index` is a place among the meter's values.
@@ -70,7 +70,7 @@ class Ledger {
     std::vector<Update> updates;
   };
 
-  Skip blame_losses(Communicator& ranks, const Step& step, const Update& update,
+  Skip blame_losses(Communicator& comm, const Step& step, const Update& update,
                     const std::vector<double>& values) const;
 
   int64_t first_micro_batch_;

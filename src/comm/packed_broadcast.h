@@ -29,7 +29,7 @@ Packing packing_for(at::Device device, int ranks);
 /// Moves tensors from their owners in rounds. In each, `carry` must fill every parcel, a flat
 /// tensor of bytes, from its owner. An owner's parcels follow from the sizes of its own tensors
 /// alone, so a rank may leave out the owners that it does not hear from.
-void carry_in_parcels(const std::vector<Owned>& tensors, int rank, const Packing& packing,
+void packed_broadcast(const std::vector<Owned>& tensors, int rank, const Packing& packing,
                       const std::function<void(const std::vector<Owned>&)>& carry);
 
 }  // namespace lockstep
