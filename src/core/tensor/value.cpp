@@ -3,8 +3,23 @@
 #include <fmt/ranges.h>
 
 #include "core/error.h"
+#include "core/tensor/map_tensors.h"
+#include "core/text.h"
 
 namespace lockstep {
+namespace {
+
+void append_tensors(const Value& value, std::vector<at::Tensor>& all) {
+  if (value.is_tensor()) {
+    all.push_back(value.tensor());
+  } else if (value.is_list()) {
+    for (const Value& item : value.list()) append_tensors(item, all);
+  } else if (value.is_dict()) {
+    for (const auto& [key, item] : value.dict()) append_tensors(item, all);
+  }
+}
+
+}  // namespace
 
 const at::Tensor& Value::tensor() const {
   if (!is_tensor()) fail_input("expected a tensor, but found {}", describe());
@@ -31,33 +46,48 @@ const Values& Value::list() const {
   return std::get<Values>(data_);
 }
 
+const Value::Dict& Value::dict() const {
+  if (!is_dict()) fail_input("expected a dict, but found {}", describe());
+  return std::get<Dict>(data_);
+}
+
+const std::string& Value::string() const {
+  if (!is_string()) fail_input("expected a string, but found {}", describe());
+  return std::get<std::string>(data_);
+}
+
+Values Value::items() const {
+  if (!is_dict()) return is_list() ? list() : Values{*this};
+  Values values;
+  for (const auto& [key, item] : dict()) values.push_back(item);
+  return values;
+}
+
 std::vector<at::Tensor> Value::tensors() const {
-  if (is_tensor()) return {tensor()};
   std::vector<at::Tensor> all;
-  if (!is_list()) return all;
-  for (const Value& item : list()) {
-    for (at::Tensor& tensor : item.tensors()) all.push_back(std::move(tensor));
-  }
+  append_tensors(*this, all);
   return all;
 }
 
 Value Value::detached() const {
-  if (is_tensor()) return tensor().detach();
-  if (!is_list()) return *this;
-  Values items;
-  for (const Value& item : list()) items.push_back(item.detached());
-  return items;
+  return map_value(*this, [](const at::Tensor& x) { return x.detach(); });
 }
 
 std::string Value::describe() const {
   if (is_none()) return "none";
   if (is_flag()) return flag() ? "true" : "false";
   if (is_number()) return fmt::format("{}", number());
+  if (is_string()) return fmt::format("'{}'", printable(string()));
   if (is_tensor()) {
     return fmt::format("{} {}", c10::getDtypeNames(tensor().scalar_type()).first,
                        format_shape(tensor().sizes()));
   }
   std::vector<std::string> parts;
+  if (is_dict()) {
+    for (const auto& [key, item] : dict())
+      parts.push_back(fmt::format("'{}': {}", printable(key), item.describe()));
+    return fmt::format("{{{}}}", fmt::join(parts, ", "));
+  }
   for (const Value& item : list()) parts.push_back(item.describe());
   return fmt::format("({})", fmt::join(parts, ", "));
 }

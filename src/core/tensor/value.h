@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <string>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -12,10 +13,13 @@ namespace lockstep {
 class Value;
 using Values = std::vector<Value>;
 
-/// What a state holds and a network takes or gives: a tensor, a number, a list of values, or none.
-/// Copies share tensors. An accessor of the wrong kind throws `InputError`.
+/// What a state holds and a network takes or returns: a tensor, a number, a bool, a string, a list
+/// or dict of values, or none. Copies share tensors. The wrong accessor throws `InputError`.
 class Value {
  public:
+  /// A dict's keys are distinct and keep the order of their insertion, as in Python.
+  using Dict = std::vector<std::pair<std::string, Value>>;
+
   Value() = default;
   // NOLINTBEGIN(google-explicit-constructor)
   Value(at::Tensor tensor) : data_(std::move(tensor)) {}
@@ -23,8 +27,10 @@ class Value {
   Value(int64_t integer) : data_(integer) {}
   Value(bool flag) : data_(flag) {}
   Value(Values list) : data_(std::move(list)) {}
+  Value(Dict dict) : data_(std::move(dict)) {}
+  Value(std::string text) : data_(std::move(text)) {}
+  Value(const char* text) : data_(std::string(text)) {}
   // NOLINTEND(google-explicit-constructor)
-  Value(const char*) = delete;
 
   bool is_none() const { return std::holds_alternative<std::monostate>(data_); }
   bool is_tensor() const { return std::holds_alternative<at::Tensor>(data_); }
@@ -32,22 +38,28 @@ class Value {
   bool is_integer() const { return std::holds_alternative<int64_t>(data_); }
   bool is_number() const { return is_integer() || std::holds_alternative<double>(data_); }
   bool is_list() const { return std::holds_alternative<Values>(data_); }
+  bool is_dict() const { return std::holds_alternative<Dict>(data_); }
+  bool is_string() const { return std::holds_alternative<std::string>(data_); }
 
   const at::Tensor& tensor() const;
   bool flag() const;
   int64_t integer() const;
   double number() const;  ///< An integer counts as a number.
   const Values& list() const;
+  const Dict& dict() const;
+  const std::string& string() const;
 
-  /// Every tensor in it, through nested lists, in order.
+  /// Returns a list's items or a dict's values. Any other value counts as a list of one.
+  Values items() const;
+  /// Returns every tensor, through nested lists and dicts, in order.
   std::vector<at::Tensor> tensors() const;
-  /// The same value with no autograd history.
+  /// Returns a copy whose tensors have no autograd history.
   Value detached() const;
-  /// For messages: "float32 [3, 1, 4096]", "0.5", "(float32 [2], int64 [2])".
+  /// Describes the value for a message, as in "(float32 [2], 0.5, {'mode': 'fast'})".
   std::string describe() const;
 
  private:
-  std::variant<std::monostate, at::Tensor, bool, int64_t, double, Values> data_;
+  std::variant<std::monostate, at::Tensor, bool, int64_t, double, std::string, Values, Dict> data_;
 };
 
 struct NamedTensor {
@@ -56,7 +68,7 @@ struct NamedTensor {
 };
 using NamedTensors = std::vector<NamedTensor>;
 
-/// "[3, 1, 4096]".
+/// Writes a shape as "[3, 1, 4096]".
 std::string format_shape(at::IntArrayRef shape);
 
 }  // namespace lockstep
