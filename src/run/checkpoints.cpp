@@ -9,9 +9,9 @@
 #include <ranges>
 
 #include "core/checksum.h"
+#include "core/file_system.h"
 #include "core/log.h"
 #include "core/text.h"
-#include "run/retry.h"
 
 namespace lockstep {
 namespace {
@@ -73,6 +73,20 @@ int64_t best_step(const fs::path& run) {
 
 }  // namespace
 
+void retry_in_run_folder(const std::function<void()>& operation) {
+  with_retries([&] {
+    try {
+      operation();
+    } catch (const fs::filesystem_error& error) {
+      const int cause = error.code().value();
+      const std::string what = "cannot use " + error.path1().string();
+      if (!errno_blames_input(cause)) fail_with_errno(cause, what);
+      throw Error(what + ": " + error.code().message(),
+                  cause == EACCES ? ExitCode::kBadInput : ExitCode::kFailed);
+    }
+  });
+}
+
 std::string network_file_name(const std::string& network) {
   return "network." + network + ".safetensors";
 }
@@ -131,7 +145,7 @@ fs::path checkpoint_folder(const fs::path& run, int64_t step) {
 std::vector<int64_t> checkpoint_steps(const fs::path& run) {
   std::vector<int64_t> steps;
   // Taking an unreadable folder for an empty one would start the run over.
-  retry_file_operation([&] {
+  retry_in_run_folder([&] {
     steps.clear();
     if (!fs::is_directory(run / "checkpoints")) return;
     for (const auto& entry : fs::directory_iterator(run / "checkpoints")) {
@@ -183,14 +197,12 @@ std::optional<Checkpoint> peek_at_checkpoint(const fs::path& run) {
 std::pair<fs::path, std::string> split_reference(const fs::path& reference) {
   const std::string text = reference.string();
   const size_t at = text.rfind('@');
-  std::error_code error;
-  if (at == std::string::npos || fs::exists(reference, error)) return {reference, ""};
+  if (at == std::string::npos || path_exists(reference)) return {reference, ""};
   return {text.substr(0, at), text.substr(at + 1)};
 }
 
 bool names_a_run(const fs::path& reference) {
-  std::error_code error;
-  return fs::is_directory(split_reference(reference).first, error);
+  return type_of_path(split_reference(reference).first) == fs::file_type::directory;
 }
 
 Checkpoint find_checkpoint(const fs::path& reference, Verify verify) {

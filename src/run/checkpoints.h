@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <set>
@@ -23,7 +24,7 @@ struct Mean {
   double value() const { return sum / count; }
 };
 
-/// All that a run must remember beside its tensors.
+/// The state of a run that a checkpoint holds beside its tensors.
 struct Progress {
   struct Best {
     std::string metric;
@@ -41,7 +42,7 @@ struct Progress {
   std::map<std::string, Mean> unlogged;       ///< Training metrics since the last line.
   std::map<std::string, double> validation;   ///< The metrics of this step, if it was validated.
   std::optional<Best> best;
-  std::map<std::string, PlateauState> plateaus;  ///< By phase.
+  std::map<std::string, PlateauState> plateaus;  ///< Each phase's plateau schedule.
   std::string platform;                          ///< The kind of device, the build and the threads.
   bool exact = false;  ///< Every step so far ran in exact mode, on this platform.
   double save_seconds = 0;
@@ -49,7 +50,7 @@ struct Progress {
 
   // The first release wrote none of the following; recipe/record.h finds what can still be known.
   TableRecords tables;
-  /// For each network that has an average, whether validation takes that or the raw weights.
+  /// For each network that has an average, whether validation uses the average.
   std::map<std::string, bool> validates_average;
   std::set<int64_t> former_bests;   ///< Steps that were best by another metric or on other items.
   bool validation_pending = false;  ///< This step's validation failed, so a resume does it first.
@@ -69,9 +70,9 @@ struct Checkpoint {
   fs::path recipe_file() const { return folder / "recipe.toml"; }
   bool has(const std::string& file) const { return files.contains(file); }
   std::vector<std::string> networks() const;
-  /// `wanted`; or with none wanted, the only network, or else `fallback`. Throws `InputError`.
+  /// Returns `wanted` if it is given, else the only network, else `fallback`. Throws `InputError`.
   std::string choose_network(const std::string& wanted, const std::string& fallback = "") const;
-  /// The network's averaged or raw weights.
+  /// Returns the file of the network's averaged (EMA) or raw weights.
   fs::path weights_file(const std::string& network, bool ema) const;
 
   std::string manifest() const;
@@ -79,12 +80,17 @@ struct Checkpoint {
   static Checkpoint from_manifest(const std::string& text, const fs::path& folder);
 };
 
+/// Runs `operation`, which calls std::filesystem and may be repeated, under `with_retries`. A
+/// lasting failure is never an `InputError`, which would pass for damage; its exit code is 2 only
+/// if permission is denied.
+void retry_in_run_folder(const std::function<void()>& operation);
+
 std::string network_file_name(const std::string& network);
 std::string ema_file_name(const std::string& network);
 std::string optimizer_file_name(const std::string& phase);
 inline constexpr const char* kEngineFileName = "engine.safetensors";
 
-/// A checkpoint of a later format or order. It is refused, and never passed over as damaged.
+/// Refuses a checkpoint of a later format or random order, which must not be skipped as damaged.
 class NewerCheckpoint : public InputError {
  public:
   using InputError::InputError;
@@ -98,18 +104,18 @@ Checkpoint open_checkpoint(const fs::path& folder, Verify verify);
 
 std::string step_name(int64_t step);  // step-000000100
 fs::path checkpoint_folder(const fs::path& run, int64_t step);
-/// The steps of the run's checkpoints, rising, sound or not.
+/// Lists the steps of the run's checkpoints in ascending order, damaged ones included.
 std::vector<int64_t> checkpoint_steps(const fs::path& run);
 
-/// The newest sound checkpoint of at most `latest` steps, with a warning for each one passed over.
-/// None if there is none at all; an `InputError` if there are some and all are damaged.
+/// Finds the newest intact checkpoint of at most `latest` steps, and warns of each damaged one that
+/// it skips. It returns nothing if the run has none, and throws an `InputError` if all are damaged.
 std::optional<Checkpoint> newest_checkpoint(const fs::path& run, Verify verify,
                                             int64_t latest = INT64_MAX);
 
-/// The newest checkpoint whose manifest is sound. It warns of nothing, and verifies no other file.
+/// Finds the newest checkpoint whose manifest is intact, with no warning and no other file read.
 std::optional<Checkpoint> peek_at_checkpoint(const fs::path& run);
 
-/// The folder of RUN@WHICH, and what follows the '@', if anything.
+/// Splits RUN@WHICH into the folder and what follows the '@', if anything.
 std::pair<fs::path, std::string> split_reference(const fs::path& reference);
 /// Whether `reference` is a folder, or one followed by "@...", rather than a file.
 bool names_a_run(const fs::path& reference);

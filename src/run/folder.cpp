@@ -2,9 +2,9 @@
 
 #include "config/node.h"
 #include "core/checksum.h"
+#include "core/file_system.h"
 #include "core/log.h"
 #include "core/text.h"
-#include "run/retry.h"
 
 namespace lockstep {
 namespace {
@@ -38,10 +38,6 @@ fs::path usable_run_folder(const fs::path& path) {
   return path;
 }
 
-void rename_with_retries(const fs::path& from, const fs::path& to) {
-  retry_file_operation([&] { fs::rename(from, to); });
-}
-
 void remove_half_written(const fs::path& folder) {
   std::error_code ignored;
   for (const auto& entry : fs::directory_iterator(folder, ignored)) {
@@ -73,7 +69,7 @@ std::set<int64_t> milestones_of(const fs::path& run) {
       const int64_t* period = every != nullptr ? every->as<int64_t>() : nullptr;
       if (period != nullptr && *period > 0 && step % *period == 0) milestones.insert(step);
     } catch (const Error&) {
-      milestones.insert(step);  // It may be one.
+      milestones.insert(step);  // A checkpoint whose recipe cannot be read may be a milestone.
     }
   }
   return milestones;
@@ -84,8 +80,7 @@ std::string model_file_name(const std::string& network) {
 }
 
 bool is_run_folder(const fs::path& folder) {
-  std::error_code error;
-  if (!fs::is_regular_file(folder / "recipe.toml", error)) return false;
+  if (type_of_path(folder / "recipe.toml") != fs::file_type::regular) return false;
   return !checkpoint_steps(folder).empty() ||
          read_file(folder / "recipe.toml").starts_with(kRecipeHeading);
 }
@@ -100,7 +95,7 @@ void RunFolder::keep_model(const std::string& network, std::string bytes) {
 void RunFolder::begin(int64_t step, const std::string& recipe) const {
   remove_half_written(path_);
   remove_half_written(path_ / "checkpoints");
-  // First, since it marks the folder as a run's.
+  // The recipe is written first, since it marks the folder as a run's.
   write_file(path_ / "recipe.toml", std::string(kRecipeHeading) + recipe);
   for (const auto& [name, bytes] : models_) write_file(path_ / name, bytes);
   log::copy_to(path_ / "train.log");
@@ -108,7 +103,7 @@ void RunFolder::begin(int64_t step, const std::string& recipe) const {
     if (later <= step) continue;
     fs::path aside = path_ / "checkpoints" / ("damaged-" + step_name(later));
     while (fs::exists(aside)) aside += "+";
-    rename_with_retries(checkpoint_folder(path_, later), aside);
+    retry_in_run_folder([&] { fs::rename(checkpoint_folder(path_, later), aside); });
     log::warning("the damaged checkpoint of step {} is now {}, and may be deleted", later,
                  aside.string());
   }
@@ -117,7 +112,7 @@ void RunFolder::begin(int64_t step, const std::string& recipe) const {
 
 fs::path RunFolder::stage_checkpoint() const {
   fs::path staging = path_ / "checkpoints" / ".writing-checkpoint";
-  retry_file_operation([&] {
+  retry_in_run_folder([&] {
     fs::remove_all(staging);
     fs::create_directories(staging);
   });
@@ -130,15 +125,18 @@ void RunFolder::publish_checkpoint(Checkpoint checkpoint, const std::string& rec
     write_file(checkpoint.folder / name, bytes);
     checkpoint.files[name] = {bytes.size(), checksum(bytes.data(), bytes.size())};
   };
-  add(checkpoint.recipe_file().filename(), recipe);
-  for (const auto& [name, bytes] : models_) add(name, bytes);
-  write_file(checkpoint.folder / "manifest.json", checkpoint.manifest());
-  metrics_.sync();
-  check_held();
   const int64_t step = checkpoint.progress.step;
-  // An earlier try of this save may have failed after its rename.
-  if (fs::exists(checkpoint_folder(path_, step))) remove_checkpoint(step);
-  rename_with_retries(checkpoint.folder, checkpoint_folder(path_, step));
+  const fs::path target = checkpoint_folder(path_, step);
+  // An earlier attempt may have failed after its rename, with these staged files or with others.
+  if (path_exists(checkpoint.folder) || !path_exists(target)) {
+    add(checkpoint.recipe_file().filename(), recipe);
+    for (const auto& [name, bytes] : models_) add(name, bytes);
+    write_file(checkpoint.folder / "manifest.json", checkpoint.manifest());
+    metrics_.sync();
+    check_held();
+    if (path_exists(target)) remove_checkpoint(step);
+    rename_file(checkpoint.folder, target);
+  }
   sync_path(path_ / "checkpoints");
   sync_path(path_);
   try {
@@ -158,9 +156,9 @@ void RunFolder::amend_checkpoint(const Progress& progress) const {
 }
 
 void RunFolder::remove_checkpoint(int64_t step) const {
-  // Renamed first, so that a kill cannot leave half of it under a checkpoint's name.
+  // It is renamed first, so that a kill cannot leave half of it under a checkpoint's name.
   const fs::path doomed = path_ / "checkpoints" / (".writing-" + step_name(step));
-  rename_with_retries(checkpoint_folder(path_, step), doomed);
+  rename_file(checkpoint_folder(path_, step), doomed);
   std::error_code left_for_next_start;
   fs::remove_all(doomed, left_for_next_start);
 }

@@ -15,16 +15,16 @@ struct Retention {
   int64_t newest = 3;
   int64_t every = 0;  ///< Steps that this divides are kept for good.
   std::optional<int64_t> best;
-  std::set<int64_t> kept;  ///< What earlier settings kept for good.
+  std::set<int64_t> kept;  ///< The steps that earlier settings kept for good.
 };
 
-/// Which of a run's checkpoints, given as rising steps, are no longer wanted.
+/// Picks the checkpoints that `retention` no longer keeps. `steps` must be ascending.
 std::vector<int64_t> steps_to_remove(const std::vector<int64_t>& steps, const Retention& retention);
 
-/// The run's checkpoints that the `checkpoint.keep_every` of their own recipe keeps for good.
+/// Lists the checkpoints that the `checkpoint.keep_every` of their own recipe keeps for good.
 std::set<int64_t> milestones_of(const fs::path& run);
 
-/// The copy of a network's model file, in a run folder and in each of its checkpoints.
+/// Names the copy of a network's model file, in a run folder and in each of its checkpoints.
 std::string model_file_name(const std::string& network);
 
 /// Whether `folder` was made by `lockstep train`.
@@ -48,10 +48,11 @@ class RunFolder {
   /// half-written files, and sets later metrics and later (damaged) checkpoints aside.
   void begin(int64_t step, const std::string& recipe) const;
 
-  /// A new empty folder, out of sight of readers, for one checkpoint's files.
+  /// Makes an empty folder, which readers ignore, for one checkpoint's files.
   fs::path stage_checkpoint() const;
   /// Adds the recipe, the models and the manifest to the staged `checkpoint.folder`, renames it
-  /// into place durably, and only then removes older checkpoints.
+  /// into place durably, and only then removes older checkpoints. It may be repeated after a
+  /// failure.
   void publish_checkpoint(Checkpoint checkpoint, const std::string& recipe,
                           const Retention& retention) const;
   /// Replaces the manifest of the checkpoint of `progress.step`, whose tensors have not changed.
@@ -63,7 +64,7 @@ class RunFolder {
   fs::path path_;
   RunLock lock_;
   MetricsFile metrics_;
-  std::map<std::string, std::string> models_;  // Their bytes, by file name.
+  std::map<std::string, std::string> models_;  // The model files' bytes, by file name.
 };
 
 }  // namespace lockstep

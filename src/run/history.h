@@ -16,26 +16,26 @@ struct MetricLine {
   std::string kind;
   int64_t step = 0;
   double time = 0;
-  nlohmann::ordered_json fields;  ///< All but `kind` and `time`.
+  nlohmann::ordered_json fields;  ///< Every field but `kind` and `time`.
 };
 
-/// Passes over torn lines. A run with no metrics.jsonl has none.
+/// Visits each line in order, and skips torn ones. A missing metrics.jsonl counts as empty.
 void for_each_metric_line(const fs::path& run, const std::function<void(const MetricLine&)>& visit);
 
-/// The file has null for a value that is not finite.
+/// Reads a metric, for which the file has null if it is not finite.
 double number_or_nan(const nlohmann::ordered_json& value);
 
 struct CurvePoint {
   int64_t step = 0;
-  double value = 0;  ///< It may be NaN.
+  double value = 0;  ///< The value may be NaN.
 };
 
 struct History {
-  std::vector<MetricLine> last;  ///< Of each kind.
+  std::vector<MetricLine> last;  ///< The last line of each kind.
   std::optional<MetricLine> best_validation;
   std::vector<CurvePoint> loss;
   std::vector<CurvePoint> validation_loss;
-  /// By the clock, over the latest training lines of one try; so validations and saves count.
+  /// The wall-clock rate over the latest training lines of one job, validations and saves included.
   std::optional<double> steps_per_second;
 };
 

@@ -13,7 +13,7 @@ std::string event_text(const MetricLine& line, const char* key) {
   return found != line.fields.end() && found->is_string() ? found->get<std::string>() : "";
 }
 
-// The same for every way of writing one folder.
+// Gives the same path for every way of writing one folder.
 fs::path plain_folder(const fs::path& path) {
   const fs::path whole = fs::weakly_canonical(fs::absolute(path));
   return whole.has_filename() ? whole : whole.parent_path();

@@ -6,11 +6,11 @@
 /// Compares what a command would start from with what the run's metrics.jsonl says of its past.
 namespace lockstep {
 
-/// What the first event of a run keeps of the `--from` that began it.
+/// Returns the fields by which a run's first event records the `--from` that began it.
 MetricFields describe_origin(const fs::path& reference, const Checkpoint& checkpoint);
 
-/// For a run that has a checkpoint. Throws an `InputError` unless `from` is the `--from` that began
-/// it, which a requeued job repeats even when that checkpoint is gone.
+/// Throws an `InputError` unless `from` is the `--from` that began `run`, which has a checkpoint of
+/// its own. A requeued job repeats that flag even when the checkpoint that it names is gone.
 void check_began_from(const fs::path& run, const fs::path& from);
 
 /// Throws an `InputError` if the run would start over although it once had checkpoints, and warns

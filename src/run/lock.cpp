@@ -28,7 +28,7 @@ std::string environment_text(const char* name) {
   return value != nullptr ? value : "";
 }
 
-// When the process started, which tells it from a later one with its id; "" if it has ended.
+// Returns a process's start time, which tells it from a later one with its id, or "" if it ended.
 std::string process_start(int64_t pid) {
   std::ifstream file(fmt::format("/proc/{}/stat", pid));
   std::string line;
@@ -93,7 +93,7 @@ nlohmann::json holder_of(const SeenLock& seen) {
   return holder.is_object() ? holder : nlohmann::json::object();
 }
 
-// Nothing, if the holder is not among the processes that this one can see.
+// Tells whether the lock's holder is alive, or nothing if this process cannot see that one.
 std::optional<bool> runs_here(nlohmann::json& holder) {
   const nlohmann::json self = describe_this_process();
   for (const char* key : {"host", "pid_namespace", "user"}) {
@@ -106,9 +106,9 @@ std::optional<bool> runs_here(nlohmann::json& holder) {
 void refuse_if_held(const fs::path& file, const SeenLock& seen, double stale_seconds) {
   nlohmann::json holder = holder_of(seen);
   const std::string own_job = environment_text("SLURM_JOB_ID");
-  const bool earlier_try = !own_job.empty() && holder["job"] == own_job &&
+  const bool is_requeued = !own_job.empty() && holder["job"] == own_job &&
                            holder["restart"] != environment_text("SLURM_RESTART_COUNT");
-  if (earlier_try) return;
+  if (is_requeued) return;
   const std::optional<bool> known = runs_here(holder);
   if (!(known ? *known : shows_life(file, seen, stale_seconds))) return;
   const std::string job = holder["job"].is_string() ? holder["job"].get<std::string>() : "";
@@ -121,8 +121,8 @@ void refuse_if_held(const fs::path& file, const SeenLock& seen, double stale_sec
 
 RunLock::RunLock(const fs::path& run, double stale_seconds)
     : file_(run / "lock"), text_(describe_this_process().dump() + '\n') {
-  for (int tries = 0; !create(); ++tries) {
-    if (tries == 10) fail("cannot read or replace {}", file_.string());
+  for (int attempts = 0; !create(); ++attempts) {
+    if (attempts == 10) fail("cannot read or replace {}", file_.string());
     const auto seen = look_at_lock(file_);
     if (!seen) continue;
     refuse_if_held(file_, *seen, stale_seconds);
@@ -130,7 +130,7 @@ RunLock::RunLock(const fs::path& run, double stale_seconds)
     const auto now = look_at_lock(file_);
     if (now && now->text == seen->text) ::unlink(file_.c_str());
   }
-  heart_ = std::jthread([this](const std::stop_token& stop) { beat(stop); });
+  heartbeat_ = std::jthread([this](const std::stop_token& stop) { beat(stop); });
 }
 
 // A hard link appears whole or not at all, so a kill never leaves a lock that names nobody.
@@ -149,8 +149,8 @@ bool RunLock::create() const {
 }
 
 RunLock::~RunLock() {
-  heart_.request_stop();
-  heart_.join();
+  heartbeat_.request_stop();
+  heartbeat_.join();
   const auto seen = look_at_lock(file_);
   if (seen && seen->text == text_) ::unlink(file_.c_str());
 }

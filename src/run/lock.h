@@ -12,8 +12,8 @@ namespace lockstep {
 /// Keeps a second job out of a run folder, since flock is unreliable on cluster file systems.
 ///
 /// The file `lock` names the job, host and process, and a thread renews its time every two seconds.
-/// A holder on this host that has died, or an earlier try of the same Slurm job, gives way at once.
-/// One on another host is watched until it shows life or has been silent for `stale_seconds`.
+/// A holder on this host that has died, or an earlier attempt of the same Slurm job, yields at
+/// once. One on another host is watched until it shows life or has been silent for `stale_seconds`.
 class RunLock {
  public:
   static constexpr double kStaleSeconds = 30;
@@ -34,13 +34,13 @@ class RunLock {
   fs::path file_;
   std::string text_;
   std::atomic<bool> lost_ = false;
-  std::jthread heart_;
+  std::jthread heartbeat_;
 };
 
-/// False for another program's file of that name.
+/// Tells a run's lock from another program's file of that name.
 bool is_run_lock(const fs::path& file);
 
-/// The job that is training the run, in words, if its lock shows life. Never waits.
+/// Describes the job that is training the run, if its lock is being renewed. It never waits.
 std::optional<std::string> live_job(const fs::path& run);
 
 }  // namespace lockstep

@@ -9,6 +9,12 @@
 #include "run/checkpoints.h"
 
 namespace lockstep {
+
+// Reading stays field by field, since the library would cast a count such as -1 or 1.5 in silence.
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_ONLY_SERIALIZE(Progress::Best, metric, mode, step, value)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_ONLY_SERIALIZE(TableRecord, kind, classes, sample_rate,
+                                                  short_side, validation)
+
 namespace {
 
 constexpr const char* kCheckpointFormat = "lockstep-checkpoint";
@@ -64,20 +70,6 @@ void read_record(const nlohmann::json& json, Progress& progress) {
   json.at("validation_pending").get_to(progress.validation_pending);
 }
 
-void write_record(const Progress& progress, nlohmann::json& json) {
-  json["tables"] = nlohmann::json::object();
-  for (const auto& [key, table] : progress.tables) {
-    json["tables"][key] = {{"kind", table.kind},
-                           {"classes", table.classes},
-                           {"sample_rate", table.sample_rate},
-                           {"short_side", table.short_side},
-                           {"validation", table.validation}};
-  }
-  json["validates_average"] = progress.validates_average;
-  json["former_bests"] = progress.former_bests;
-  json["validation_pending"] = progress.validation_pending;
-}
-
 Progress progress_from(const nlohmann::json& json) {
   Progress progress;
   progress.step = json_count(json.at("step"));
@@ -110,7 +102,7 @@ Progress progress_from(const nlohmann::json& json) {
   return progress;
 }
 
-// Its errors go on from "manifest.json".
+// The caller puts "manifest.json" before the text of each error.
 Checkpoint parse_checkpoint_manifest(const std::string& text, const fs::path& folder) {
   if (text.size() > kMaxCheckpointManifestBytes) {
     fail_input("has more than {}", format_bytes(kMaxCheckpointManifestBytes));
@@ -137,22 +129,27 @@ Checkpoint parse_checkpoint_manifest(const std::string& text, const fs::path& fo
 }  // namespace
 
 std::string Checkpoint::manifest() const {
-  nlohmann::json json = {{"format", kCheckpointFormat},
-                         {"version", kCheckpointVersion},
-                         {"random_version", kRandomVersion},
-                         {"step", progress.step},
-                         {"uninitialized", progress.uninitialized},
-                         {"skips_in_a_row", progress.skips_in_a_row},
-                         {"stores", progress.stores},
-                         {"validation", progress.validation},
-                         {"unlogged", nlohmann::json::object()},
-                         {"best", nullptr},
-                         {"plateaus", nlohmann::json::object()},
-                         {"platform", progress.platform},
-                         {"exact", progress.exact},
-                         {"save_seconds", progress.save_seconds},
-                         {"validation_seconds", progress.validation_seconds},
-                         {"files", nlohmann::json::object()}};
+  nlohmann::json json = {
+      {"format", kCheckpointFormat},
+      {"version", kCheckpointVersion},
+      {"random_version", kRandomVersion},
+      {"step", progress.step},
+      {"uninitialized", progress.uninitialized},
+      {"skips_in_a_row", progress.skips_in_a_row},
+      {"stores", progress.stores},
+      {"validation", progress.validation},
+      {"unlogged", nlohmann::json::object()},
+      {"best", progress.best ? nlohmann::json(*progress.best) : nlohmann::json()},
+      {"plateaus", nlohmann::json::object()},
+      {"platform", progress.platform},
+      {"exact", progress.exact},
+      {"save_seconds", progress.save_seconds},
+      {"validation_seconds", progress.validation_seconds},
+      {"tables", progress.tables},
+      {"validates_average", progress.validates_average},
+      {"former_bests", progress.former_bests},
+      {"validation_pending", progress.validation_pending},
+      {"files", nlohmann::json::object()}};
   for (const auto& [name, mean] : progress.unlogged) {
     json["unlogged"][name] = {{"sum", mean.sum}, {"count", mean.count}};
   }
@@ -162,16 +159,9 @@ std::string Checkpoint::manifest() const {
                                {"stale", state.stale},
                                {"resting", state.resting}};
   }
-  if (const auto& best = progress.best) {
-    json["best"] = {{"metric", best->metric},
-                    {"mode", best->mode},
-                    {"step", best->step},
-                    {"value", best->value}};
-  }
   for (const auto& [name, file] : files) {
     json["files"][name] = {{"bytes", file.bytes}, {"xxh3", to_hex(file.checksum)}};
   }
-  write_record(progress, json);
   json["xxh3"] = manifest_checksum(json);
   return json.dump(2) + '\n';
 }

@@ -4,14 +4,14 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "run/checkpoints.h"
 #include "run/clock.h"
-#include "run/retry.h"
 
 namespace lockstep {
 
 std::ifstream open_lines(const fs::path& file) {
   std::ifstream lines;
-  retry_file_operation([&] {
+  retry_in_run_folder([&] {
     lines.open(file, std::ios::binary);
     if (lines.is_open() || errno == ENOENT || errno == ENOTDIR) return;
     throw fs::filesystem_error("open", file, {errno, std::generic_category()});
@@ -30,7 +30,7 @@ void MetricsFile::append(const std::string& kind, int64_t step, const MetricFiel
 void MetricsFile::rewind_to(int64_t step) const {
   std::ifstream input = open_lines(file_);
   if (!input.is_open()) return;
-  // Rewritten rather than cut, since a crash can leave a torn line anywhere near the end.
+  // The file is rewritten, not truncated, since a crash can leave a torn line near the end.
   AtomicFile output(file_);
   std::string kept;
   std::string discarded;

@@ -21,7 +21,7 @@ class MetricsFile {
  public:
   explicit MetricsFile(const fs::path& run) : file_(run / "metrics.jsonl") {}
 
-  /// Adds `time`. A number that is not finite is written as null.
+  /// Appends one line, with the present time. A number that is not finite is written as null.
   void append(const std::string& kind, int64_t step, const MetricFields& fields) const;
   /// Moves what was written after `step` to metrics.discarded.jsonl and drops torn lines, so that a
   /// resumed run reads as one.

@@ -12,7 +12,7 @@ namespace {
 
 using std::string_view_literals::operator""sv;
 
-// Each is its format's own field for the name of the software. PNG's ends with its CRC.
+// Each mark is its format's own field for the name of the software. PNG's ends with its CRC.
 constexpr std::string_view kPngMark = "\0\0\0\x11tEXtSoftware\0lockstep\xd0\x7d\x4f\x27"sv;
 constexpr std::string_view kWavMark = "LIST\x16\0\0\0INFOISFT\x0a\0\0\0lockstep\0\0"sv;
 constexpr size_t kPngHeaderEnd = 33;

@@ -14,7 +14,8 @@ std::string mark_as_own(std::string bytes);
 /// Throws an `InputError` if anything but a marked or an empty file lies at `path`.
 void check_may_replace(const fs::path& path);
 
-/// The same for a safetensors file, whose mark is `key` in its metadata. `what` names such a file.
+/// Throws an `InputError` if anything lies at `path` but an empty file or safetensors with `key` in
+/// their metadata. `what` names such a file in the message.
 void check_may_replace_tensors(const fs::path& path, const std::string& key,
                                const std::string& what);
 

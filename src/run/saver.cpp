@@ -2,22 +2,23 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include <thread>
+
+#include "core/log.h"
 #include "core/tensor/safetensors.h"
 #include "run/clock.h"
 
 namespace lockstep {
 namespace {
 
-at::Tensor host_copy(const at::Tensor& tensor) {
-  return tensor.detach().clone();
-}
+constexpr int kWriteAttempts = 4;
+constexpr double kFirstPauseSeconds = 0.5;
 
 }  // namespace
 
 void Saver::start(const std::map<std::string, NamedTensors>& files, const Progress& progress,
                   const Retention& retention) {
   const Stopwatch watch;
-  unwritten_.clear();
   downloaded_.clear();
   std::vector<at::Tensor> on_device;
   for (const auto& [file, tensors] : files) {
@@ -42,44 +43,71 @@ void Saver::protect() {
   const Stopwatch watch;
   download_->release_sources();
   const std::scoped_lock lock(mutex_);
-  for (auto& [key, tensor] : unwritten_) tensor = host_copy(tensor);
+  for (auto& [key, tensor] : unwritten_) tensor = tensor.detach().clone();
+  taken_is_stale_ = !taken_.empty();
   copied_ = true;
   stall_seconds_ += watch.seconds();
 }
 
-// Copied under the lock and written outside it, so that `protect` never waits for the disk.
+// A tensor is copied under the lock and written outside it, so `protect` never waits for the disk.
 at::Tensor Saver::take(const std::string& file, const std::string& name) {
   if (const auto found = downloaded_.find({file, name}); found != downloaded_.end()) {
     return download_->wait()[found->second];
   }
   const std::scoped_lock lock(mutex_);
-  const at::Tensor tensor = std::move(unwritten_.extract({file, name}).mapped());
-  return copied_ ? tensor : host_copy(tensor);
+  const at::Tensor& tensor = taken_.insert(unwritten_.extract({file, name})).position->second;
+  return copied_ ? tensor : tensor.detach().clone();
+}
+
+// Puts back the tensors of a file that failed, and tells whether they still have the saved values.
+bool Saver::rewind_file() {
+  const std::scoped_lock lock(mutex_);
+  unwritten_.merge(taken_);
+  return !taken_is_stale_;
+}
+
+void Saver::write_remaining(const std::map<std::string, NamedTensors>& files,
+                            Checkpoint& checkpoint) {
+  if (checkpoint.folder.empty()) checkpoint.folder = folder_.stage_checkpoint();
+  for (const auto& entry : files) {
+    const std::string& file = entry.first;
+    if (checkpoint.has(file)) continue;
+    const WrittenFile written =
+        write_safetensors(checkpoint.folder / file, entry.second, {{"format", "pt"}},
+                          [&](const std::string& name) { return take(file, name); });
+    checkpoint.files[file] = {written.bytes, written.checksum};
+    decltype(taken_) copies;  // They are freed outside the lock.
+    const std::scoped_lock lock(mutex_);
+    copies.swap(taken_);
+    taken_is_stale_ = false;
+  }
 }
 
 Saver::Saved Saver::write(const std::map<std::string, NamedTensors>& files, Checkpoint checkpoint,
                           const Retention& retention) {
   const Stopwatch watch;
   Saved saved{checkpoint.progress.step};
-  try {
-    checkpoint.folder = folder_.stage_checkpoint();
-    for (const auto& entry : files) {
-      const std::string& file = entry.first;
-      const WrittenFile written =
-          write_safetensors(checkpoint.folder / file, entry.second, {{"format", "pt"}},
-                            [&](const std::string& name) { return take(file, name); });
-      checkpoint.files[file] = {written.bytes, written.checksum};
-      saved.bytes += written.bytes;
+  for (int attempt = 1;; ++attempt) {
+    try {
+      folder_.check_held();
+      write_remaining(files, checkpoint);
+      checkpoint.progress.save_seconds = watch.seconds();
+      folder_.publish_checkpoint(checkpoint, recipe_, retention);
+      break;
+    } catch (const std::exception& error) {
+      folder_.check_held();  // Otherwise the staging folder is another job's now.
+      if (attempt == kWriteAttempts || !rewind_file()) {
+        std::error_code ignored;
+        if (!checkpoint.folder.empty()) fs::remove_all(checkpoint.folder, ignored);
+        fail("the checkpoint of step {} was not saved, and earlier ones are intact: {}", saved.step,
+             message_of(error));
+      }
+      const double seconds = kFirstPauseSeconds * (1 << (attempt - 1));
+      log::warning("{}; saving step {} again in {}s", message_of(error), saved.step, seconds);
+      std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
     }
-    checkpoint.progress.save_seconds = watch.seconds();
-    folder_.publish_checkpoint(checkpoint, recipe_, retention);
-  } catch (const std::exception& error) {
-    folder_.check_held();  // Otherwise the staging folder is another job's now.
-    std::error_code ignored;
-    if (!checkpoint.folder.empty()) fs::remove_all(checkpoint.folder, ignored);
-    fail("the checkpoint of step {} was not saved, and earlier ones are intact: {}", saved.step,
-         message_of(error));
   }
+  for (const auto& [name, file] : checkpoint.files) saved.bytes += file.bytes;
   saved.write_seconds = watch.seconds();
   return saved;
 }
@@ -92,6 +120,8 @@ std::optional<Saver::Saved> Saver::collect(bool wait) {
     download_->release_sources();  // A failed write may not have waited for them.
     download_.reset();
     unwritten_.clear();
+    taken_.clear();
+    taken_is_stale_ = false;
     copied_ = true;
   });
   Saved saved = writing_.get();

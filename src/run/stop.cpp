@@ -18,13 +18,14 @@
 namespace lockstep {
 namespace {
 
-std::atomic<int> caught_signal = 0;
 const double kProcessStart = unix_time();
 
 // A shared file system's metadata server should not hear from every step.
 constexpr double kSecondsBetweenLooks = 0.25;
 
-std::atomic<pid_t> launcher_process = 0;  // While a `LauncherPause` lives.
+// These variables are process-wide because a signal handler can reach no other state.
+std::atomic<int> caught_signal = 0;
+std::atomic<pid_t> launcher_process = 0;  // It is set while a `LauncherPause` lives.
 std::atomic<bool> launcher_paused = false;
 std::atomic<unsigned> pause_seconds = 1;
 // The kernel sends the launcher CONT when this pipe closes, so even a killed rank lets it go on.
@@ -38,7 +39,7 @@ void continue_launcher(int /*number*/) {
 void note_signal(int number) {
   caught_signal = number;
   const pid_t process = launcher_process;
-  // Whoever sent it: Slurm signals the launcher and the ranks at once.
+  // The sender does not matter, since Slurm signals the launcher and the ranks at once.
   if (number != SIGTERM || process == 0 || launcher_paused.exchange(true)) return;
   const int interrupted_error = errno;
   for (const int end : pause_pipe) ::fcntl(end, F_SETFL, O_ASYNC);
@@ -49,7 +50,7 @@ void note_signal(int number) {
   errno = interrupted_error;
 }
 
-// The nearest ancestor that is Open MPI's launcher or its daemon, or 0. A wrapper may lie between.
+// Finds the nearest ancestor that is Open MPI's launcher or daemon, past any wrapper, or 0.
 pid_t find_open_mpi_launcher() {
   // NOLINTNEXTLINE(concurrency-mt-unsafe)
   if (std::getenv("OMPI_COMM_WORLD_SIZE") == nullptr) return 0;
@@ -104,8 +105,8 @@ void LauncherPause::allow(double seconds) {
   if (launcher_paused) ::alarm(pause_seconds);
 }
 
-StopWatcher::StopWatcher(const fs::path& run, std::optional<double> time_limit, bool leader)
-    : stop_file_(run / "STOP"), leader_(leader) {
+StopWatcher::StopWatcher(const fs::path& run, std::optional<double> time_limit, bool is_root)
+    : stop_file_(run / "STOP"), is_root_(is_root) {
   if (time_limit) deadline_ = kProcessStart + *time_limit;
   const char* job_end = std::getenv("SLURM_JOB_END_TIME");  // NOLINT(concurrency-mt-unsafe)
   if (const double end = job_end != nullptr ? std::strtod(job_end, nullptr) : 0; end > 0) {
@@ -116,7 +117,7 @@ StopWatcher::StopWatcher(const fs::path& run, std::optional<double> time_limit, 
 }
 
 std::string StopWatcher::reason(double reserve_seconds) {
-  if (leader_ && (!since_look_ || since_look_->seconds() > kSecondsBetweenLooks)) {
+  if (is_root_ && (!since_look_ || since_look_->seconds() > kSecondsBetweenLooks)) {
     since_look_.emplace();
     std::error_code unreadable;
     if (fs::exists(stop_file_, unreadable)) {
@@ -128,7 +129,7 @@ std::string StopWatcher::reason(double reserve_seconds) {
                                     : number == SIGTERM ? "TERM"
                                                         : "INT");
   }
-  if (leader_ && deadline_ && unix_time() + reserve_seconds > *deadline_)
+  if (is_root_ && deadline_ && unix_time() + reserve_seconds > *deadline_)
     return "the time limit is near";
   return "";
 }

@@ -11,7 +11,7 @@ namespace lockstep {
 /// Has USR1, TERM and INT only set a flag, which `StopWatcher` reads at the end of a step.
 void catch_stop_signals();
 
-/// Gives a run under mpirun the time to save. One at a time in a process.
+/// Gives a run under mpirun the time to save. A process may have only one at a time.
 ///
 /// On Ctrl-C or TERM, Open MPI's launcher sends its ranks TERM and a quarter of a second later
 /// KILL, and no setting lengthens that. So while this object lives, a rank that gets TERM suspends
@@ -34,16 +34,15 @@ class LauncherPause {
 class StopWatcher {
  public:
   /// The deadline is `time_limit` after the process started, or Slurm's end time if that is
-  /// sooner. Only the `leader` watches the deadline and the run's STOP file.
-  StopWatcher(const fs::path& run, std::optional<double> time_limit, bool leader);
+  /// sooner. Only the root rank watches the deadline and the run's STOP file.
+  StopWatcher(const fs::path& run, std::optional<double> time_limit, bool is_root);
 
-  /// Why to stop now, or "". `reserve_seconds` is what going on for a step, then saving, would
-  /// take.
+  /// Says why to stop now, or returns "". `reserve_seconds` is the time for one step and a save.
   std::string reason(double reserve_seconds);
 
  private:
   fs::path stop_file_;
-  bool leader_;
+  bool is_root_;
   std::optional<double> deadline_;
   std::optional<Stopwatch> since_look_;
 };

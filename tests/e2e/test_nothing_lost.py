@@ -112,8 +112,9 @@ FAILING_OPEN = """
 #include <stdlib.h>
 #include <string.h>
 int open(const char* path, int flags, int mode) {
-  static int failed;
-  if (strstr(path, getenv("FAIL_PATH")) && failed++ < atoi(getenv("FAIL_TIMES"))) {
+  static int seen, failed;
+  if (strstr(path, getenv("FAIL_PATH")) && seen++ >= atoi(getenv("FAIL_AFTER")) &&
+      failed++ < atoi(getenv("FAIL_TIMES"))) {
     errno = atoi(getenv("FAIL_ERRNO"));
     return -1;
   }
@@ -122,12 +123,12 @@ int open(const char* path, int flags, int mode) {
 """
 
 
-def failing_open(part, times, error):
-    """The variables under which opening a path that holds `part` fails so many times."""
+def failing_open(part, times, error, after=0):
+    """The variables under which `times` opens of paths with `part` fail, once `after` succeeded."""
     words = ["cc", "-xc", "-shared", "-fPIC", "-o", "failing.so", "-", "-ldl"]
     subprocess.run(words, input=FAILING_OPEN, text=True, check=True)
     variables = {"LD_PRELOAD": Path("failing.so").resolve(), "FAIL_PATH": part}
-    variables |= {"FAIL_TIMES": times, "FAIL_ERRNO": error}
+    variables |= {"FAIL_TIMES": times, "FAIL_ERRNO": error, "FAIL_AFTER": after}
     return {name: str(value) for name, value in variables.items()}
 
 
@@ -141,14 +142,29 @@ def test_an_unreadable_checkpoint_is_not_taken_for_a_damaged_one():
     assert "after step 20" in lockstep("train --run run", env=once).stderr
 
 
-@pytest.mark.parametrize("every", [0, 10])
-def test_a_failed_save_is_tried_again(every):
-    full = failing_open(".writing-checkpoint/", 1, errno.EROFS)
+@pytest.mark.parametrize("after", [0, 1, 3])
+def test_a_failed_write_costs_no_milestone_and_no_best_step(after):
+    """The fault strikes the first save's first file, a later one, or one after the tensors."""
+    settings = ("checkpoint={keep_every=25,best={mode='max'}}", "validation.every=25")
+    once = failing_open(".writing-checkpoint/", 1, errno.ENOSPC, after)
+    message = lockstep("train recipe.toml --run run", *settings, env=once).stderr
+    assert "saving step 25 again" in message
+    lockstep("train recipe.toml --run clean", *settings)
+    assert kept(RUN) == kept("clean") == [25, 50, 60]
+    clean = list(Path("clean/checkpoints/step-000000025").glob("*.safetensors"))
+    assert len(clean) >= 2
+    for file in clean:
+        assert (RUN / file.relative_to("clean")).read_bytes() == file.read_bytes()
+    assert export_metadata("run@best")["step"] == export_metadata("clean@best")["step"]
+
+
+@pytest.mark.parametrize(("every", "failures"), [(0, 1), (0, 4), (10, 4)])
+def test_a_failed_save_is_tried_again(every, failures):
+    """Four failures use up the writer's own attempts, so the ranks take a new snapshot."""
+    full = failing_open(".writing-checkpoint/", failures, errno.EROFS)
     settings = (f"checkpoint.every={every}", "run.shard_optimizer=true", "run.exact=true")
-    assert (
-        "saving step"
-        in lockstep("train recipe.toml --run run", *settings, env=full, ranks=2).stderr
-    )
+    message = lockstep("train recipe.toml --run run", *settings, env=full, ranks=2).stderr
+    assert "saving step" in message and ("was not saved" in message) == (failures == 4)
     lockstep("train recipe.toml --run clean", *settings)
     assert tensor_files(RUN) == tensor_files(Path("clean"))
 
