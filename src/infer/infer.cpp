@@ -1,7 +1,5 @@
 #include "infer/infer.h"
 
-#include <ATen/Context.h>
-#include <ATen/Parallel.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -36,7 +34,7 @@ const TaskSpec& choose_task(const Recipe& recipe, const std::string& wanted) {
   fail_input("the recipe has no task '{}'; {}", wanted, suggest(wanted, names));
 }
 
-// Each input's files, in the inputs' name order.
+// Lists each input's files, in the inputs' name order.
 std::vector<std::vector<TaskFile>> files_of_inputs(const TaskSpec& task,
                                                    const std::vector<std::string>& given) {
   std::vector<std::string> keys;
@@ -65,15 +63,7 @@ std::vector<std::vector<TaskFile>> files_of_inputs(const TaskSpec& task,
   return files;
 }
 
-at::Device set_up_inference(const RunOptions& run, Communicator* comm) {
-  if (comm != nullptr) {
-    set_up_machine(run, *comm);
-    return comm->device();
-  }
-  return set_up_alone(run);
-}
-
-// Only those that the task calls. Plain calls get the weights that the run validated.
+// Loads only the networks that the task calls. Plain calls get the weights that the run validated.
 Networks load_task_networks(const Recipe& recipe, const TaskSpec& task, const InferRequest& request,
                             const std::optional<Checkpoint>& checkpoint, at::Device device) {
   if (!checkpoint && (request.ema || request.raw))
@@ -99,10 +89,10 @@ Networks load_task_networks(const Recipe& recipe, const TaskSpec& task, const In
     ManagedNetwork& network = networks.try_emplace(name, recipe, name, device, both).first->second;
     if (checkpoint && checkpoint->has(network_file_name(name))) {
       load_weights(network.network(), checkpoint->weights_file(name, average || missing_ema), "",
-                   {}, recipe.networks.at(name).architecture.get());
+                   {}, spec.architecture.get());
       if (both)
         load_weights(*network.averaged(), checkpoint->weights_file(name, true), "", {},
-                     recipe.networks.at(name).architecture.get());
+                     spec.architecture.get());
     } else if (spec.weights) {
       network.load_first_weights();
     } else if (model_file_of(*spec.architecture) == nullptr) {
@@ -115,7 +105,7 @@ Networks load_task_networks(const Recipe& recipe, const TaskSpec& task, const In
   return networks;
 }
 
-// The checkpoint's recipe, with what the run recorded beside it.
+// Loads the checkpoint's recipe, with what the run recorded beside it.
 Recipe recipe_of_checkpoint(const Checkpoint& checkpoint, const InferRequest& request) {
   Recipe recipe = load_recipe(checkpoint.recipe_file(), request.overrides);
   std::vector<std::string> unread = {"phases*", "samples*",  "checkpoint*",     "validation*",
@@ -146,41 +136,43 @@ void state_sample_rates(Recipe& recipe, const TableRecords& records) {
   }
 }
 
-struct Job {
+// One run of the task: a file for each input, and which of `--count`'s samples it is.
+struct WorkItem {
   std::vector<const TaskFile*> files;
   int64_t sample = 0;
   std::string name;
 };
 
 // The last input changes fastest, and `--count`'s samples faster still.
-Job job_numbered(int64_t number, const std::vector<std::vector<TaskFile>>& inputs, int64_t count) {
-  Job job{std::vector<const TaskFile*>(inputs.size()), number % count};
+WorkItem item_numbered(int64_t number, const std::vector<std::vector<TaskFile>>& inputs,
+                       int64_t count) {
+  WorkItem item{std::vector<const TaskFile*>(inputs.size()), number % count};
   number /= count;
   for (size_t i = inputs.size(); i-- > 0; number /= std::ssize(inputs[i])) {
-    job.files[i] = &inputs[i][number % std::ssize(inputs[i])];
+    item.files[i] = &inputs[i][number % std::ssize(inputs[i])];
   }
-  for (const TaskFile* file : job.files) {
+  for (const TaskFile* file : item.files) {
     std::string part = file->name;
-    if (!job.name.empty()) std::ranges::replace(part, '/', '_');
-    job.name += (job.name.empty() ? "" : "+") + part;
+    if (!item.name.empty()) std::ranges::replace(part, '/', '_');
+    item.name += (item.name.empty() ? "" : "+") + part;
   }
-  if (inputs.empty()) job.name = fmt::format("{:06}", job.sample);
-  if (!inputs.empty() && count > 1) job.name += fmt::format("-{}", job.sample);
-  return job;
+  if (inputs.empty()) item.name = fmt::format("{:06}", item.sample);
+  if (!inputs.empty() && count > 1) item.name += fmt::format("-{}", item.sample);
+  return item;
 }
 
-std::string describe_job(const Job& job) {
+std::string describe_item(const WorkItem& item) {
   std::vector<std::string> paths;
-  for (const TaskFile* file : job.files) paths.push_back(file->path);
-  return paths.empty() ? "sample " + job.name : fmt::format("{}", fmt::join(paths, " with "));
+  for (const TaskFile* file : item.files) paths.push_back(file->path);
+  return paths.empty() ? "sample " + item.name : fmt::format("{}", fmt::join(paths, " with "));
 }
 
 fs::path result_file(const fs::path& out, const std::string& name, const OutputSpec& output,
-                     const Job& job) {
-  return out / name / (job.name + ending_of(output));
+                     const WorkItem& item) {
+  return out / name / (item.name + ending_of(output));
 }
 
-// Before anything is written. Every rank checks all results, so that they refuse together.
+// Every rank checks all result files before any is written, so that they refuse together.
 void check_result_files(const TaskSpec& task, const std::vector<std::vector<TaskFile>>& inputs,
                         const InferRequest& request, int64_t total) {
   std::set<fs::path> read;
@@ -189,14 +181,14 @@ void check_result_files(const TaskSpec& task, const std::vector<std::vector<Task
   }
   std::unordered_map<std::string, int64_t> numbers;
   for (int64_t number = 0; number < total; ++number) {
-    const Job job = job_numbered(number, inputs, request.count);
-    if (const auto [other, is_new] = numbers.emplace(job.name, number); !is_new) {
+    const WorkItem item = item_numbered(number, inputs, request.count);
+    if (const auto [other, is_new] = numbers.emplace(item.name, number); !is_new) {
       fail_input("the results of {} and of {} would both be called {}; rename one of the files",
-                 describe_job(job_numbered(other->second, inputs, request.count)),
-                 describe_job(job), job.name);
+                 describe_item(item_numbered(other->second, inputs, request.count)),
+                 describe_item(item), item.name);
     }
     for (const auto& [name, output] : task.outputs) {
-      const fs::path file = result_file(request.out, name, output, job);
+      const fs::path file = result_file(request.out, name, output, item);
       if (!fs::exists(file)) continue;
       if (read.contains(fs::canonical(file)))
         fail_input("a result would overwrite the input {}; use another --out", file.string());
@@ -205,22 +197,22 @@ void check_result_files(const TaskSpec& task, const std::vector<std::vector<Task
   }
 }
 
-// Writes none of a job's results unless all are sound. Returns the last file.
+// Writes none of an item's results unless all are sound. Returns the last file.
 fs::path write_outputs(const Recipe& recipe, const TaskSpec& task, const State& state,
-                       const Job& job, const fs::path& out) {
+                       const WorkItem& item, const fs::path& out) {
   std::vector<std::pair<fs::path, std::string>> files;
   for (const auto& [name, output] : task.outputs) {
     Shown shown = show_key(recipe, name, output, state);
     shown.tensor = shown.tensor.cpu();
     if (shown.tensor.is_floating_point()) {
-      // As it is written, since a large float64 does not fit.
+      // The check is in float32, as the file is, since a large float64 does not fit.
       const auto bad = shown.tensor.to(at::kFloat).isfinite().logical_not().sum().item<int64_t>();
       if (bad > 0) {
         fail_input("its result '{}' is not finite in {} of {} values", name, bad,
                    shown.tensor.numel());
       }
     }
-    files.emplace_back(result_file(out, name, output, job),
+    files.emplace_back(result_file(out, name, output, item),
                        mark_as_own(encode_output(output, shown).bytes));
   }
   for (const auto& [file, bytes] : files) {
@@ -250,7 +242,8 @@ ExitCode infer(const InferRequest& request, Communicator* comm) {
       checkpoint ? recorded_tables(*checkpoint) : adopt_trained_tables(recipe);
   state_sample_rates(recipe, records);
 
-  const at::Device device = set_up_inference(recipe.run, comm);
+  if (comm != nullptr) set_up_machine(recipe.run, *comm);
+  const at::Device device = comm != nullptr ? comm->device() : set_up_alone(recipe.run);
   Networks networks = load_task_networks(recipe, task, request, checkpoint, device);
   const Statistics statistics = checkpoint ? read_statistics(*checkpoint) : Statistics();
   for (const InjectorSpec& spec : task.injectors) give_statistics(spec, statistics);
@@ -264,12 +257,13 @@ ExitCode infer(const InferRequest& request, Communicator* comm) {
   fs::path last;
   Stopwatch since_shown;
   for (int64_t number = mine.begin; number < mine.end; ++number) {
-    const Job job = job_numbered(number, inputs, request.count);
+    const WorkItem item = item_numbered(number, inputs, request.count);
     try {
-      last = write_outputs(recipe, task, task_runner.run(job.files, job.sample), job, request.out);
+      last =
+          write_outputs(recipe, task, task_runner.run(item.files, item.sample), item, request.out);
     } catch (const InputError& error) {
       std::string text = error.what();
-      const std::string files = describe_job(job);
+      const std::string files = describe_item(item);
       if (!text.starts_with(files)) text.insert(0, files + ": ");
       if (inputs.empty() || total == 1) throw InputError(text);
       log::write(log::Level::kError, text);
@@ -280,9 +274,7 @@ ExitCode infer(const InferRequest& request, Communicator* comm) {
     log::progress(fmt::format("{}% done", 100 * (number + 1 - mine.begin) / mine.size()));
   }
   if (comm != nullptr) {
-    const std::vector<std::string> counts =
-        comm->all_gather(std::to_string(std::exchange(failed, 0)));
-    for (const std::string& count : counts) failed += std::stoll(count);
+    for (const int64_t count : comm->all_gather(std::exchange(failed, 0))) failed += count;
   }
   if (failed > 0)
     fail_input("{} of {} failed, as said above; the others are in {}", failed, total,

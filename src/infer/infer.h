@@ -13,9 +13,9 @@ class Communicator;
 
 struct InferRequest {
   fs::path source;   ///< A run, a checkpoint, or a recipe that states its networks' `weights`.
-  std::string task;  ///< Empty for the default.
+  std::string task;  ///< The task's name; empty for the default task.
   std::vector<std::string> overrides;
-  std::vector<std::string> inputs;  ///< KEY=PATH
+  std::vector<std::string> inputs;  ///< Each input is written KEY=PATH.
   fs::path out;
   int64_t seed = 0;
   int64_t count = 1;
@@ -24,7 +24,7 @@ struct InferRequest {
 };
 
 /// Runs a task on every combination of its inputs' files. A file that fails is reported and the
-/// others go on. Collective if `comm` is given; they then share the work.
+/// others go on. It is collective if `comm` is given, and the ranks then divide the files.
 ExitCode infer(const InferRequest& request, Communicator* comm);
 
 }  // namespace lockstep

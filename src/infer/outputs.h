@@ -20,15 +20,15 @@ struct Shown {
   std::optional<int64_t> sample_rate;
 };
 
-/// Takes what `spec` names from the state. `name` is its table's.
+/// Takes what `spec` names from the state. `name` is the name of the spec's table.
 Shown show_key(const Recipe& recipe, const std::string& name, const OutputSpec& spec,
                const State& state);
 
-/// How the name of a file of `spec.kind` ends.
+/// Returns the extension of a file of `spec.kind`.
 std::string ending_of(const OutputSpec& spec);
 
-/// One file of `spec.kind`: a grid or a stack of all the samples, or the one sample as it is.
-/// Audio takes one sample. A shape that does not fit is an `InputError`.
+/// Encodes one file of `spec.kind`: a grid or a stack of all the samples, or the one sample as it
+/// is. Audio takes one sample. A shape that does not fit is an `InputError`.
 EncodedFile encode_output(const OutputSpec& spec, const Shown& shown, int64_t columns = 0,
                           bool batched = false);
 

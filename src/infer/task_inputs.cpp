@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "core/log.h"
-#include "core/tensor/safetensors_set.h"
 #include "loader/dataset.h"
+#include "recipe/preparation.h"
 #include "recipe/record.h"
 
 namespace lockstep {
@@ -52,54 +52,17 @@ void refuse_unnamed_table(const Recipe& recipe, const TableRecords& records, con
   }
 }
 
-// Reads back the "data.KEY" that export_metadata.cpp writes.
-void add_tables_of_export(const SafetensorsHeader& header, DataTables& tables,
-                          TableRecords& records) {
-  constexpr std::string_view kData = "data.";
-  if (!header.metadata.contains("lockstep_export")) return;
-  for (const auto& [name, text] : header.metadata) {
-    if (!name.starts_with(kData)) continue;
-    Node table = *parse_toml("table = " + text).find("table");
-    if (table.as<Node::Table>() == nullptr) fail_type(table, "a table");
-    Problems problems;
-    TableRecord record;
-    if (Node* side = table.find("stored_short_side"))
-      read_option(*side, Place{problems, name}, record.short_side);
-    table.erase("stored_short_side");
-    table.set("store", Node(std::string(".")));  // Required, but never opened.
-    DataOptions options;
-    read_option(table, Place{problems, name}, options);
-    problems.throw_if_any();
-    record.kind = options.kind;
-    record.sample_rate = options.sample_rate.value_or(0);
-    records.try_emplace(name.substr(kData.size()), std::move(record));
-    tables.try_emplace(name.substr(kData.size()), std::move(options));
-  }
-}
-
 }  // namespace
 
 TableRecords adopt_trained_tables(Recipe& recipe) {
+  inherit_preparation(recipe);
   DataTables tables;
   TableRecords records;
   for (const auto& [name, spec] : recipe.networks) {
-    if (!spec.weights || spec.weights->random) continue;
-    const fs::path& from = spec.weights->from;
-    std::optional<Checkpoint> checkpoint;
-    SafetensorsHeader header;
-    try {
-      if (weights_name_a_run(from)) {
-        checkpoint = find_checkpoint(from, Verify::kManifest);
-      } else {
-        header = SafetensorsSet(from).header();
-      }
-    } catch (const InputError&) {
-      continue;  // If the task calls this network, loading it says what is wrong.
-    }
-    add_tables_of_export(header, tables, records);
-    if (!checkpoint) continue;
-    tables.merge(load_recipe(checkpoint->recipe_file()).data);
-    records.merge(recorded_tables(*checkpoint));
+    if (!spec.loads_weights()) continue;
+    TrainedTables trained = trained_tables(*spec.weights);
+    tables.merge(trained.options);
+    records.merge(trained.records);
   }
   if (recipe.data.empty()) recipe.data = std::move(tables);
   for (const auto& [key, options] : recipe.data) {
@@ -132,8 +95,7 @@ std::map<std::string, InputPreparation> prepare_inputs(const Recipe& recipe, con
     if (kind == StoreKind::kAudio && !preparation.sample_rate && !recipe.data.empty()) {
       log::warning(
           "the rate that the networks were trained at is not known, so the files of '{}' keep "
-          "their "
-          "own; state the input's sample_rate",
+          "their own; state the input's sample_rate",
           key);
     }
   }

@@ -18,9 +18,9 @@ struct InputPreparation {
   std::optional<PictureCrop> crop;
 };
 
-/// For inference from a recipe: the records of the runs and exports that its `weights` name, or
-/// else of its stores. A recipe with no data tables is given those that the weights were trained
-/// on.
+/// Readies a recipe for inference, and returns the records of the runs and exports that its
+/// `weights` name, or else of its stores. A recipe with no data tables gets those that the weights
+/// were trained on.
 TableRecords adopt_trained_tables(Recipe& recipe);
 
 /// Prepares each input, by its key, as validation prepares the samples of its data table. Throws an

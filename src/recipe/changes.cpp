@@ -36,7 +36,7 @@ NamedNodes parts_of(const Node& node) {
   return parts;
 }
 
-// The names that both have, in the first's order.
+// Describes the order in `parts` of the names that `others` has too.
 std::string common_order(const NamedNodes& parts, const NamedNodes& others) {
   std::vector<std::string> names;
   for (const auto& [name, node] : parts) {

@@ -9,10 +9,10 @@ namespace lockstep {
 
 /// One value that differs between two recipes.
 struct RecipeChange {
-  std::string key;  ///< Dotted, as --set takes it.
+  std::string key;  ///< The dotted key, as --set takes it.
   std::string before;
   std::string after;
-  OnResume rule = OnResume::kAccept;  ///< Never `kInherit`.
+  OnResume rule = OnResume::kAccept;  ///< The rule is never `kInherit`.
 
   std::string describe() const;
 };

@@ -16,13 +16,13 @@ namespace lockstep {
 namespace {
 
 using ClassList = std::vector<std::string>;
-using ClassLists = std::map<std::string, ClassList>;  // By data table.
+using ClassLists = std::map<std::string, ClassList>;  // Each data table's classes.
 
 // Trained weights, and the classes that they were trained on.
 struct TrainedClasses {
   std::string source;
   ClassLists lists;
-  const WeightsSpec* weights = nullptr;  // Null for a whole checkpoint.
+  const WeightsSpec* weights = nullptr;  // It is null for a whole checkpoint.
   SafetensorsHeader header;
 };
 
@@ -53,8 +53,7 @@ std::vector<TrainedClasses> find_trained_classes(const Recipe& recipe,
   std::vector<TrainedClasses> found;
   if (from) found.push_back({from->folder, class_lists_of(recorded_tables(*from))});
   for (const auto& [name, spec] : recipe.networks) {
-    if (!spec.weights || spec.weights->random || (from && from->has(network_file_name(name))))
-      continue;
+    if (!spec.loads_weights() || (from && from->has(network_file_name(name)))) continue;
     const fs::path& source = spec.weights->from;
     try {
       SafetensorsHeader header =
@@ -71,7 +70,7 @@ std::vector<TrainedClasses> find_trained_classes(const Recipe& recipe,
   return found;
 }
 
-// The store's own classes, of each table whose labels have names and are read by some phase.
+// Reads the store's own classes for each table whose labels have names and are read by some phase.
 ClassLists stored_classes_in_use(const Recipe& recipe) {
   std::set<std::string> read;
   for (const PhaseSpec& phase : recipe.phases) {
@@ -105,7 +104,7 @@ bool loads_class_layer(const Recipe& recipe, const std::string& key, const Train
                        const ClassList& known) {
   if (trained.weights == nullptr) return true;
   const WeightsSpec& spec = *trained.weights;
-  std::array<std::string, 2> example;  // One that is left out, and one that is loaded.
+  std::array<std::string, 2> example;  // A tensor that is left out, and one that is loaded.
   for (const auto& [name, entry] : trained.header.tensors) {
     if (entry.shape.empty() || entry.shape[0] != std::ssize(known)) continue;
     const bool loaded =
@@ -121,12 +120,11 @@ bool loads_class_layer(const Recipe& recipe, const std::string& key, const Train
   // A single logit or spare outputs have no such tensor, and neither has a backbone for a new head.
   return spec.skip.empty() && spec.prefix.empty() &&
          std::ranges::all_of(recipe.networks, [&](const auto& network) {
-           const auto& weights = network.second.weights;
-           return (weights && !weights->random) || !recipe.trains(network.first);
+           return network.second.loads_weights() || !recipe.trains(network.first);
          });
 }
 
-// The trained classes, if the table must follow them.
+// Returns the trained classes if the table must follow them, and otherwise null.
 const ClassList* classes_to_follow(const Recipe& recipe, const std::string& key,
                                    const ClassLists& stored, const TrainedClasses& trained) {
   auto list = trained.lists.find(key);

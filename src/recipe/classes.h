@@ -6,13 +6,13 @@
 #include "run/checkpoints.h"
 
 /// Gives each class the number that trained weights know it by, whatever its number in the store.
-/// Both return the recipe's tables with `class_names` filled in where that is needed.
+/// Both functions return the recipe's tables with `class_names` filled in where that is needed.
 namespace lockstep {
 
-/// For a run that goes on from its own checkpoint.
+/// Numbers the classes of a run that resumes from its own checkpoint.
 DataTables tables_as_trained(const Recipe& recipe, const Checkpoint& checkpoint);
 
-/// For a new run, which takes the classes of `from` and of the runs and exports that its networks'
+/// Numbers the classes of a new run as `from` does, and the runs and exports that its networks'
 /// `weights` name. Throws an `InputError` where more than one numbering would make sense.
 DataTables tables_for_new_run(const Recipe& recipe,
                               const std::optional<Checkpoint>& from = std::nullopt);

@@ -11,8 +11,9 @@ namespace {
 // Bounds the search where periods with no common factor multiply up.
 constexpr int64_t kLongestCycle = 2'000'000;
 
-// The first moment of each distinct combination of open gates and of positions in a period.
-std::vector<StepInfo> distinct_moments(const Recipe& recipe, bool training) {
+// Finds the first step of each distinct combination of conditions that hold and of positions in the
+// operations' periods.
+std::vector<StepInfo> distinct_steps(const Recipe& recipe, bool training) {
   std::vector<const StepCondition*> conditions;
   std::set<int64_t> periods;
   for (const PhaseSpec& phase : recipe.phases) {
@@ -57,11 +58,11 @@ class FlowCheck {
   FlowCheck(const Recipe& recipe, const std::vector<std::string>& data_keys)
       : recipe_(recipe), data_keys_(data_keys.begin(), data_keys.end()) {}
 
-  /// Whether every key was there.
+  /// Returns whether every key that the step reads was there.
   bool follow_step(StepInfo when) {
     when_ = when;
     sound_ = true;
-    when_ =
+    context_ =
         fmt::format("{}at step {}", when.training ? "" : "in validation ", format_count(when.step));
     keys_ = data_keys_;
     for (const PhaseSpec& phase : recipe_.phases) {
@@ -77,7 +78,7 @@ class FlowCheck {
 
   void follow_task(const TaskSpec& task) {
     when_ = {recipe_.run.steps - 1, false};
-    when_ = "in this task";
+    context_ = "in this task";
     const std::vector<std::string> inputs = task_input_keys(task);
     keys_ = {inputs.begin(), inputs.end()};
     follow(task.injectors, 0, {});
@@ -108,7 +109,7 @@ class FlowCheck {
     for (const auto& [name, sample] : recipe_.samples) {
       keys_ = after_phases;
       follow(sample.injectors, 0, {});
-      // A sample whose key is gated is written whenever the key is there.
+      // A sample whose key is made under a condition is written whenever the key is there.
       const std::string key = sample.key_or(name);
       if (maker_of(key) == nullptr) need_key(sample.where, key, 0);
     }
@@ -120,18 +121,19 @@ class FlowCheck {
     }
   }
 
-  void need_key(const std::string& where, const std::string& key, int64_t opens_at) {
+  void need_key(const std::string& where, const std::string& key, int64_t starts_at) {
     if (keys_.contains(key)) return;
     sound_ = false;
-    // What works throughout the run need not work for ever.
-    if (when_.step >= recipe_.run.steps && opens_at < recipe_.run.steps) return;
+    // A key may be missing after the last step, unless its reader starts only then.
+    if (when_.step >= recipe_.run.steps && starts_at < recipe_.run.steps) return;
     if (!reported_.emplace(where, key).second) return;
     const InjectorSpec* maker = maker_of(key);
     const std::string hint =
-        maker != nullptr ? fmt::format("{} makes it, but later or under other gates", maker->where)
-                         : suggest(key, {keys_.begin(), keys_.end()});
+        maker != nullptr
+            ? fmt::format("{} makes it, but later or under another condition", maker->where)
+            : suggest(key, {keys_.begin(), keys_.end()});
     problems_.add(
-        fmt::format("{}: reads '{}', which nothing has made {}; {}", where, key, when_, hint));
+        fmt::format("{}: reads '{}', which nothing has made {}; {}", where, key, context_, hint));
   }
 
   const InjectorSpec* maker_of(const std::string& key) const {
@@ -147,7 +149,7 @@ class FlowCheck {
   std::set<std::string> data_keys_;
   std::set<std::string> keys_;
   StepInfo when_;
-  std::string when_;
+  std::string context_;  // The words by which a message names `when_`.
   bool sound_ = true;
   std::set<std::pair<std::string, std::string>> reported_;
   Problems problems_;
@@ -161,7 +163,7 @@ std::vector<StepInfo> check_data_flow(const Recipe& recipe,
   std::vector<StepInfo> sound;
   for (const bool training : {true, false}) {
     if (!training && !validates) break;
-    for (const StepInfo when : distinct_moments(recipe, training)) {
+    for (const StepInfo when : distinct_steps(recipe, training)) {
       if (check.follow_step(when)) sound.push_back(when);
     }
   }

@@ -1,29 +1,28 @@
 #include "recipe/model_files.h"
 
 #include "core/checksum.h"
+#include "core/file_system.h"
 
 namespace lockstep {
 namespace {
 
 bool model_exists(const fs::path& file) {
-  std::error_code unreadable;
-  return fs::is_regular_file(file, unreadable);
+  return type_of_path(file) == fs::file_type::regular;
 }
 
-// The checkpoint's copy of a network's model, and where it was copied from.
+// Returns the checkpoint's copy of a network's model, and where it was copied from.
 std::optional<ModelFile> model_in(const Checkpoint& checkpoint, const std::string& network) {
   if (!checkpoint.has(model_file_name(network))) return std::nullopt;
   return *model_file_of(*load_recipe(checkpoint.recipe_file()).networks.at(network).architecture);
 }
 
 std::optional<ModelFile> model_of_weights(const std::string& name, const NetworkSpec& spec) {
-  if (!spec.weights || spec.weights->random || !weights_name_a_run(spec.weights->from))
-    return std::nullopt;
+  if (!spec.loads_weights() || !weights_name_a_run(spec.weights->from)) return std::nullopt;
   const Checkpoint checkpoint = find_checkpoint(spec.weights->from, Verify::kManifest);
   return model_in(checkpoint, checkpoint.choose_network(spec.weights->network, name));
 }
 
-std::string stand_in(const std::string& network, ModelFile& file, const ModelFile& copy) {
+std::string use_copy(const std::string& network, ModelFile& file, const ModelFile& copy) {
   std::string note = fmt::format("networks.{}: there is no file {}, so the copy {} serves", network,
                                  file.path.string(), copy.path.string());
   file = copy;
@@ -38,7 +37,7 @@ std::vector<std::string> replace_lost_models(const Recipe& recipe) {
     ModelFile* file = model_file_of(*spec.architecture);
     if (file == nullptr || model_exists(file->path)) continue;
     if (const auto copy = model_of_weights(name, spec))
-      notes.push_back(stand_in(name, *file, *copy));
+      notes.push_back(use_copy(name, *file, *copy));
   }
   return notes;
 }
@@ -55,7 +54,7 @@ ModelFiles::ModelFiles(const Recipe& recipe, const fs::path& run,
       if (const fs::path own = run / model_file_name(name); !copy && model_exists(own))
         copy = ModelFile{own, file->path};
       if (!copy) continue;  // Building the network says how to make the file.
-      notes_.push_back(stand_in(name, *file, *copy));
+      notes_.push_back(use_copy(name, *file, *copy));
     }
     uint64_t sum = checksum_of_file(file->path);
     if (start && copy && !accept_changes && file->path == copy->copied_from) {
@@ -96,7 +95,7 @@ void ModelFiles::keep_in(RunFolder& folder, Node& tree) const {
                          file.path.filename().string().starts_with("model.") &&
                          fs::exists(file.path.parent_path() / "recipe.toml");
     Node& table = *tree.find("networks")->find(name);
-    // Relative, so that the folder, or one of its checkpoints, may move.
+    // The path is relative, so that the folder, or one of its checkpoints, may move.
     table.set("file", Node(model_file_name(name)));
     table.set("copied_from", Node((is_copy ? file.copied_from : file.path).string()));
   }

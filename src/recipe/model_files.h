@@ -16,7 +16,7 @@ namespace lockstep {
 /// there is one. Returns a sentence for each.
 std::vector<std::string> replace_lost_models(const Recipe& recipe);
 
-/// Settles which file each network of a run is built from. Not collective.
+/// Chooses the file that each network of a run is built from. It is not collective.
 ///
 /// A run goes on with its own copy of a model when the user's file is gone, and also when that file
 /// was written over, unless `accept_changes`: a requeued job must outlive work on the next
@@ -27,9 +27,9 @@ class ModelFiles {
   ModelFiles(const Recipe& recipe, const fs::path& run, const std::optional<Checkpoint>& start,
              bool accept_changes);
 
-  /// For the user: where a copy stands in, and why.
+  /// The notes tell the user where a copy is used, and why.
   const std::vector<std::string>& notes() const { return notes_; }
-  /// The chosen files whose contents are not those of the checkpoint's copies.
+  /// Lists the chosen files whose contents are not those of the checkpoint's copies.
   std::vector<RecipeChange> changes_since(const Checkpoint& checkpoint) const;
   /// Gives the files to the folder to copy, and has the resolved recipe `tree` name the copies.
   void keep_in(RunFolder& folder, Node& tree) const;
@@ -39,7 +39,7 @@ class ModelFiles {
     ModelFile file;
     uint64_t checksum = 0;
   };
-  std::map<std::string, Chosen> chosen_;  // By network.
+  std::map<std::string, Chosen> chosen_;  // Each network's file.
   std::vector<std::string> notes_;
 };
 

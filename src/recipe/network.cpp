@@ -5,7 +5,7 @@
 namespace lockstep {
 namespace {
 
-// The table that the network has in the run that its weights name, if they name one.
+// Returns the table that the network has in the run that its weights name, if they name one.
 std::optional<Node> network_table_in_run(const std::string& name, const Node& weights) {
   Node copy = weights;
   WeightsSpec source;
@@ -22,7 +22,7 @@ std::optional<Node> network_table_in_run(const std::string& name, const Node& we
         networks ? networks->find(checkpoint.choose_network(source.network, name)) : nullptr;
     return table != nullptr ? std::optional(*table) : std::nullopt;
   } catch (const InputError&) {
-    // A resumed run needs that one no longer; a new one hears of this when it loads the weights.
+    // A resumed run no longer needs the source, and a new run reports this when it loads weights.
     return std::nullopt;
   }
 }

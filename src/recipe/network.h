@@ -26,7 +26,7 @@ struct WeightsSpec {
 
 struct EmaSpec : EmaOptions {
   bool enabled = false;
-  std::optional<bool> deliver;  ///< As the recipe states it.
+  std::optional<bool> deliver;  ///< What the recipe states, if anything.
   bool delivered = false;       ///< Whether calls outside training take the average.
 
   void declare(Options& options);  // NOLINT(bugprone-derived-method-shadowing-base-method)
@@ -47,6 +47,7 @@ struct NetworkSpec {
   EmaSpec ema;
   bool recompute = false;
 
+  bool loads_weights() const { return weights && !weights->random; }
   void declare(Options& options);
   static std::string type_name() { return "network"; }
   void read(Node& node, const Place& place);

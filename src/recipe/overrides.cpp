@@ -9,7 +9,7 @@
 namespace lockstep {
 namespace {
 
-// Together within what `parse_toml` reads back.
+// The sum of these depths stays within what `parse_toml` reads back.
 constexpr size_t kMaxKeyDepth = 32;
 constexpr size_t kMaxValueDepth = 16;
 
@@ -71,15 +71,6 @@ std::vector<std::string> split_dotted_key(std::string_view key) {
   return parts;
 }
 
-void set_origins(Node& node, const Origin& origin) {
-  node.origin = origin;
-  if (auto* items = node.as<Node::Array>()) {
-    for (Node& item : *items) set_origins(item, origin);
-  } else if (auto* entries = node.as<Node::Table>()) {
-    for (auto& entry : *entries) set_origins(entry.value, origin);
-  }
-}
-
 Node override_value(const std::string& text) {
   try {
     Node document = parse_toml("value = " + text);
@@ -135,7 +126,7 @@ void apply_override(Node& tree, const std::string& assignment) {
     if (depth_of_value(value) > kMaxValueDepth) {
       fail_input("a value may nest at most {} deep", kMaxValueDepth);
     }
-    set_origins(value, origin);
+    visit_nodes(value, [&](Node& node) { node.origin = origin; });
     if (parts == std::vector<std::string>{"phases"}) {
       merge_recipes(tree, Node(Node::Table{{"phases", std::move(value)}}));
       return;

@@ -18,7 +18,7 @@ struct StepInfo {
   bool training = true;
 };
 
-/// The one gate vocabulary of phases, injectors and losses.
+/// The steps at which a phase, an injector or a loss runs.
 struct StepCondition {
   int64_t after = 0;
   std::optional<int64_t> before;
@@ -53,7 +53,7 @@ struct LossSpec : RecipeEntry {
   std::shared_ptr<Loss> loss;
   Scalar weight{1};
 
-  /// False for a loss that is only ever logged.
+  /// Returns false for a loss that is only ever logged.
   bool can_train() const;
 
   void declare(Options& options);
@@ -63,13 +63,13 @@ struct LossSpec : RecipeEntry {
 
 struct PhaseSpec : RecipeEntry {
   std::vector<std::string> trains;
-  std::shared_ptr<OptimizerType> optimizer;  ///< Null if it trains nothing.
-  std::shared_ptr<Schedule> schedule;        ///< May be null.
+  std::shared_ptr<OptimizerType> optimizer;  ///< It is null if the phase trains nothing.
+  std::shared_ptr<Schedule> schedule;        ///< It is null for a constant rate.
   std::optional<double> clip_norm;
   std::vector<InjectorSpec> injectors;
   std::vector<LossSpec> losses;
 
-  /// Its injectors, then its losses, each with its operation.
+  /// Lists the injectors and then the losses, each with its operation.
   std::vector<std::pair<const RecipeEntry*, const Operation*>> operations() const;
 
   void declare(Options& options);
@@ -78,7 +78,7 @@ struct PhaseSpec : RecipeEntry {
   void read(Node& node, const Place& place);
 };
 
-/// The phase's optimiser over `parameters`, named NETWORK.PARAMETER. An error names the phase.
+/// Builds the phase's optimiser over `parameters`, named NETWORK.PARAMETER. Errors name the phase.
 std::unique_ptr<Optimizer> build_optimizer(const PhaseSpec& phase, const NamedTensors& parameters,
                                            const OptimizerShard& shard = {});
 

@@ -154,7 +154,7 @@ void RunOptions::declare(Options& o) {
       .on_resume(kFree);
   o.add("compress_gradients", compress_gradients, "Sends gradients as bfloat16: half the bytes.");
   o.add("shard_optimizer", shard_optimizer,
-        "Each rank keeps and updates its share of the optimisers' state.")
+        "Each rank keeps and updates its shard of the optimisers' state.")
       .on_resume(kFree);
   o.add("max_skips", max_skips, "This many steps in a row with a non-finite gradient end the run.")
       .at_least(1)

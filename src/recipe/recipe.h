@@ -35,7 +35,7 @@ struct RunOptions {
   void validate() const;
   int64_t micro_batches() const { return batch / micro_batch; }
   at::ScalarType scalar_type() const { return precision == "fp64" ? at::kDouble : at::kFloat; }
-  /// What networks compute in, if that is not the type of their weights.
+  /// Returns the type that networks compute in, if that is not the type of their weights.
   std::optional<at::ScalarType> half_type() const;
   /// Throws an `InputError` that says what to change if some rank would have no micro-batch.
   void check_ranks(int64_t ranks) const;
@@ -76,7 +76,7 @@ struct Recipe {
   CheckpointOptions checkpoint;
   ValidationOptions validation;
   LogOptions log;
-  /// What was read: paths absolute, defaults filled in, each value marked for resuming.
+  /// The recipe as it was read: paths absolute, defaults filled in, each value marked for resuming.
   Node tree;
 
   void declare(Options& options);
@@ -91,13 +91,13 @@ struct Recipe {
   ValidationCalls validation_calls(const std::string& network) const;
   /// Whether the run validates on held-out items.
   bool validates() const;
-  /// Every injector of the phases, the samples and the tasks, in that order.
+  /// Lists every injector of the phases, the samples and the tasks, in that order.
   std::vector<const InjectorSpec*> all_injectors() const;
-  /// The audio rate, if the data tables and injectors state exactly one.
+  /// Returns the audio rate, if the data tables and injectors state exactly one.
   std::optional<int64_t> sample_rate() const;
 };
 
-/// Reports every mistake in one `InputError`.
+/// Types and checks a tree, and reports every mistake in one `InputError`.
 Recipe read_recipe(Node tree);
 /// `recipe` is a file or a shipped recipe's name; `overrides` are as --set takes them.
 Recipe load_recipe(const fs::path& recipe, const std::vector<std::string>& overrides = {});

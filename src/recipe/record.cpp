@@ -1,5 +1,7 @@
 #include "recipe/record.h"
 
+#include "core/file_system.h"
+#include "core/tensor/safetensors_set.h"
 #include "loader/dataset.h"
 
 namespace lockstep {
@@ -11,9 +13,46 @@ DataTables table_with_partners(const DataTables& tables, const std::string& lead
   for (const auto& [key, options] : tables) {
     if (key != leader && options.paired_with != leader) continue;
     DataOptions& copy = group[key] = options;
-    if (!copy.validation.path.empty() && !fs::exists(copy.validation.path)) copy.validation = {};
+    if (!copy.validation.path.empty() && !path_exists(copy.validation.path)) copy.validation = {};
   }
   return group;
+}
+
+// The rest of the recipe is not read, since it may use types that this program lacks.
+DataTables tables_of_recipe(const Checkpoint& checkpoint) {
+  const fs::path file = checkpoint.recipe_file();
+  Node recipe = parse_toml(read_file(file), file.string(), checkpoint.folder);
+  DataTables tables;
+  Problems problems;
+  if (Node* data = recipe.find("data")) read_option(*data, Place{problems, "data"}, tables);
+  problems.throw_if_any();
+  return tables;
+}
+
+// Reads back the "data.KEY" that export_metadata.cpp writes.
+TrainedTables tables_of_export(const SafetensorsHeader& header) {
+  constexpr std::string_view kData = "data.";
+  TrainedTables tables;
+  if (!header.metadata.contains("lockstep_export")) return tables;
+  for (const auto& [name, text] : header.metadata) {
+    if (!name.starts_with(kData)) continue;
+    Node table = *parse_toml("table = " + text).find("table");
+    if (table.as<Node::Table>() == nullptr) fail_type(table, "a table");
+    Problems problems;
+    TableRecord record;
+    if (Node* side = table.find("stored_short_side"))
+      read_option(*side, Place{problems, name}, record.short_side);
+    table.erase("stored_short_side");
+    table.set("store", Node(std::string(".")));  // A store is required, but never opened.
+    DataOptions options;
+    read_option(table, Place{problems, name}, options);
+    problems.throw_if_any();
+    record.kind = options.kind;
+    record.sample_rate = options.sample_rate.value_or(0);
+    tables.records.try_emplace(name.substr(kData.size()), std::move(record));
+    tables.options.try_emplace(name.substr(kData.size()), std::move(options));
+  }
+  return tables;
 }
 
 }  // namespace
@@ -21,7 +60,7 @@ DataTables table_with_partners(const DataTables& tables, const std::string& lead
 TableRecords recorded_tables(const Checkpoint& checkpoint) {
   const Progress& progress = checkpoint.progress;
   if (!progress.tables.empty() || progress.stores.empty()) return progress.tables;
-  const DataTables tables = load_recipe(checkpoint.recipe_file()).data;
+  const DataTables tables = tables_of_recipe(checkpoint);
   TableRecords records;
   for (const auto& [leader, options] : tables) {
     if (!options.paired_with.empty()) continue;
@@ -37,6 +76,22 @@ TableRecords recorded_tables(const Checkpoint& checkpoint) {
     }
   }
   return records;
+}
+
+TrainedTables trained_tables(const WeightsSpec& weights) {
+  std::optional<Checkpoint> checkpoint;
+  SafetensorsHeader header;
+  try {
+    if (weights_name_a_run(weights.from)) {
+      checkpoint = find_checkpoint(weights.from, Verify::kManifest);
+    } else {
+      header = SafetensorsSet(weights.from).header();
+    }
+  } catch (const InputError&) {
+    return {};
+  }
+  if (!checkpoint) return tables_of_export(header);
+  return {tables_of_recipe(*checkpoint), recorded_tables(*checkpoint)};
 }
 
 bool delivers_average(const Checkpoint& checkpoint, const std::string& network) {

@@ -12,8 +12,8 @@ namespace lockstep {
 
 enum class Continuation : uint8_t {
   kResume,          ///< Only free options may differ.
-  kAcceptChanges,   ///< All but the refused ones may.
-  kFromAnotherRun,  ///< All may, but the architecture of a network that both have.
+  kAcceptChanges,   ///< Any option may differ but the refused ones.
+  kFromAnotherRun,  ///< Anything may differ but a common network's architecture.
 };
 
 /// Compares the recipe, its stores' identities and its models with the checkpoint's. Returns the
@@ -28,7 +28,7 @@ std::vector<std::string> check_changes(const Checkpoint& checkpoint, const Recip
 /// compare.
 bool holds_out_other_items(const Checkpoint& checkpoint, const TableRecords& tables);
 
-/// What `recipe` leaves out of the settings by which `run` keeps checkpoints, as --set takes them.
+/// Lists the settings by which `run` keeps checkpoints that `recipe` omits, as --set takes them.
 std::vector<std::string> retention_left_out(const Recipe& recipe, const fs::path& run);
 
 }  // namespace lockstep

@@ -12,7 +12,7 @@ namespace lockstep {
 fs::path shipped_recipes_folder();
 std::vector<std::string> shipped_recipe_names();
 
-/// A recipe's tree before it is typed: the file (or shipped recipe) over those that it `extends`,
+/// Loads a recipe's untyped tree: the file (or shipped recipe) over those that it `extends`,
 /// then each `--set` in turn, then each `use` replaced by its [shared] table. Throws `InputError`.
 Node load_recipe_tree(const fs::path& recipe, const std::vector<std::string>& overrides);
 

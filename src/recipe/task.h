@@ -12,7 +12,7 @@ namespace lockstep {
 /// How a key of the state becomes a file.
 struct OutputSpec {
   std::string kind;
-  std::string key;  ///< Empty for the table's own name.
+  std::string key;  ///< The key to write; empty for the table's own name.
   std::optional<int64_t> sample_rate;
   std::vector<double> range = {0, 1};
   std::string like;

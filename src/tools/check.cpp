@@ -14,6 +14,7 @@
 #include "recipe/classes.h"
 #include "recipe/flow.h"
 #include "recipe/model_files.h"
+#include "recipe/preparation.h"
 #include "run/folder.h"
 #include "tools/dry_run.h"
 
@@ -94,12 +95,9 @@ class RecipeCheck {
   }
 
   void check_data() {
-    // First, since it needs no store, and the store's absence should not hide what it finds.
+    // The data flow needs no store, and is checked first so that a missing one hides no mistake.
     const bool validates =
-        recipe_.validation.every > 0 &&
-        (!recipe_.samples.empty() || std::ranges::any_of(recipe_.data, [](const auto& t) {
-          return t.second.validation.is_set();
-        }));
+        recipe_.validates() || (recipe_.validation.every > 0 && !recipe_.samples.empty());
     step_kinds_ = check_data_flow(recipe_, possible_keys(recipe_.data), validates);
     if (request_.no_files) {
       // The shortest epochs make the longest run, so no sound schedule is refused.
@@ -109,6 +107,7 @@ class RecipeCheck {
       return;
     }
     const auto own = peek_at_checkpoint(request_.recipe);
+    inherit_preparation(recipe_, own);
     data_.emplace(own ? tables_as_trained(recipe_, *own) : tables_for_new_run(recipe_));
     step_kinds_ = check_recipe_on_data(recipe_, *data_);
     if (!recipe_.data.empty()) line("{}", data_->describe());
@@ -145,12 +144,12 @@ class RecipeCheck {
            format_count(recipe_.trains(name) ? elements_of(network.trainable()) : 0));
     }
     for (const PhaseSpec& phase : recipe_.phases) {
-      NamedTensors stand_ins;  // The optimiser's patterns need only the names.
+      NamedTensors placeholders;  // The optimiser's patterns need only the names.
       for (const std::string& name : phase.trains) {
         for (const auto& [key, tensor] : networks_.at(name).trainable())
-          stand_ins.push_back({name + '.' + key, tensor.new_empty({0})});
+          placeholders.push_back({name + '.' + key, tensor.new_empty({0})});
       }
-      if (phase.optimizer) build_optimizer(phase, stand_ins);
+      if (phase.optimizer) build_optimizer(phase, placeholders);
     }
     for (const InjectorSpec* spec : recipe_.all_injectors()) {
       try {
@@ -184,17 +183,17 @@ class RecipeCheck {
         statistics);
     dry_ = dry_run(recipe_, networks_, runner, step_kinds_, *batch_);
     if (data_) check_labels(recipe_, networks_, runner, step_kinds_, *data_, batch_->samples);
-    check_last_validation_group(runner);
+    check_last_validation_micro_batch(runner);
     if (recipe_.validation.every > 0)
       render_samples(recipe_, runner, recipe_.run.steps,
                      [&](int64_t count) { return samples(count); });
   }
 
-  // It may be a single sample, which what couples samples can refuse.
-  void check_last_validation_group(const Runner& runner) {
-    const int64_t groups = data_ ? data_->validation_micro_batches(recipe_.run.micro_batch) : 0;
-    if (groups == 0) return;
-    const MicroBatch last = data_->validation(groups - 1, recipe_.run.micro_batch);
+  // The last micro-batch may hold a single sample, which a layer such as batch norm can refuse.
+  void check_last_validation_micro_batch(const Runner& runner) {
+    const int64_t count = data_ ? data_->validation_micro_batches(recipe_.run.micro_batch) : 0;
+    if (count == 0) return;
+    const MicroBatch last = data_->validation(count - 1, recipe_.run.micro_batch);
     if (last.samples >= batch_->samples) return;
     std::vector<StepInfo> validations = step_kinds_;
     std::erase_if(validations, [](StepInfo when) { return when.training; });
@@ -251,7 +250,7 @@ class RecipeCheck {
       weights += bytes * (recipe_.networks.at(name).ema.enabled ? 2 : 1);
     }
     double optimizers = 0;
-    std::array<double, 2> sent = {};  // In ordinary mode, and in exact mode.
+    std::array<double, 2> sent = {};  // Index 0 is for ordinary mode, and 1 for exact mode.
     std::array<double, 2> buffers = {};
     for (const PhaseSpec& phase : recipe_.phases) {
       if (phase.trains.empty()) continue;
@@ -262,10 +261,10 @@ class RecipeCheck {
         for (const auto& [key, tensor] : networks_.at(name).trainable())
           largest = std::max(largest, static_cast<double>(tensor.nbytes()));
       }
-      const double share = run.shard_optimizer
+      const double shard = run.shard_optimizer
                                ? std::max(bytes / static_cast<double>(request_.ranks), largest)
                                : bytes;
-      optimizers += share * static_cast<double>(phase.optimizer->state_copies());
+      optimizers += shard * static_cast<double>(phase.optimizer->state_copies());
       for (size_t exact = 0; exact < 2; ++exact) {
         const ReductionCost cost = reduction_cost(static_cast<int64_t>(bytes), run.micro_batches(),
                                                   static_cast<int>(request_.ranks), exact == 1,

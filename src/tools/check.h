@@ -8,7 +8,7 @@
 namespace lockstep {
 
 struct CheckRequest {
-  fs::path recipe;  ///< A recipe, or a run for its own.
+  fs::path recipe;  ///< A recipe, or a run whose recipe is checked.
   std::vector<std::string> overrides;
   int64_t ranks = 1;
   bool no_files = false;  ///< Opens no store or weights, and takes shapes from the recipe.

@@ -17,8 +17,8 @@ constexpr int64_t kLabelWidth = 11;
 
 // Maps an interval onto the places 0 to `count` - 1. An empty one goes to the middle.
 int64_t place_in(double value, double low, double high, int64_t count) {
-  const double share = (value - low) / (high - low);
-  return std::llround((std::isfinite(share) ? std::clamp(share, 0.0, 1.0) : 0.5) *
+  const double fraction = (value - low) / (high - low);
+  return std::llround((std::isfinite(fraction) ? std::clamp(fraction, 0.0, 1.0) : 0.5) *
                       static_cast<double>(count - 1));
 }
 
@@ -31,7 +31,7 @@ struct StepAxis {
                     static_cast<double>(last), count);
   }
 
-  // The mean of the finite values that fall on each place.
+  // Averages the finite values that fall on each place.
   std::map<int64_t, double> means(const std::vector<CurvePoint>& points, int64_t count) const {
     std::map<int64_t, double> result;
     std::map<int64_t, double> counts;
@@ -58,7 +58,7 @@ class ValueAxis {
 
   bool logarithmic() const { return logarithmic_; }
   bool is_above(double value) const { return scaled(value) > high_; }
-  /// Counts from the top.
+  /// Places are counted from the top.
   int64_t place(double value, int64_t count) const {
     return place_in(scaled(value), high_, low_, count);
   }
@@ -134,7 +134,7 @@ class DotGrid {
   std::vector<Cell> cells_;
 };
 
-// The line below the curve, with an x wherever a loss was not finite, and its labels.
+// Draws the line below the curve, with an x wherever a loss was not finite, and its labels.
 std::string draw_step_axis(const StepAxis& steps, const std::vector<CurvePoint>& points,
                            int64_t columns, bool unicode) {
   std::vector<const char*> line(static_cast<size_t>(columns), unicode ? "─" : "-");

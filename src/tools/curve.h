@@ -14,8 +14,8 @@ struct TextStyle {
   bool unicode = false;
 };
 
-/// A run's losses against its steps, as lines of at most `style.columns` characters (taken as 60 to
-/// 120) with no control sequences. "" if no value is finite.
+/// Draws a run's losses against its steps, as lines of at most `style.columns` characters (taken as
+/// 60 to 120) with no control sequences. It returns "" if no value is finite.
 std::string draw_losses(const std::vector<CurvePoint>& training,
                         const std::vector<CurvePoint>& validation, const TextStyle& style);
 

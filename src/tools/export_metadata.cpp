@@ -7,6 +7,7 @@
 #include "config/options.h"
 #include "core/log.h"
 #include "engine/statistics.h"
+#include "recipe/overrides.h"
 #include "recipe/record.h"
 #include "signal/mel.h"
 
@@ -14,16 +15,6 @@ namespace lockstep {
 namespace {
 
 using ExportMetadata = std::map<std::string, std::string>;
-
-template <class Visit>
-void visit_nodes(Node& node, const Visit& visit) {
-  visit(node);
-  if (auto* table = node.as<Node::Table>()) {
-    for (Node::Entry& entry : *table) visit_nodes(entry.value, visit);
-  } else if (auto* array = node.as<Node::Array>()) {
-    for (Node& item : *array) visit_nodes(item, visit);
-  }
-}
 
 std::string spelled_out(Node table, const std::vector<std::string>& without = {}) {
   for (const std::string& key : without) table.erase(key);

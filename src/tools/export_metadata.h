@@ -10,7 +10,7 @@ namespace lockstep {
 
 inline constexpr int kExportVersion = 1;
 
-/// What a reader needs to rebuild the network and prepare its inputs, as docs/python.md lists it.
+/// Returns what a reader needs to rebuild the network and prepare its inputs (see docs/python.md).
 /// Tables are inline TOML with every default written out, and with no path of this machine.
 std::map<std::string, std::string> export_metadata(const Checkpoint& checkpoint,
                                                    const Recipe& recipe, const std::string& network,

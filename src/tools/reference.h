@@ -5,13 +5,13 @@
 
 namespace lockstep {
 
-/// "keys", "networks", "injectors" and so on: what `reference` can describe.
+/// Lists the kinds that `reference` can describe: "keys", "networks", "injectors" and so on.
 std::vector<std::string> reference_kinds();
 
-/// The names of every kind, on a few lines.
+/// Lists the names of every kind, on a few lines.
 std::string reference_overview();
 
-/// The options of one kind's types, or of just `name`, from their declarations: plain text, or the
+/// Describes the declared options of one kind's types, or of just `name`, as plain text or as the
 /// page of docs/reference. An unknown kind or name is an `InputError`.
 std::string reference(const std::string& kind, const std::string& name, bool markdown);
 

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "config/options.h"
+#include "core/file_system.h"
 #include "run/folder.h"
 #include "run/history.h"
 #include "run/lock.h"
@@ -53,7 +54,7 @@ void add_checkpoints(const fs::path& run, bool verify, Summary& summary) {
   damaged.throw_if_any();
 }
 
-// While `step` is still the newest checkpoint's.
+// Call this while the summary's `step` is still that of the newest checkpoint.
 void add_status(const fs::path& run, Summary& summary) {
   const auto job = live_job(run);
   const Summary event = summary.value("last_event", Summary::object()).value("event", Summary());
@@ -99,8 +100,7 @@ Summary summary_of_run(const fs::path& run, bool verify, History& history) {
 }  // namespace
 
 bool is_run_or_checkpoint(const fs::path& path) {
-  std::error_code error;
-  return names_a_run(path) && (!fs::exists(path, error) || fs::exists(path / "recipe.toml", error));
+  return names_a_run(path) && (!path_exists(path) || path_exists(path / "recipe.toml"));
 }
 
 std::string summarize_run(const fs::path& path, bool json, bool verify, const TextStyle& style) {

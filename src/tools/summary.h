@@ -10,8 +10,8 @@ namespace lockstep {
 /// Whether `inspect` should take `path` for a run, RUN@..., or a checkpoint.
 bool is_run_or_checkpoint(const fs::path& path);
 
-/// What `lockstep inspect` says of one, as text or JSON. With `verify`, every checkpoint's files
-/// are read, and a damaged one is an `InputError`.
+/// Returns what `lockstep inspect` says of a run or a checkpoint, as text or JSON. With `verify`,
+/// every checkpoint's files are read, and a damaged one is an `InputError`.
 std::string summarize_run(const fs::path& path, bool json, bool verify, const TextStyle& style);
 
 }  // namespace lockstep

@@ -59,7 +59,7 @@ std::string progress_text(const Facts& summary) {
   std::string text = "step " + format_count(step);
   const int64_t steps = summary.at("steps").is_number() ? summary.at("steps").get<int64_t>() : 0;
   if (steps > 0) {
-    // Rounded down, so that 100% means done.
+    // The percentage is rounded down, so that 100% means done.
     text += fmt::format(" of {} ({}%)", format_count(steps),
                         std::floor(100 * static_cast<double>(step) / static_cast<double>(steps)));
   }
@@ -92,7 +92,7 @@ std::string best_text(const Facts& summary) {
                      format_count(best.at("step").get<int64_t>()), kept ? ", kept as @best" : "");
 }
 
-// The metrics of the last line, and beside them those of the best, if there is one.
+// Lays out the metrics of the last line, and beside them those of the best, if there is one.
 std::string metrics_table(const std::string& title, const Facts& last, const Facts& best) {
   size_t width = title.size();
   for (const auto& [name, value] : last.items()) width = std::max(width, name.size() + 2);

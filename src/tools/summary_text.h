@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 #include <string>
 
-#include "run/history.h"
+#include "tools/curve.h"
 
 /// What `lockstep inspect --json` says of a run or a checkpoint, laid out for a person.
 namespace lockstep {

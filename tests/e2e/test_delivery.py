@@ -46,6 +46,43 @@ def test_fine_tuning_keeps_the_numbers_of_the_classes(first, source):
     assert exported_classes("tuned") == ANIMALS
 
 
+@pytest.mark.parametrize("source", ["first", "export.safetensors"])
+def test_fine_tuning_prepares_inputs_as_the_weights_were_trained(classifier, source):
+    prepared = "data.x={scale='1/3',normalize={mean=2,std=0.25}}"
+    lockstep("train recipe.toml --run first", prepared)
+    lockstep("export first --out export.safetensors")
+    validated = pytest.approx(column("first", "validation/loss")[-1], rel=1e-5)
+    tuning = (f"networks.net.weights={source}", *ONE_STEP)
+    assert "data.x takes" in lockstep("train recipe.toml --run tuned", *tuning, ranks=2).stderr
+    assert column("tuned", "validation/loss")[-1] == validated
+
+    Path("renamed.toml").write_text(
+        Path("recipe.toml")
+        .read_text()
+        .replace("data.x", "data.y")
+        .replace('"x', '"y')
+        .split("[infer")[0]
+    )
+    lockstep("train renamed.toml --run renamed", *tuning)
+    assert "normalize" in (Path("renamed") / "recipe.toml").read_text()
+
+    own = lockstep("train recipe.toml --run own", *tuning, "data.x.scale=1")
+    assert "data.x takes" not in own.stderr
+    assert column("own", "validation/loss")[-1] != validated
+
+    np.save("a.npy", np.ones(16, "f4"))
+    lockstep("infer first --input x=a.npy --out expected")
+    lockstep("infer recipe.toml --input x=a.npy --out of_recipe", tuning[0])
+    shutil.rmtree("first")
+    Path("export.safetensors").unlink()
+    lockstep("train recipe.toml --run tuned", *tuning, "run.steps=2")
+    assert column("tuned", "validation/loss")[-1] == validated
+    lockstep("infer tuned --input x=a.npy --out of_run")
+    for out in ("of_recipe", "of_run"):
+        scores = np.load(f"{out}/scores/a.npy")
+        np.testing.assert_allclose(scores, np.load("expected/scores/a.npy"), rtol=1e-5)
+
+
 def test_from_keeps_the_numbers_of_the_classes(first):
     pack_rows("fewer", [None, "dog", "fox", "owl"])
     lockstep("train --run branch --from first", "data.x.store=fewer", *ONE_STEP, "run.steps=61")
