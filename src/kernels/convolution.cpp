@@ -18,7 +18,7 @@ constexpr int64_t kLeastWinogradPixels = 128;
 
 /// The fused `convolve_groups`, on tensors laid out as `kernels::GroupConvolution` says.
 struct GroupFunction : torch::autograd::Function<GroupFunction> {
-  /// The work on one sample.
+  /// Describes the work on one sample.
   static kernels::GroupConvolution job(const ImageWindow& input, const at::Tensor& output,
                                        const at::Tensor& weights, const at::Tensor& bias,
                                        int64_t stride, double slope, int64_t sample) {
@@ -38,7 +38,7 @@ struct GroupFunction : torch::autograd::Function<GroupFunction> {
     at::Tensor output = at::empty({x.size(0), x.size(1), rows, (x.size(3) - 1) / stride + 1},
                                   x.options(), at::MemoryFormat::ChannelsLast);
     const ImageWindow input(x, Border::kReflect);
-    const kernels::ImageKernels& loops = kernels_for(x).image;
+    const kernels::ImageKernels& loops = cpu_kernels(x).image;
     parallel_ranges(x.size(0) * rows, 8, [&](int64_t begin, int64_t end) {
       for (int64_t sample = begin / rows; sample * rows < end; ++sample) {
         loops.convolve_groups(job(input, output, weights, bias, stride, slope, sample),
@@ -63,7 +63,7 @@ struct GroupFunction : torch::autograd::Function<GroupFunction> {
                                      Border::kReflect);
     const at::Tensor weights = at::zeros(saved[1].sizes(), x.options());
     const at::Tensor bias = at::zeros({x.size(0), x.size(1)}, x.options());
-    const kernels::ImageKernels& loops = kernels_for(x).image;
+    const kernels::ImageKernels& loops = cpu_kernels(x).image;
     parallel_ranges(x.size(0), 1, [&](int64_t begin, int64_t end) {
       for (int64_t sample = begin; sample < end; ++sample) {
         loops.convolve_groups_backward(
@@ -99,7 +99,8 @@ at::Tensor fused_group_convolution(const at::Tensor& x, const at::Tensor& kernel
 }
 
 bool can_fuse(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias) {
-  return use_fused_kernels(x) && weight.size(-1) == 3 && weight.options().type_equal(x.options()) &&
+  return backend_for(x) == Backend::kCpu && weight.size(-1) == 3 &&
+         weight.options().type_equal(x.options()) &&
          (!bias.defined() || bias.options().type_equal(x.options()));
 }
 
@@ -173,7 +174,7 @@ at::Tensor reflect_pad(const at::Tensor& x, at::IntArrayRef padding) {
     return at::reflection_pad2d(x, padding);
   }
   const auto along = [](const at::Tensor& maps, int64_t dim, int64_t before, int64_t after) {
-    // Made on the device, since a copy from the host would wait for it.
+    // The index is made on the device, since a copy from the host would wait for it.
     const int64_t period = std::max<int64_t>(2 * (maps.size(dim) - 1), 1);
     const at::Tensor phase =
         at::arange(-before, maps.size(dim) + after, maps.options().dtype(at::kLong))

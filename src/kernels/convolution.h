@@ -24,7 +24,7 @@ struct ConvolutionInput {
 struct ConvolutionStyle {
   Border border = Border::kReflect;
   int64_t stride = 1;
-  double slope = 1;  ///< Of a leaky ReLU on the result: 1 is none, and 0 a ReLU.
+  double slope = 1;  ///< The slope of a final leaky ReLU: 1 is none, and 0 a ReLU.
 };
 
 /// Convolves `inputs`, taken as the channels of one map, with `weight` [out, all channels, k, k].

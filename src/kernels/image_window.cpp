@@ -5,8 +5,12 @@
 #include <algorithm>
 #include <cstdlib>
 
-namespace lockstep {
+#include "kernels/kernel_choice.h"
 
+namespace lockstep {
+namespace {
+
+/// Lists the pixel that each position of a padded axis shows, or -1 where it shows zero.
 std::vector<int64_t> padded_axis(int64_t size, int64_t before, int64_t after, Border border) {
   const int64_t period = std::max<int64_t>(2 * (size - 1), 1);
   std::vector<int64_t> pixels;
@@ -17,6 +21,8 @@ std::vector<int64_t> padded_axis(int64_t size, int64_t before, int64_t after, Bo
   }
   return pixels;
 }
+
+}  // namespace
 
 ImageWindow::ImageWindow(at::Tensor maps, Border border, bool upsampled) : maps_(std::move(maps)) {
   TORCH_CHECK(maps_.is_contiguous(at::MemoryFormat::ChannelsLast) &&
@@ -43,11 +49,6 @@ kernels::Window ImageWindow::operator()(int64_t sample) const {
 
 at::Tensor channels_last(const at::Tensor& maps) {
   return maps.contiguous(at::MemoryFormat::ChannelsLast);
-}
-
-void* address_of(const at::Tensor& tensor, int64_t index) {
-  if (!tensor.defined()) return nullptr;
-  return static_cast<char*>(tensor.data_ptr()) + index * tensor.stride(0) * tensor.element_size();
 }
 
 at::Tensor with_whole_vectors(const at::Tensor& tensor, int64_t dim) {

@@ -11,21 +11,21 @@
 namespace lockstep {
 namespace {
 
-const kernels::KernelSet* kernel_set_for(const std::string& choice) {
-  if (choice != "auto" && choice != "aten" && choice != "cuda") {
+// Only tests set this. It is process-wide since operators run on autograd's and OpenMP's threads.
+std::atomic<const KernelSetting*> overriding_setting = nullptr;
+
+KernelSetting parse_setting(const std::string& choice) {
+  if (choice == "auto") return {.cpu = usable_kernel_sets().back()};
+  if (choice != "aten" && choice != "cuda") {
     fail_input("LOCKSTEP_KERNELS must be auto, aten or cuda, but is '{}'", choice);
   }
-  return choice == "auto" ? usable_kernel_sets().back() : nullptr;
+  return {.cuda = choice == "cuda"};
 }
 
-std::atomic<const kernels::KernelSet*>& chosen_kernel_set() {
-  static std::atomic set = kernel_set_for(kernel_choice());
-  return set;
-}
-
-std::atomic<bool>& device_kernels_chosen() {
-  static std::atomic chosen = kernel_choice() == "cuda";
-  return chosen;
+const KernelSetting& kernel_setting() {
+  static const KernelSetting from_environment = parse_setting(kernel_choice());
+  const KernelSetting* overriding = overriding_setting;
+  return overriding != nullptr ? *overriding : from_environment;
 }
 
 bool kernels_can_read(const at::Tensor& tensor) {
@@ -45,21 +45,20 @@ std::vector<const kernels::KernelSet*> usable_kernel_sets() {
 std::string kernel_choice() {
   const char* given = std::getenv("LOCKSTEP_KERNELS");  // NOLINT(concurrency-mt-unsafe)
   std::string choice = given != nullptr && *given != '\0' ? given : "auto";
-  kernel_set_for(choice);
+  parse_setting(choice);
   return choice;
 }
 
-bool use_device_kernels() {
-  return device_kernels_chosen();
+Backend backend_for(const at::Tensor& tensor) {
+  const KernelSetting& setting = kernel_setting();
+  if (setting.cuda) return Backend::kCuda;
+  const bool autocast = !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastCPU);
+  return setting.cpu != nullptr && kernels_can_read(tensor) && !autocast ? Backend::kCpu
+                                                                         : Backend::kAten;
 }
 
-bool use_fused_kernels(const at::Tensor& tensor) {
-  return chosen_kernel_set() != nullptr && kernels_can_read(tensor) &&
-         c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastCPU);
-}
-
-const kernels::Kernels& kernels_for(const at::Tensor& tensor) {
-  const kernels::KernelSet* set = chosen_kernel_set();
+const kernels::Kernels& cpu_kernels(const at::Tensor& tensor) {
+  const kernels::KernelSet* set = kernel_setting().cpu;
   TORCH_CHECK(set != nullptr && kernels_can_read(tensor), "no kernels for ", tensor.toString());
   return tensor.scalar_type() == at::kFloat ? set->float32 : set->float64;
 }
@@ -76,17 +75,19 @@ kernels::Matrix as_matrix(const at::Tensor& tensor, int64_t begin, int64_t end) 
           end - begin, tensor.size(1), stride};
 }
 
-KernelOverride::KernelOverride(const kernels::KernelSet* set)
-    : previous_set_(chosen_kernel_set().exchange(set)),
-      previous_device_kernels_(device_kernels_chosen().exchange(false)) {}
-
-KernelOverride::KernelOverride(const std::string& choice) : KernelOverride(kernel_set_for(choice)) {
-  device_kernels_chosen() = choice == "cuda";
+void* address_of(const at::Tensor& tensor, int64_t index) {
+  if (!tensor.defined()) return nullptr;
+  return static_cast<char*>(tensor.data_ptr()) + index * tensor.stride(0) * tensor.element_size();
 }
 
+KernelOverride::KernelOverride(const kernels::KernelSet* set)
+    : setting_{.cpu = set}, previous_(overriding_setting.exchange(&setting_)) {}
+
+KernelOverride::KernelOverride(const std::string& choice)
+    : setting_(parse_setting(choice)), previous_(overriding_setting.exchange(&setting_)) {}
+
 KernelOverride::~KernelOverride() {
-  chosen_kernel_set() = previous_set_;
-  device_kernels_chosen() = previous_device_kernels_;
+  overriding_setting = previous_;
 }
 
 }  // namespace lockstep

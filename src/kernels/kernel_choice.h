@@ -1,5 +1,7 @@
 #pragma once
 
+// This file decides which implementation of an operator runs. See docs/kernels.md.
+
 #include <ATen/core/Tensor.h>
 
 #include <string>
@@ -9,37 +11,48 @@
 
 namespace lockstep {
 
-/// The kernel sets that this processor runs, slowest first. ATEN_CPU_CAPABILITY limits them, as it
-/// does LibTorch's own.
-std::vector<const kernels::KernelSet*> usable_kernel_sets();
+/// An operator that has no kernel for the chosen backend runs its ATen reference.
+enum class Backend : uint8_t { kAten, kCpu, kCuda };
 
-/// The environment's LOCKSTEP_KERNELS, or "auto"; any other value is an `InputError`:
+/// Chooses the backend for an operator on `tensor`. The CPU kernels take only float32 and float64
+/// CPU tensors, and never run under autocast.
+Backend backend_for(const at::Tensor& tensor);
+
+inline bool use_fused_kernels(const at::Tensor& x) {
+  return backend_for(x) == Backend::kCpu;
+}
+
+/// Returns the environment's LOCKSTEP_KERNELS, or "auto". An unknown value is an `InputError`.
 ///
-///   auto   the fused CPU kernels on the CPU, and ATen's operators on a GPU
+///   auto   the CPU kernels on the CPU, and ATen's operators on a GPU
 ///   aten   ATen's operators everywhere
-///   cuda   the device kernels: on a GPU, or through their stand-in on the CPU
+///   cuda   the CUDA kernels, which are emulated on the CPU
 std::string kernel_choice();
 
-/// Whether a layer should run its fused CPU kernels on `tensor`. If not (on a GPU, in half
-/// precision, under autocast) it composes the same function from ATen's and nn/device's operators.
-bool use_fused_kernels(const at::Tensor& tensor);
+/// Returns the chosen instruction set's loops for the type of a float32 or float64 CPU tensor.
+const kernels::Kernels& cpu_kernels(const at::Tensor& tensor);
 
-/// Whether nn/device's operators run kernels of their own.
-bool use_device_kernels();
+/// Lists the kernel sets that this processor runs, slowest first. ATEN_CPU_CAPABILITY limits them,
+/// as it does LibTorch's own.
+std::vector<const kernels::KernelSet*> usable_kernel_sets();
 
-/// The loops for the type of a float32 or float64 CPU tensor.
-const kernels::Kernels& kernels_for(const at::Tensor& tensor);
-
-/// A two-dimensional tensor whose rows are contiguous; absent if it is undefined.
+/// Views a 2-D tensor with contiguous rows as a matrix, which is absent if the tensor is undefined.
 kernels::Matrix as_matrix(const at::Tensor& tensor);
-/// Rows [begin, end) of it.
+/// Views rows [begin, end) of a 2-D tensor with contiguous rows as a matrix.
 kernels::Matrix as_matrix(const at::Tensor& tensor, int64_t begin, int64_t end);
+/// Returns the address of `tensor[index]`, or null if the tensor is undefined.
+void* address_of(const at::Tensor& tensor, int64_t index = 0);
 
-/// While it lives, every thread uses `set`, or ATen's operators if that is null. For tests.
+struct KernelSetting {
+  const kernels::KernelSet* cpu = nullptr;  ///< Null turns the CPU kernels off.
+  bool cuda = false;
+};
+
+/// Lets a test replace LOCKSTEP_KERNELS on every thread while this object lives. Overrides nest.
 class KernelOverride {
  public:
+  /// Selects the CPU kernels of `set`, or ATen's operators if it is null.
   explicit KernelOverride(const kernels::KernelSet* set);
-  /// As if LOCKSTEP_KERNELS were `choice`.
   explicit KernelOverride(const std::string& choice);
   explicit KernelOverride(std::nullptr_t) : KernelOverride(std::string("aten")) {}
   KernelOverride(const KernelOverride&) = delete;
@@ -47,8 +60,8 @@ class KernelOverride {
   ~KernelOverride();
 
  private:
-  const kernels::KernelSet* previous_set_;
-  bool previous_device_kernels_;
+  KernelSetting setting_;
+  const KernelSetting* previous_;
 };
 
 }  // namespace lockstep

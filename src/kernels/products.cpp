@@ -1,5 +1,6 @@
 #include "kernels/products.h"
 
+#include <ATen/ceil_div.h>
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
@@ -11,12 +12,8 @@ namespace lockstep {
 namespace {
 
 constexpr int64_t kRowsAtOnce = 384;               // Enough to repay fetching a block of weights.
-constexpr int64_t kRowsAtOnceUnpacked = 1536;      // And packing it.
+constexpr int64_t kRowsAtOnceUnpacked = 1536;      // Enough to repay packing that block too.
 constexpr int64_t kMostCachedWeights = 128 << 10;  // Elements that stay in the cache once packed.
-
-int64_t divide_up(int64_t total, int64_t part) {
-  return (total + part - 1) / part;
-}
 
 void check_matrix(const at::Tensor& tensor, int64_t rows, int64_t columns, const at::Tensor& like) {
   TORCH_CHECK(
@@ -57,9 +54,9 @@ std::vector<kernels::Segment> as_segments(const std::vector<Shifted>& inputs, in
 template <class Multiply>
 void for_row_ranges(int64_t rows, int64_t limit, const ProductEpilogue& epilogue,
                     const Multiply& multiply) {
-  parallel_ranges(divide_up(rows, kernels::kTileRows), 2, [&](int64_t first, int64_t last) {
-    const int64_t parts = divide_up(last - first, limit / kernels::kTileRows);
-    const int64_t step = divide_up(last - first, parts) * kernels::kTileRows;
+  parallel_ranges(at::ceil_div(rows, kernels::kTileRows), 2, [&](int64_t first, int64_t last) {
+    const int64_t parts = at::ceil_div(last - first, limit / kernels::kTileRows);
+    const int64_t step = at::ceil_div(last - first, parts) * kernels::kTileRows;
     const int64_t stop = std::min(last * kernels::kTileRows, rows);
     for (int64_t begin = first * kernels::kTileRows; begin < stop; begin += step) {
       const int64_t end = std::min(begin + step, stop);
@@ -95,13 +92,13 @@ PackedWeights::PackedWeights(const std::vector<at::Tensor>& weights) {
     first_rows.push_back(packed_.depth);
     packed_.depth += weight.size(0);
   }
-  const int64_t padded = divide_up(packed_.columns, kernels::kMaxLanes) * kernels::kMaxLanes;
+  const int64_t padded = at::round_up(packed_.columns, kernels::kMaxLanes);
   memory_ = at::empty({packed_.depth, padded}, first.options());
   packed_.data = memory_.data_ptr();
   parallel_ranges(std::ssize(weights), 1, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       const auto [matrix, transposed] = as_unpacked(weights[i]);
-      kernels_for(first).pack(matrix, transposed, first_rows[i], packed_);
+      cpu_kernels(first).pack(matrix, transposed, first_rows[i], packed_);
     }
   });
 }
@@ -109,7 +106,7 @@ PackedWeights::PackedWeights(const std::vector<at::Tensor>& weights) {
 void PackedWeights::multiply(const at::Tensor& output, const std::vector<Shifted>& inputs,
                              int64_t length, const ProductEpilogue& epilogue) const {
   check_matrix(output, output.size(0), packed_.columns, memory_);
-  const kernels::Kernels& loops = kernels_for(output);
+  const kernels::Kernels& loops = cpu_kernels(output);
   const kernels::Matrix result = as_matrix(output);
   const auto segments = as_segments(inputs, length, packed_.depth, output);
   const kernels::Epilogue last = epilogue.for_kernel(output);
@@ -136,7 +133,7 @@ void sum_products(const at::Tensor& output, const std::vector<ProductTerm>& term
   }
   std::vector<kernels::Unpacked::Part> parts(weights.size());
   std::ranges::transform(weights, parts.begin(), as_unpacked);
-  const kernels::Kernels& loops = kernels_for(output);
+  const kernels::Kernels& loops = cpu_kernels(output);
   const kernels::Matrix result = as_matrix(output);
   const auto segments = as_segments(inputs, length, depth, output);
   const kernels::Epilogue last = epilogue.for_kernel(output);
@@ -152,12 +149,12 @@ void sum_products(const at::Tensor& output, const std::vector<ProductTerm>& term
 
 void weight_gradients(const at::Tensor& weight, const at::Tensor& bias, const at::Tensor& gradient,
                       const std::vector<Shifted>& inputs, int64_t length, bool add) {
-  const kernels::Kernels& loops = kernels_for(gradient);
+  const kernels::Kernels& loops = cpu_kernels(gradient);
   const int64_t outputs = gradient.size(1);
   check_matrix(weight, outputs, weight.size(1), gradient);
   const auto segments = as_segments(inputs, length, weight.size(1), gradient);
   char* sums = optional_vector(bias, outputs, gradient);
-  const int64_t tiles = divide_up(outputs, kernels::kTileRows);
+  const int64_t tiles = at::ceil_div(outputs, kernels::kTileRows);
   parallel_ranges(tiles, 2, [&](int64_t first_tile, int64_t last_tile) {
     const int64_t begin = first_tile * kernels::kTileRows;
     const int64_t end = std::min(last_tile * kernels::kTileRows, outputs);

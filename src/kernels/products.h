@@ -26,17 +26,18 @@ struct ProductTerm {
   at::Tensor weight;  ///< [depth, columns]; may be a transposed view.
 };
 
-/// Applied in this order, while the sum is still in registers. Undefined tensors are left out.
+/// These steps follow a product in this order, while the sum is still in registers. Undefined
+/// tensors are left out.
 struct ProductEpilogue {
   at::Tensor bias;    ///< [columns]
   at::Tensor addend;  ///< [rows, columns]; may be the output.
   double scale = 1;
   bool relu = false;
   at::Tensor mask;  ///< [rows, columns]: the output is zero wherever this is not positive.
-  /// Called, from several threads, on each range of finished rows while they are in the cache.
+  /// Several threads call this on each range of finished rows, while those are in the cache.
   std::function<void(int64_t begin, int64_t end)> then;
 
-  /// All but `then`, checked against the output.
+  /// Checks the fields against `output`, and converts all but `then` for a kernel.
   kernels::Epilogue for_kernel(const at::Tensor& output) const;
 };
 
@@ -45,7 +46,7 @@ class PackedWeights {
  public:
   explicit PackedWeights(const std::vector<at::Tensor>& weights);
 
-  /// As `sum_products`, with the inputs side by side.
+  /// Writes the product of `inputs`, side by side, and these weights to `output`.
   void multiply(const at::Tensor& output, const std::vector<Shifted>& inputs, int64_t length,
                 const ProductEpilogue& epilogue = {}) const;
 
@@ -58,9 +59,9 @@ class PackedWeights {
 void sum_products(const at::Tensor& output, const std::vector<ProductTerm>& terms, int64_t length,
                   const ProductEpilogue& epilogue = {});
 
-/// The gradients of a layer's weight [outputs, the inputs' columns side by side] and, unless it is
-/// undefined, bias [outputs], given that of its output [rows, outputs]. They are overwritten, or
-/// with `add` added to.
+/// Computes the gradients of a layer's weight [outputs, the inputs' columns side by side] and,
+/// unless it is undefined, bias [outputs], given that of its output [rows, outputs]. They are
+/// overwritten, or with `add` added to.
 void weight_gradients(const at::Tensor& weight, const at::Tensor& bias, const at::Tensor& gradient,
                       const std::vector<Shifted>& inputs, int64_t length, bool add = false);
 

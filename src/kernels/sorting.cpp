@@ -7,7 +7,6 @@
 
 #include "core/tensor/full_precision.h"
 #include "core/tensor/parallel.h"
-#include "kernels/image_window.h"
 #include "kernels/kernel_choice.h"
 
 namespace lockstep {
@@ -50,12 +49,12 @@ struct SortFunction : torch::autograd::Function<SortFunction> {
         at::empty({rows.size(0) * sort_jobs_a_sample(rows), rows.size(1) * kSortChannels},
                   rows.scalar_type() == at::kFloat ? at::kInt : at::kLong);
     context->save_for_backward({order});
-    return run_channel_sort(kernels_for(rows).image.sort_channels, rows, order);
+    return run_channel_sort(cpu_kernels(rows).image.sort_channels, rows, order);
   }
 
   static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
                                                  const torch::autograd::variable_list& gradients) {
-    return {run_channel_sort(kernels_for(gradients[0]).image.sort_channels_backward,
+    return {run_channel_sort(cpu_kernels(gradients[0]).image.sort_channels_backward,
                              gradients[0].contiguous(), context->get_saved_variables()[0])};
   }
 };
@@ -64,7 +63,7 @@ struct SortFunction : torch::autograd::Function<SortFunction> {
 
 at::Tensor sort_channels(const at::Tensor& given) {
   const at::Tensor maps = widened(given);
-  if (!use_fused_kernels(maps)) {
+  if (backend_for(maps) != Backend::kCpu) {
     return std::get<0>(maps.flatten(2).sort(/*stable=*/true, 2, /*descending=*/false))
         .reshape(maps.sizes());
   }
@@ -72,7 +71,7 @@ at::Tensor sort_channels(const at::Tensor& given) {
   const at::Tensor rows = last.flatten(1, -2);
   const at::Tensor sorted = at::GradMode::is_enabled() && rows.requires_grad()
                                 ? SortFunction::apply(rows)
-                                : run_channel_sort(kernels_for(rows).image.sort_channels, rows, {});
+                                : run_channel_sort(cpu_kernels(rows).image.sort_channels, rows, {});
   return sorted.view(last.sizes()).movedim(-1, 1);
 }
 

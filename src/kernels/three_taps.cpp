@@ -17,7 +17,7 @@ namespace {
 constexpr int kGroupSize = 4;
 constexpr int kPlanes = 6;
 constexpr int64_t kGroupsAtOnce = 252;  // So that the planes stay in the cache.
-// With infinity, where the polynomials are evaluated. These round less than 0, +-1 and +-2.
+// The polynomials are evaluated here and at infinity, which rounds less than at 0, +-1 and +-2.
 constexpr std::array<double, kPlanes - 1> kPoints = {0, 0.625, -0.625, 1.5, -1.5};
 
 /// The coefficients, from the constant up, of the product of (x - p) over the points but one.
@@ -77,7 +77,7 @@ constexpr kernels::Mixing kInputToPlanes = input_to_planes();
 constexpr kernels::Mixing kOutputToPlanes = evaluation(kGroupSize);
 constexpr kernels::Mixing kPlanesToOutput = transposed(kOutputToPlanes);
 
-/// Six matrices with a row a group.
+/// Holds six matrices, each with one row for each group.
 class Planes {
  public:
   Planes(int64_t groups, int64_t columns, const at::TensorOptions& options)
@@ -102,7 +102,7 @@ class Planes {
     TORCH_CHECK(from.matrix.columns == to.matrix.columns, "a convolution expected ",
                 to.matrix.columns, " channels, but got ", from.matrix.columns);
     parallel_ranges(groups_, 8, [&](int64_t begin, int64_t end) {
-      kernels_for(memory_).mix(mixing, from, to, epilogue, begin, end);
+      cpu_kernels(memory_).mix(mixing, from, to, epilogue, begin, end);
     });
   }
 
@@ -110,7 +110,7 @@ class Planes {
   at::Tensor memory_;
 };
 
-/// A group an output, whose slots are its taps.
+/// Views a weight as one group for each output, whose slots are its taps.
 kernels::Groups tap_groups(const at::Tensor& weight) {
   return {as_matrix(weight.view({3 * weight.size(0), -1})), 3, 3};
 }
@@ -120,7 +120,7 @@ int64_t count_groups(const ThreeTaps& layer, int64_t rows) {
   return rows / layer.length * groups.per_sequence();
 }
 
-/// The convolution of `input`, or if `backward` its transpose.
+/// Computes the convolution of `input`, or if `backward` its transpose.
 ///
 /// Going backward, `input` is the output's gradient. Its planes also give the weight's gradient,
 /// with those of `original`, the forward pass's input: so no group overlaps another's results.
@@ -142,7 +142,7 @@ void winograd(const ThreeTaps& layer, bool backward, const at::Tensor& output,
   for (int plane = 0; plane < kPlanes; ++plane) {
     packed.emplace_back(std::vector{backward ? weights[plane] : weights[plane].t()});
   }
-  const Planes& to_weights = weights;  // Free again, now that they are packed.
+  const Planes& to_weights = weights;  // Packing has freed their memory for reuse.
 
   const int64_t groups = count_groups(layer, rows);
   for (int64_t first = 0; first < groups; first += kGroupsAtOnce) {

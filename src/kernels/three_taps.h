@@ -16,7 +16,7 @@ struct ThreeTaps {
   void forward(const at::Tensor& output, const at::Tensor& input, std::vector<ProductTerm> more,
                const ProductEpilogue& epilogue = {}) const;
 
-  /// Tensors to overwrite; `weight` is contiguous. Leave `bias`, or both, undefined to skip them.
+  /// These are overwritten. Leave `bias`, or it and the contiguous `weight`, undefined to skip.
   struct Gradients {
     at::Tensor input;
     at::Tensor weight;

@@ -4,12 +4,10 @@
 #include <ATen/autocast_mode.h>
 #include <torch/csrc/autograd/custom_function.h>
 
-#include <cmath>
-
 #include "kernels/gpu/launch.h"
 #include "kernels/kernel_choice.h"
 
-namespace lockstep::device {
+namespace lockstep::gpu {
 namespace {
 
 using torch::autograd::AutogradContext;
@@ -21,12 +19,6 @@ at::Tensor empty_rows_like(const at::Tensor& like) {
 
 Patches patches_in(const at::Tensor& tokens) {
   return {tokens.size(0), tokens.size(1), tokens.size(2)};
-}
-
-void check_per_sample(const at::Tensor& values, const at::Tensor& tokens) {
-  TORCH_CHECK(tokens.dim() == 3 && values.sizes().equals({tokens.size(0), tokens.size(2)}) &&
-                  values.device() == tokens.device(),
-              "cannot modulate tokens of ", tokens.sizes(), " by ", values.sizes());
 }
 
 struct ModulateFunction : torch::autograd::Function<ModulateFunction> {
@@ -105,14 +97,26 @@ struct GeluFunction : torch::autograd::Function<GeluFunction> {
 };
 
 }  // namespace
+}  // namespace lockstep::gpu
+
+namespace lockstep {
+namespace {
+
+void check_per_sample(const at::Tensor& values, const at::Tensor& tokens) {
+  TORCH_CHECK(tokens.dim() == 3 && values.sizes().equals({tokens.size(0), tokens.size(2)}) &&
+                  values.device() == tokens.device(),
+              "cannot modulate tokens of ", tokens.sizes(), " by ", values.sizes());
+}
+
+}  // namespace
 
 at::Tensor modulated_norm(const at::Tensor& tokens, const at::Tensor& shift,
                           const at::Tensor& scale, double epsilon) {
   check_per_sample(shift, tokens);
   check_per_sample(scale, tokens);
-  if (use_device_kernels()) {
-    return ModulateFunction::apply(with_plain_rows(tokens), with_plain_rows(shift),
-                                   with_plain_rows(scale), epsilon);
+  if (backend_for(tokens) == Backend::kCuda) {
+    return gpu::ModulateFunction::apply(gpu::with_plain_rows(tokens), gpu::with_plain_rows(shift),
+                                        gpu::with_plain_rows(scale), epsilon);
   }
   const at::Tensor normed = at::layer_norm(tokens, {tokens.size(2)}, {}, {}, epsilon);
   // In half precision, adding 1 would round a small scale away.
@@ -124,13 +128,16 @@ at::Tensor add_gated(const at::Tensor& tokens, const at::Tensor& gate, const at:
   check_per_sample(gate, tokens);
   TORCH_CHECK(branch.sizes() == tokens.sizes() && branch.device() == tokens.device(), "cannot add ",
               branch.sizes(), " to tokens of ", tokens.sizes());
-  if (!use_device_kernels()) return tokens.addcmul(gate.unsqueeze(1), branch);
-  return AddGatedFunction::apply(with_plain_rows(tokens), with_plain_rows(gate),
-                                 with_plain_rows(branch));
+  if (backend_for(tokens) == Backend::kCuda) {
+    return gpu::AddGatedFunction::apply(gpu::with_plain_rows(tokens), gpu::with_plain_rows(gate),
+                                        gpu::with_plain_rows(branch));
+  }
+  return tokens.addcmul(gate.unsqueeze(1), branch);
 }
 
-at::Tensor gelu(const at::Tensor& x) {
-  return use_device_kernels() ? GeluFunction::apply(with_plain_rows(x)) : at::gelu(x, "tanh");
+at::Tensor tanh_gelu(const at::Tensor& x) {
+  if (backend_for(x) == Backend::kCuda) return gpu::GeluFunction::apply(gpu::with_plain_rows(x));
+  return at::gelu(x, "tanh");
 }
 
-}  // namespace lockstep::device
+}  // namespace lockstep

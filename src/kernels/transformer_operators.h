@@ -1,22 +1,23 @@
 #pragma once
 
-// A transformer's element-wise and row-wise work, wherever its fused CPU block does not run. Each
-// is differentiable: a device kernel if `use_device_kernels`, and otherwise ATen's operators.
+// These are a transformer's element-wise and row-wise operators. Each is differentiable.
 // `tokens` and `branch` are [B, T, width]; `shift`, `scale` and `gate` are [B, width], in any type.
 
 #include <ATen/core/Tensor.h>
 
-namespace lockstep::device {
+namespace lockstep {
 
-/// layer_norm(tokens) * (1 + scale) + shift, computed in the type of `tokens`. Under autocast the
+inline constexpr double kLayerNormEpsilon = 1e-6;
+
+/// Computes layer_norm(tokens) * (1 + scale) + shift, in the type of `tokens`. Under autocast the
 /// result may have the type that a linear layer would round it to.
 at::Tensor modulated_norm(const at::Tensor& tokens, const at::Tensor& shift,
-                          const at::Tensor& scale, double epsilon);
+                          const at::Tensor& scale, double epsilon = kLayerNormEpsilon);
 
-/// tokens + gate * branch, in the type of `tokens`.
+/// Computes tokens + gate * branch, in the type of `tokens`.
 at::Tensor add_gated(const at::Tensor& tokens, const at::Tensor& gate, const at::Tensor& branch);
 
-/// In its tanh form.
-at::Tensor gelu(const at::Tensor& x);
+/// Computes the GELU in its tanh approximation.
+at::Tensor tanh_gelu(const at::Tensor& x);
 
-}  // namespace lockstep::device
+}  // namespace lockstep

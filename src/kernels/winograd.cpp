@@ -6,6 +6,7 @@
 
 #include <ATen/ATen.h>
 #include <ATen/Parallel.h>
+#include <ATen/ceil_div.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <algorithm>
@@ -23,10 +24,6 @@ using torch::autograd::variable_list;
 
 constexpr int64_t kTilesAtOnce = 48;
 constexpr int64_t kTilesAtOnceForWeights = 96;  // A block then passes over their whole gradient.
-
-int64_t whole_parts(int64_t total, int64_t part) {
-  return (total + part - 1) / part;
-}
 
 /// A matrix for each point or tap. They lie a cache line more than their size apart: at a power of
 /// two, one element of all of them would compete for one set of the cache.
@@ -59,7 +56,7 @@ class PlaneStack {
 class PointWeights {
  public:
   PointWeights(const at::Tensor& weight, bool backward)
-      : loops_(kernels_for(weight)),
+      : loops_(cpu_kernels(weight)),
         depth_(weight.size(backward ? 0 : 1)),
         columns_(weight.size(backward ? 1 : 0)),
         points_(stack(kWinogradPoints, weight)) {
@@ -84,7 +81,7 @@ class PointWeights {
 
  private:
   PlaneStack stack(int64_t planes, const at::Tensor& like) const {
-    return {planes, depth_, whole_parts(columns_, kernels::kMaxLanes) * kernels::kMaxLanes, like};
+    return {planes, depth_, at::round_up(columns_, kernels::kMaxLanes), like};
   }
   kernels::Packed packed(const PlaneStack& planes, int64_t plane) const {
     return {planes.matrix(plane, depth_).data, depth_, columns_};
@@ -96,7 +93,7 @@ class PointWeights {
   PlaneStack points_;
 };
 
-/// The inputs, or their gradients, side by side.
+/// Shows a convolution's inputs, or their gradients, side by side.
 class InputWindows {
  public:
   InputWindows(at::TensorList maps, const std::vector<int64_t>& upsampled, Border border) {
@@ -117,8 +114,8 @@ class InputWindows {
 };
 
 kernels::Tiles tiles_of(const at::Tensor& output) {
-  const int64_t down = whole_parts(output.size(2), kernels::kWinogradSide);
-  const int64_t across = whole_parts(output.size(3), kernels::kWinogradSide);
+  const int64_t down = at::ceil_div(output.size(2), kernels::kWinogradSide);
+  const int64_t across = at::ceil_div(output.size(3), kernels::kWinogradSide);
   return {down, across, 0, output.size(0) * down * across};
 }
 
@@ -126,15 +123,15 @@ kernels::Tiles tiles_of(const at::Tensor& output) {
 template <class Work>
 void for_each_block(kernels::Tiles tiles, int64_t limit, const Work& work) {
   const int64_t end = tiles.first + tiles.count;
-  const int64_t share = whole_parts(tiles.count, whole_parts(tiles.count, limit));
-  const int64_t size = whole_parts(share, kernels::kTileRows) * kernels::kTileRows;
+  const int64_t even = at::ceil_div(tiles.count, at::ceil_div(tiles.count, limit));
+  const int64_t size = at::round_up(even, kernels::kTileRows);
   for (; tiles.first < end; tiles.first += size) {
     tiles.count = std::min(size, end - tiles.first);
     work(tiles);
   }
 }
 
-/// One backward pass. What is not wanted is absent.
+/// Runs one backward pass. The optional fields are absent where no gradient needs them.
 struct WinogradBackward {
   const kernels::Kernels& loops;
   at::Tensor weight;
@@ -175,8 +172,8 @@ struct WinogradBackward {
     loops.image.winograd_weights_backward(taps->from_column(), products.from_column(), out * in);
   }
 
-  /// The gradients of the weight, if `inputs` are given, and of the bias. Each thread takes whole
-  /// samples, since neighbouring tiles add to the same pixels.
+  /// Returns the gradients of the weight, if `inputs` are given, and of the bias. Each thread takes
+  /// whole samples, since neighbouring tiles add to the same pixels.
   std::pair<at::Tensor, at::Tensor> run() const {
     const int64_t samples = gradient.maps().size(0);
     const int64_t parts = std::min<int64_t>(samples, at::get_num_threads());
@@ -205,7 +202,7 @@ struct WinogradFunction : torch::autograd::Function<WinogradFunction> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& weight,
                             const at::Tensor& bias, at::TensorList maps,
                             const std::vector<int64_t>& upsampled, const ConvolutionStyle& style) {
-    const kernels::ImageKernels& loops = kernels_for(weight).image;
+    const kernels::ImageKernels& loops = cpu_kernels(weight).image;
     const auto side = [&](int64_t dim) {
       return (maps[0].size(dim) << upsampled[0]) - (style.border == Border::kNone ? 2 : 0);
     };
@@ -247,7 +244,7 @@ struct WinogradFunction : torch::autograd::Function<WinogradFunction> {
     const at::Tensor& weight = saved[0];
     const auto upsampled = context->saved_data["upsampled"].toIntVector();
     const auto border = static_cast<Border>(context->saved_data["border"].toInt());
-    WinogradBackward pass{.loops = kernels_for(weight),
+    WinogradBackward pass{.loops = cpu_kernels(weight),
                           .weight = weight,
                           .gradient = {channels_last(gradients[0]), Border::kNone},
                           .output = saved[1],

@@ -16,7 +16,7 @@ struct ModelFile {
 /// not require a gradient when it is built is frozen.
 class FileArchitecture : public Architecture {
  public:
-  /// It may be pointed elsewhere before the first `build`.
+  /// The model file may be pointed elsewhere before the first `build`.
   virtual ModelFile& model_file() = 0;
   /// Whether PyTorch's `state_dict` lacks this buffer.
   virtual bool omits_key(const std::string& key) const = 0;
@@ -25,7 +25,7 @@ class FileArchitecture : public Architecture {
   virtual NamedTensors as_state_dict(NamedTensors state) const = 0;
 };
 
-/// Null for a native network.
+/// Returns the file that defines an architecture, or null for a native network.
 inline ModelFile* model_file_of(Architecture& architecture) {
   auto* defined = dynamic_cast<FileArchitecture*>(&architecture);
   return defined != nullptr ? &defined->model_file() : nullptr;

@@ -21,8 +21,8 @@ struct SimpleWeight {
   at::Tensor gradient;  // Undefined for a refresh.
 };
 
-std::vector<SimpleWeight> take_apart(const std::vector<DerivedWeight*>& weights,
-                                     const std::vector<at::Tensor>& gradients) {
+std::vector<SimpleWeight> split_into_parts(const std::vector<DerivedWeight*>& weights,
+                                           const std::vector<at::Tensor>& gradients) {
   std::vector<SimpleWeight> simple;
   for (size_t i = 0; i < weights.size(); ++i) {
     const at::Tensor gradient = gradients.empty() ? at::Tensor() : gradients[i];
@@ -78,7 +78,7 @@ BatchPlan plan_batches(const std::vector<SimpleWeight>& weights) {
 }  // namespace
 
 void refresh_in_batches(const std::vector<DerivedWeight*>& weights) {
-  const std::vector<SimpleWeight> simple = take_apart(weights, {});
+  const std::vector<SimpleWeight> simple = split_into_parts(weights, {});
   const BatchPlan plan = plan_batches(simple);
   for (const size_t i : plan.alone) simple[i].weight->refresh();
   for (const auto& batch : plan.batches) batch.weights[0]->refresh_batch(batch.weights);
@@ -86,7 +86,7 @@ void refresh_in_batches(const std::vector<DerivedWeight*>& weights) {
 
 std::vector<std::vector<at::Tensor>> backward_in_batches(const std::vector<DerivedWeight*>& weights,
                                                          const std::vector<at::Tensor>& gradients) {
-  const std::vector<SimpleWeight> simple = take_apart(weights, gradients);
+  const std::vector<SimpleWeight> simple = split_into_parts(weights, gradients);
   const BatchPlan plan = plan_batches(simple);
   std::vector<std::vector<at::Tensor>> of_simple(simple.size());
   for (const size_t i : plan.alone) of_simple[i] = simple[i].weight->backward(simple[i].gradient);
@@ -135,6 +135,10 @@ std::vector<at::Tensor> sources_at(const BatchedWeight::Batch& batch, size_t ind
   std::vector<at::Tensor> sources;
   for (const BatchedWeight* weight : batch) sources.push_back(weight->sources[index]);
   return sources;
+}
+
+at::Tensor stacked_sources(const BatchedWeight::Batch& batch, size_t index, int64_t columns) {
+  return StackedRows(sources_at(batch, index), columns).stacked();
 }
 
 }  // namespace lockstep

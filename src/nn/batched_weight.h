@@ -16,14 +16,14 @@ namespace lockstep {
 class BatchedWeight : public DerivedWeight {
  public:
   using BatchKey = std::array<uint64_t, 2>;
-  /// Weights of one class, type and key. The first is the one that is called.
+  /// A batch holds weights of one class, type and key. Its first weight's methods are called.
   using Batch = std::vector<BatchedWeight*>;
   using SourceGradients = std::vector<at::Tensor>;
 
   /// Weights with equal keys can share a batch. With none, `refresh` and `backward` are called.
   virtual std::optional<BatchKey> batch_key() = 0;
   virtual void refresh_batch(const Batch& batch) = 0;
-  /// As `backward`, for each weight of the batch and the gradient of its value.
+  /// Returns the gradients of each weight's sources, given the gradients of the weights' values.
   virtual std::vector<SourceGradients> backward_batch(const Batch& batch,
                                                       const std::vector<at::Tensor>& gradients) = 0;
 
@@ -47,7 +47,7 @@ class CompositeWeight : public DerivedWeight {
 /// Calls `refresh` on each weight, but in batches where they allow it. Called without autograd.
 void refresh_in_batches(const std::vector<DerivedWeight*>& weights);
 
-/// Likewise for `backward`: returns the gradients of each weight's sources.
+/// Runs each weight's `backward`, in batches where it can, and returns its sources' gradients.
 std::vector<std::vector<at::Tensor>> backward_in_batches(const std::vector<DerivedWeight*>& weights,
                                                          const std::vector<at::Tensor>& gradients);
 
@@ -57,9 +57,9 @@ class StackedRows {
   /// Each part is contiguous, and is viewed as a matrix of `columns`.
   StackedRows(std::vector<at::Tensor> parts, int64_t columns);
 
-  /// [all rows, columns]. It may be a view of the only part.
+  /// Returns the matrix [all rows, columns], which may be a view of the only part.
   at::Tensor stacked() const;
-  /// Cuts a tensor with a row for each stacked one into views, one a part.
+  /// Cuts a tensor with a row for each stacked one into one view for each part.
   std::vector<at::Tensor> split(const at::Tensor& rows) const;
   /// Writes [all rows, columns] into the parts.
   void assign(const at::Tensor& rows) const;
@@ -73,7 +73,9 @@ class StackedRows {
 /// would not do: a GPU kernel's order of additions follows a tensor's alignment, and so the batch.
 std::vector<at::Tensor> unstack_like(const at::Tensor& column, std::vector<at::Tensor> like);
 
-/// Source `index` of each weight in the batch.
+/// Returns source `index` of each weight in the batch.
 std::vector<at::Tensor> sources_at(const BatchedWeight::Batch& batch, size_t index);
+/// Stacks source `index` of each weight in the batch into one matrix of `columns`.
+at::Tensor stacked_sources(const BatchedWeight::Batch& batch, size_t index, int64_t columns);
 
 }  // namespace lockstep

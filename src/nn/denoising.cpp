@@ -185,7 +185,7 @@ Guidance guidance_gradient(const Denoiser& prior, const at::Tensor& x, const at:
 }
 
 at::Tensor distillation_loss(const at::Tensor& x, const at::Tensor& gradient) {
-  // Not x - (x - gradient), which would round a small gradient to x's precision.
+  // Writing x - (x - gradient) would round a small gradient to x's precision.
   return (x - x.detach() + gradient.detach()).square().sum() / (2 * x.size(0));
 }
 

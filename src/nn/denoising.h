@@ -18,7 +18,7 @@ namespace lockstep {
 
 using Denoiser = std::function<at::Tensor(const at::Tensor& x, const at::Tensor& sigma)>;
 
-/// `values` [B] shaped to broadcast over `samples` [B, ...].
+/// Reshapes `values` [B] to broadcast over `samples` [B, ...].
 at::Tensor per_sample(const at::Tensor& values, const at::Tensor& samples);
 
 /// The 1,001 falling noise levels of iDDPM's cosine schedule (Nichol and Dhariwal, 2021), the last
@@ -62,7 +62,7 @@ struct DenoisingError {
   std::string reduction = "mean";
 
   void declare(Options& options);
-  /// One value a sample.
+  /// Returns one error for each sample.
   at::Tensor operator()(const at::Tensor& denoised, const at::Tensor& clean,
                         const at::Tensor& sigma) const;
 };
@@ -91,9 +91,9 @@ struct HeunSampler {
                         const std::function<at::Tensor(int64_t step)>& noise) const;
 };
 
-/// The direction away from a frozen prior (Poole, Jain, Barron and Mildenhall, 2023). Constants.
+/// The direction away from a frozen prior (Poole, Jain, Barron and Mildenhall, 2023), detached.
 struct Guidance {
-  at::Tensor gradient;    ///< Like x: the mean of x - D over the draws, non-finite terms as 0.
+  at::Tensor gradient;    ///< The mean of x - D over the draws, with non-finite terms as 0.
   at::Tensor denoised;    ///< [B, draws, ...]
   at::Tensor non_finite;  ///< An int64 scalar: how many terms were taken as 0.
 };

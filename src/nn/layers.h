@@ -20,7 +20,7 @@ class WeightAndBias {
  public:
   WeightAndBias(const Scope& scope, at::IntArrayRef shape, const LayerStyle& style);
 
-  /// Call it once a use: see `SpectralNorm`.
+  /// Call this once for each use, since under spectral norm it runs a power iteration.
   at::Tensor weight() const { return normalized_ ? (*normalized_)() : plain_; }
   const at::Tensor& bias() const { return bias_; }
 
@@ -30,14 +30,14 @@ class WeightAndBias {
   at::Tensor bias_;
 };
 
-/// [B, in, H, W] to [B, out, ceil(H / stride), ceil(W / stride)], padded with zeros. The output
-/// has the input's memory layout; channels-last is the faster.
+/// Takes [B, in, H, W] to [B, out, ceil(H / stride), ceil(W / stride)], padded with zeros. The
+/// output has the input's memory layout; channels-last is the faster.
 class Conv2d {
  public:
   struct Shape {
     int64_t in;
     int64_t out;
-    int64_t kernel = 3;  ///< Odd.
+    int64_t kernel = 3;  ///< The kernel's side is odd.
     int64_t stride = 1;
   };
 
@@ -49,7 +49,7 @@ class Conv2d {
   WeightAndBias tensors_;
 };
 
-/// [..., in] to [..., out].
+/// Takes [..., in] to [..., out].
 class Linear {
  public:
   Linear(const Scope& scope, int64_t in, int64_t out, const LayerStyle& style = {});

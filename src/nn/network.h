@@ -24,13 +24,13 @@ class DerivedWeight {
   /// It may overwrite `gradient` and return views of it. Called without autograd.
   virtual std::vector<at::Tensor> backward(const at::Tensor& gradient) = 0;
 
-  std::string name;  ///< Unique in its network.
+  std::string name;  ///< The name is unique in its network.
   std::vector<at::Tensor> sources;
   at::Tensor value;  ///< Contiguous; keeps its identity from the first `refresh` on.
 };
 
-/// Adds one float64 CPU tensor a local micro-batch (all of one shape) over every micro-batch of the
-/// step, in micro-batch order. Collective: every rank makes the same calls in the same order.
+/// Takes a float64 CPU tensor of one shape for each local micro-batch, and sums those of all ranks
+/// in micro-batch order. It is collective: every rank makes the same calls in the same order.
 using SumOverMicroBatches = std::function<at::Tensor(const std::vector<at::Tensor>&)>;
 
 /// All that the engine knows of a model. No call is collective, except through the function that
@@ -39,12 +39,12 @@ class Network {
  public:
   virtual ~Network() = default;
 
-  /// Under PyTorch's names and shapes, tied ones once; contiguous. The tensors are the network's
-  /// own, and keep their identity: the engine updates them in place and sets `requires_grad`.
+  /// Lists the network's own contiguous tensors under PyTorch's names and shapes, tied ones once.
+  /// They keep their identity: the engine updates them in place and sets `requires_grad`.
   virtual NamedTensors parameters() const = 0;
   /// State that is saved but not learned. A call in training mode may change these in place.
   virtual NamedTensors buffers() const { return {}; }
-  /// Owned by the network. Whoever changes a parameter refreshes these before the next call.
+  /// The network owns these. Whoever changes a parameter refreshes them before the next call.
   virtual std::vector<DerivedWeight*> derived_weights() const { return {}; }
 
   virtual void set_training(bool training) = 0;

@@ -24,18 +24,19 @@ struct RecomputedCall {
   Network* network = nullptr;
   bool training = false;
 };
+// This is per thread, like autograd's grad mode, so that layers need not pass it to `segment`.
 thread_local RecomputedCall recomputed_call;
 
-// All that a call reads beside its arguments and weights.
-class Surroundings {
+// Saves what a call reads beside its arguments and weights: the random state and the buffers.
+class ReplayState {
  public:
-  Surroundings(const RecomputedCall& call, at::Device device)
+  ReplayState(const RecomputedCall& call, at::Device device)
       : generator_(at::globalContext().defaultGenerator(device)) {
     const std::scoped_lock lock(generator_.mutex());
     random_state_ = generator_.get_state();
     if (!call.training) return;
     for (const auto& [name, buffer] : call.network->buffers()) {
-      // With a version of its own, so that graphs which saved the buffer do not take offence.
+      // The alias has its own version counter, so graphs that saved the buffer stay valid.
       buffers_.push_back(buffer.variable_data());
       values_.push_back(buffers_.back().clone());
     }
@@ -101,13 +102,13 @@ struct RecomputeBackward final : torch::autograd::Node {
     });
     sources.insert(sources.end(), weights.begin(), weights.end());
 
-    Surroundings now(call, device);
-    const auto go_on = c10::make_scope_exit([&] { now.restore(); });
+    ReplayState now(call, device);
+    const auto restore_now = c10::make_scope_exit([&] { now.restore(); });
     before.restore();
     call.network->set_training(call.training);
     variable_list outputs;
     {
-      const at::ThreadLocalStateGuard as_then(thread_state);
+      const at::ThreadLocalStateGuard forward_thread_state(thread_state);
       outputs = Value(body(given)).tensors();
     }
     std::erase_if(outputs, std::not_fn(needs_gradient));
@@ -143,10 +144,10 @@ struct RecomputeBackward final : torch::autograd::Node {
 
   RecomputedCall call;
   at::Device device;
-  Surroundings before;
+  ReplayState before;
   at::ThreadLocalState thread_state;
   std::function<Values(const Values&)> body;
-  Values arguments;  // With its tensors left out.
+  Values arguments;  // The arguments' tensors are left out here, and kept in `saved`.
   std::vector<SavedVariable> saved;
   variable_list weights;
 };
@@ -164,12 +165,12 @@ Recomputation::~Recomputation() {
 Values segment(const std::function<Values(const Values&)>& body, const Values& arguments) {
   if (recomputed_call.network == nullptr || !c10::GradMode::is_enabled()) return body(arguments);
   variable_list sources = Value(arguments).tensors();
-  const auto placed = std::ranges::find_if(sources, &at::Tensor::defined);
-  if (placed == sources.end()) return body(arguments);
+  const auto first_defined = std::ranges::find_if(sources, &at::Tensor::defined);
+  if (first_defined == sources.end()) return body(arguments);
 
   const RecomputedCall call = std::exchange(recomputed_call, {});
   const auto leave = c10::make_scope_exit([&] { recomputed_call = call; });
-  const auto node = make_autograd_node<RecomputeBackward>(call, placed->device());
+  const auto node = make_autograd_node<RecomputeBackward>(call, first_defined->device());
   for (const at::Tensor& source : sources) node->saved.emplace_back(source, /*is_output=*/false);
   // The first run builds a graph too: it shows which weights are used, and then goes.
   const Values given = map_tensors(arguments, as_new_leaf);

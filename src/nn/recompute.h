@@ -1,6 +1,6 @@
 #pragma once
 
-// Activation recomputation (Chen et al., 2016): a segment of a network keeps only its arguments,
+// In activation checkpointing (Chen et al., 2016), a segment of a network keeps only its arguments,
 // and runs again when the backward pass reaches it.
 
 #include <functional>

@@ -40,10 +40,11 @@ class WeightNorm : public BatchedWeight {
  private:
   bool uses_aten() const;
   int64_t row_length() const { return sources[1].numel() / sources[1].size(0); }
+  at::Tensor as_rows(const at::Tensor& weight) const { return weight.view({-1, row_length()}); }
 
   at::Tensor order_;
-  at::Tensor inverse_order_;                // It is made when first needed.
-  std::optional<uint64_t> order_checksum_;  // So is this.
+  at::Tensor inverse_order_;                // The inverse is made when first needed.
+  std::optional<uint64_t> order_checksum_;  // The checksum is made when first needed.
 };
 
 }  // namespace lockstep

@@ -1,9 +1,12 @@
-// The CUDA kernels against ATen on the CPU in float64: on a GPU, or through the host's stand-in.
+// The CUDA kernels against ATen on the CPU in float64: on a GPU, or through their emulation on the
+// CPU.
 
 #include <ATen/ATen.h>
 #include <gmock/gmock.h>
 #include <rapidcheck.h>
 #include <torch/csrc/autograd/autograd.h>
+
+#include <future>
 
 #include "kernels/flow_operators.h"
 #include "kernels/gpu/launch.h"
@@ -80,7 +83,7 @@ TEST(DeviceKernels, GateAndTaps) {
     const std::vector<int64_t> shape = {up_to(3), up_to(7), 2 * up_to(40)};
     const int64_t dilation = up_to(8);
     expect_like_aten({shape, shape}, [&](const Tensors& x) {
-      return Tensors{device::gate(x[0], x[1]), device::unfold_taps(x[0], dilation)};
+      return Tensors{gated_activation(x[0], x[1]), unfold_taps(x[0], dilation)};
     });
   }));
 }
@@ -89,7 +92,7 @@ TEST(DeviceKernels, Coupling) {
   EXPECT_TRUE(rc::check([] {
     const std::vector<int64_t> shape = {up_to(2), 2 * up_to(3), up_to(up_to(4) == 1 ? 600 : 40)};
     expect_like_aten({shape, shape}, [](const Tensors& x) {
-      const auto [coupled, log_determinant] = device::couple(x[0], x[1]);
+      const auto [coupled, log_determinant] = couple(x[0], x[1]);
       return Tensors{coupled, log_determinant};
     });
   }));
@@ -100,8 +103,8 @@ TEST(DeviceKernels, NormGateAndGelu) {
     const std::vector<int64_t> tokens = {up_to(3), up_to(35), 3 + up_to(66)};
     const std::vector<int64_t> samples = {tokens[0], tokens[2]};
     expect_like_aten({tokens, samples, samples, samples, tokens, tokens}, [](const Tensors& x) {
-      return Tensors{device::modulated_norm(x[0], x[1], x[2], 1e-6),
-                     device::add_gated(x[0], x[3], x[4]), device::gelu(x[5])};
+      return Tensors{modulated_norm(x[0], x[1], x[2], 1e-6), add_gated(x[0], x[3], x[4]),
+                     tanh_gelu(x[5])};
     });
   }));
 }
@@ -133,6 +136,21 @@ TEST(DeviceKernels, WeightNormInAnyOrder) {
   }
 }
 
+TEST(KernelChoice, FollowsTheSettingAndTheTensorOnEveryThread) {
+  const at::Tensor x = at::ones({2});
+  const auto on_another_thread = [&] {
+    return std::async(std::launch::async, [&] { return backend_for(x); }).get();
+  };
+  const KernelOverride outer("auto");
+  EXPECT_EQ(backend_for(x.to(at::kHalf)), Backend::kAten);
+  for (const auto& [choice, backend] :
+       {std::pair{"aten", Backend::kAten}, {"cuda", Backend::kCuda}}) {
+    const KernelOverride inner(choice);
+    EXPECT_EQ(on_another_thread(), backend);
+  }
+  EXPECT_EQ(on_another_thread(), Backend::kCpu);
+}
+
 TEST(DeviceKernels, SaturateAndKeepNan) {
   const KernelOverride kernels("cuda");
   const at::Tensor x = at::tensor({1e30F, -1e30F, NAN}).view({3, 1}).to(test_device());
@@ -140,15 +158,15 @@ TEST(DeviceKernels, SaturateAndKeepNan) {
   const auto same = [](const at::Tensor& actual, const at::Tensor& expected) {
     return actual.cpu().flatten().allclose(expected, 1e-6, 0, /*equal_nan=*/true);
   };
-  EXPECT_TRUE(same(device::gate(sums, at::zeros_like(sums)), at::tensor({1.0F, -1.0F, NAN})));
-  EXPECT_TRUE(same(device::gelu(x.abs()), at::tensor({1e30F, 1e30F, NAN})));
+  EXPECT_TRUE(same(gated_activation(sums, at::zeros_like(sums)), at::tensor({1.0F, -1.0F, NAN})));
+  EXPECT_TRUE(same(tanh_gelu(x.abs()), at::tensor({1e30F, 1e30F, NAN})));
 }
 
 TEST(DeviceKernels, AreWhatTheChoiceRunsAndHaveNoSecondDerivative) {
   const at::Tensor x = at::ones({2, 3}, test_device()).requires_grad_();
   const auto twice = [&](const char* choice) {
     const KernelOverride kernels(choice);
-    torch::autograd::grad({device::gelu(x).sum()}, {x}, {}, true, /*create_graph=*/true);
+    torch::autograd::grad({tanh_gelu(x).sum()}, {x}, {}, true, /*create_graph=*/true);
   };
   EXPECT_NO_THROW(twice("auto"));
   EXPECT_THAT([&] { twice("cuda"); },
@@ -156,12 +174,11 @@ TEST(DeviceKernels, AreWhatTheChoiceRunsAndHaveNoSecondDerivative) {
   EXPECT_INPUT_ERROR(twice("gpu"), "LOCKSTEP_KERNELS must be auto, aten or cuda, but is 'gpu'");
 }
 
-TEST(DeviceKernels, TheStandInChecksEveryIndex) {
+TEST(DeviceKernels, TheEmulationChecksEveryIndex) {
   const at::Tensor x = at::ones({2, 3});
   const at::Tensor narrow = at::empty({2, 2});
-  EXPECT_THROW(device::launch(device::Gelu{device::as_array(x), {}, device::as_array(narrow)}, x),
-               c10::Error);
-  EXPECT_THROW(device::as_array(x.t()), c10::Error);
+  EXPECT_THROW(gpu::launch(gpu::Gelu{gpu::as_array(x), {}, gpu::as_array(narrow)}, x), c10::Error);
+  EXPECT_THROW(gpu::as_array(x.t()), c10::Error);
 }
 
 }  // namespace

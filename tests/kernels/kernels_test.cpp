@@ -266,7 +266,7 @@ TEST(Gate, IsAccurateOverTheWholeRangeAndKeepsNan) {
           at::cat({sizes, -sizes, at::tensor({kInfinity, -kInfinity, std::nan("")})}).to(type);
       const at::Tensor gates = at::cat({x, x}).unsqueeze(0);
       const at::Tensor output = at::empty({1, x.numel()}, type);
-      kernels_for(x).gate(as_matrix(gates), as_matrix(output));
+      cpu_kernels(x).gate(as_matrix(gates), as_matrix(output));
       const auto halves = gates[0].to(at::kDouble).chunk(2);
       const at::Tensor exact = x.to(at::kDouble);
       EXPECT_TRUE(halves[0].allclose(exact.tanh(), tolerance, 0, /*equal_nan=*/true));

@@ -13,6 +13,9 @@
 namespace lockstep {
 namespace {
 
+using flowavenet::ActNorm;
+using flowavenet::MergedWeight;
+using flowavenet::SummedWeight;
 using testing::golden_tensor;
 using ::testing::HasSubstr;
 using testing::relative_error;

@@ -17,6 +17,11 @@
 namespace lockstep {
 namespace {
 
+using aesfa::KernelPredictor;
+using aesfa::LastOctaveConv;
+using aesfa::OctaveConv;
+using aesfa::Octaves;
+using aesfa::OctaveWidths;
 using testing::golden_tensor;
 using testing::relative_error;
 using TensorVector = std::vector<at::Tensor>;

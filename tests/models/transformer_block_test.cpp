@@ -14,6 +14,8 @@
 namespace lockstep::transformer_tests {
 namespace {
 
+using diffusion::Affine;
+using diffusion::TransformerBlock;
 using testing::golden_tensor;
 using testing::relative_error;
 

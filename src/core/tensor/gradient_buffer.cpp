@@ -13,6 +13,7 @@ struct Offers {
   std::unordered_map<const c10::TensorImpl*, at::Tensor> by_leaf;
 };
 
+// The offers are process-wide, since autograd gives a backward pass nothing but its saved tensors.
 Offers& offers() {
   static Offers instance;
   return instance;

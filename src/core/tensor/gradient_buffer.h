@@ -8,8 +8,8 @@ namespace lockstep {
 // straight into the reducer's bucket, which saves an allocation and a pass over the gradient. The
 // reducer recognises its own memory when autograd delivers it. All three are thread-safe.
 
-/// Uninitialised contiguous memory in `leaf`'s shape, for a kernel to fill completely with the
-/// leaf's gradient and return to autograd: the offered buffer the first time, otherwise a new one.
+/// Returns uninitialised contiguous memory in `leaf`'s shape, for a kernel to fill with the whole
+/// gradient and return to autograd: the offered buffer the first time, otherwise a new one.
 at::Tensor gradient_buffer(const at::Tensor& leaf);
 
 /// Offers `buffer`, whose contents may be overwritten, for the next backward pass.

@@ -9,9 +9,9 @@ namespace lockstep::kernels {
 
 /// The convolutions' loops need numbers of channels that are multiples of this.
 inline constexpr int64_t kChannelUnit = 8;
-inline constexpr int64_t kWinogradSide = 4;     ///< Of a tile of outputs.
+inline constexpr int64_t kWinogradSide = 4;     ///< The side of a tile of outputs.
 inline constexpr int64_t kWinogradPoints = 36;  ///< Products for a tile and a pair of channels.
-inline constexpr int64_t kSortChannels = 16;    ///< Sorted in one call.
+inline constexpr int64_t kSortChannels = 16;    ///< The channels that one call sorts.
 
 /// Maps, seen through padding and upsampling: position (y, x) of the window shows the pixel
 /// (rows[y], columns[x]), or nothing if either is negative.
@@ -39,7 +39,7 @@ struct Planes {
   int64_t plane_stride = 0;
 };
 
-/// What becomes of a convolution's sum: the bias, unless null, and a leaky ReLU.
+/// The steps that follow a convolution's sum: the bias, unless null, and a leaky ReLU.
 struct Finish {
   void* bias = nullptr;
   double slope = 1;
@@ -78,11 +78,11 @@ constexpr int64_t sort_length(int64_t pixels) {
 
 /// The loops for one element type. Each `_backward` is its namesake's adjoint.
 struct ImageKernels {
-  /// From 9 planes of one row of `count` elements to `kWinogradPoints` planes.
+  /// Transforms 9 planes of one row of `count` elements to `kWinogradPoints` planes.
   void (*winograd_weights)(const Planes& taps, const Planes& points, int64_t count);
   void (*winograd_weights_backward)(const Planes& taps, const Planes& points, int64_t count);
   void (*winograd_input)(const Window& input, const Tiles& tiles, const Planes& points);
-  /// Adds to `gradient`.
+  /// This adjoint adds to `gradient`.
   void (*winograd_input_backward)(const Window& gradient, const Tiles& tiles, const Planes& points);
   void (*winograd_output)(const Window& output, const Finish& finish, const Tiles& tiles,
                           const Planes& points);
@@ -96,7 +96,7 @@ struct ImageKernels {
   void (*convolve_groups_backward)(const GroupConvolution& job, const GroupConvolution& gradients,
                                    int64_t rows);
 
-  /// Rising, with NaN last.
+  /// Sorts in rising order, with NaN last.
   void (*sort_channels)(const ChannelSort& job);
   /// Puts each element back where `order` says that it came from.
   void (*sort_channels_backward)(const ChannelSort& job);

@@ -31,9 +31,9 @@ struct Segments {
   int64_t length = 1;
 };
 
-/// What becomes of a product p: relu(scale * (p + bias + addend)) where mask > 0, elsewhere 0.
+/// Turns a product p into relu(scale * (p + bias + addend)) where mask > 0, elsewhere 0.
 struct Epilogue {
-  const void* bias = nullptr;  ///< One a column.
+  const void* bias = nullptr;  ///< One bias for each column.
   Matrix addend;               ///< May be the output itself.
   double scale = 1;
   bool relu = false;
@@ -108,14 +108,14 @@ struct Attention {
   Matrix query;
   Matrix key;
   Matrix value;
-  void* weights = nullptr;  ///< A row a key and a column a query: `attention_weights` elements.
+  void* weights = nullptr;  ///< [keys, queries], in `attention_weights` elements.
   void* scratch = nullptr;  ///< `attention_scratch` elements.
 };
 
 /// An adaptive layer norm of one sample's tokens: normalised(input) * (1 + scale) + shift.
 struct Modulation {
   Matrix input;
-  const void* shift = nullptr;  ///< Like `scale`, one a column.
+  const void* shift = nullptr;  ///< `shift` and `scale` have a value for each column.
   const void* scale = nullptr;
   double epsilon = 0;
 };
@@ -161,9 +161,9 @@ struct TransformerKernels {
   void (*add_gated_backward)(const Matrix& to_output, const void* gate, const Matrix& branch,
                              const Matrix& to_branch, void* to_gate);
 
-  /// GELU in its tanh form, in place. `slopes`, unless absent, gets its derivative.
-  void (*gelu)(const Matrix& values, const Matrix& slopes);
-  void (*gelu_backward)(const Matrix& gradient, const Matrix& slopes);
+  /// Applies the tanh GELU in place, and writes its `derivatives` unless those are absent.
+  void (*gelu)(const Matrix& values, const Matrix& derivatives);
+  void (*gelu_backward)(const Matrix& gradient, const Matrix& derivatives);
 };
 
 /// The loops for one element type.
@@ -173,7 +173,7 @@ struct Kernels {
   /// Rows [begin, end) of output = epilogue(input * weights).
   void (*multiply)(const Segments& input, const Packed& weights, const Epilogue& epilogue,
                    const Matrix& output, int64_t begin, int64_t end);
-  /// The same bits, from weights that it packs a block at a time. That saves two trips to memory
+  /// Gives the bits of `multiply`, but packs a block at a time. That saves two trips to memory
   /// where they are too large for the cache.
   void (*multiply_unpacked)(const Segments& input, const Unpacked& weights,
                             const Epilogue& epilogue, const Matrix& output, int64_t begin,

@@ -1,6 +1,6 @@
 #pragma once
 
-// What the fused kernels do to each element, for the CPU's vectors and a GPU's threads alike.
+// This is the kernels' element-wise arithmetic, for the CPU's vectors and a GPU's threads alike.
 
 #ifdef __CUDACC__
 #define LOCKSTEP_ANYWHERE __host__ __device__ __forceinline__
@@ -55,7 +55,7 @@ struct Maths {
   LOCKSTEP_ANYWHERE static V gelu_share(V x) {
     return sigmoid(x * (x * x * T(kGeluCubic) + T(kGeluLinear)));
   }
-  LOCKSTEP_ANYWHERE static V gelu_slope(V x, V share) {
+  LOCKSTEP_ANYWHERE static V gelu_derivative(V x, V share) {
     return x * share * (T(1) - share) * (x * x * T(3 * kGeluCubic) + T(kGeluLinear)) + share;
   }
 

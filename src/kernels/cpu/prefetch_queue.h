@@ -13,13 +13,13 @@ class PrefetchQueue : Simd<Target, T> {
  public:
   static constexpr int64_t kStepsPerLine = 4;
 
-  /// For a tile that sums `depth` products.
+  /// The queue serves a tile that sums `depth` products.
   [[gnu::always_inline]] explicit PrefetchQueue(int64_t depth)
       : limit_(lines_ + S::min(depth / kStepsPerLine, kCapacity)) {}
   PrefetchQueue(const PrefetchQueue&) = delete;
   PrefetchQueue& operator=(const PrefetchQueue&) = delete;
 
-  /// As `Simd::prefetch`, which it calls at once if the tile has no time for another line.
+  /// Queues a line for `Simd::prefetch`, or fetches it at once if the tile has no time for more.
   [[gnu::always_inline]] void add(const T* base, int64_t offset) {
     if (end_ == limit_) return S::prefetch(base, offset);
     *end_++ = S::address(base, offset);

@@ -127,7 +127,7 @@ class ProductLoops : Simd<Target, T> {
       }
     }
 
-    /// Asks for some columns of the next tile's rows, so that the tiles of a row share the wait.
+    /// Asks for some columns of the next tile's rows, which spreads the wait over a row's tiles.
     [[gnu::always_inline]] void prefetch_next(int64_t first, int64_t columns, Queue& queue) const {
       for (int p = 0; p < count; ++p) {
         const Matrix& matrix = pieces[p].segment.matrix;
@@ -211,7 +211,7 @@ class ProductLoops : Simd<Target, T> {
       for (int64_t column = 0; column < block.columns; column += kPanel) {
         Queue queue(band.rows);
         for (const int64_t stop = min(ahead + share, band.rows); ahead < stop; ++ahead) {
-          // By their last elements: the line in which this band ends is here already.
+          // Rows are prefetched by their last elements, since this band's last line is cached.
           for (int64_t j = kLine - 1; j < kBandColumns; j += kLine) {
             queue.add(row(band, ahead), kBandColumns + j);
           }

@@ -30,7 +30,7 @@ struct Simd {
     return static_cast<T*>(matrix.data) + index * matrix.stride;
   }
 
-  /// Of the element `offset` after `base`, which need not exist.
+  /// Returns the address of the element `offset` after `base`, which need not exist.
   [[gnu::always_inline]] static uintptr_t address(const T* base, int64_t offset) {
     return reinterpret_cast<uintptr_t>(base) + offset * sizeof(T);
   }
@@ -105,7 +105,7 @@ struct Simd {
   }
 };
 
-/// For loops that add across lanes, or whose rows are often short.
+/// These vectors suit loops that add across lanes, or whose rows are often short.
 template <class Target, class T>
 using NarrowSimd = Simd<Target, T, (Target::kVectorBytes < 32 ? Target::kVectorBytes : 32)>;
 

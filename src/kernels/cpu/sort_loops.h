@@ -44,7 +44,7 @@ class SortLoops : Simd<Target, T> {
  private:
   static constexpr int kBits = 8 * sizeof(T);
   static constexpr auto kPadding = Integer(~typename S::Integer{0} >> 1);  // Above every key.
-  static constexpr int64_t kAhead = 16;    // Pixels; too far apart for the hardware's prefetcher.
+  static constexpr int64_t kAhead = 16;    // Pixels to prefetch, which the hardware would miss.
   static constexpr int64_t kCached = 256;  // Items that the first-level cache holds.
 
   struct Key {
@@ -148,7 +148,7 @@ class SortLoops : Simd<Target, T> {
     for (int i = 0; i < kCount; ++i) copy(held[i], first[i * step]);
   }
 
-  /// By whole vectors: a structure's assignment may go through memory in smaller pieces.
+  /// Copies whole vectors, since a structure's assignment may move smaller pieces.
   template <class Item>
   [[gnu::always_inline]] static void copy(const Item& from, Item& to) {
     to.key = from.key;

@@ -4,7 +4,7 @@
 
 namespace lockstep::kernels {
 
-/// The weights have a column a query, so a softmax runs down the columns and adds across no lanes.
+/// The weights are [keys, queries], so a softmax runs down the columns and adds across no lanes.
 template <class Target, class T>
 class AttentionLoops : Simd<Target, T> {
   using S = Simd<Target, T>;
@@ -76,7 +76,7 @@ class AttentionLoops : Simd<Target, T> {
     Products::multiply({&whole, 1, left.rows}, packed, {}, output, 0, left.rows);
   }
 
-  /// Also writes zeros to the output's padding, up to whole vectors.
+  /// This also writes zeros to the output's padding, up to whole vectors.
   static void multiply_transposed(const Matrix& left, const Matrix& right, const Matrix& output,
                                   void* scratch) {
     Packed packed{scratch, right.columns, right.rows};
@@ -147,7 +147,7 @@ class ModulationLoops : NarrowSimd<Target, T> {
   }
 
  private:
-  /// One row, with mean 0 and variance 1.
+  /// One row of the input, normalised to mean 0 and variance 1.
   struct Normalised {
     [[gnu::always_inline]] Normalised(const Modulation& job, int64_t index)
         : values(row(job.input, index)) {
@@ -212,25 +212,25 @@ class BranchLoops : Simd<Target, T> {
     }
   }
 
-  static void gelu(const Matrix& values, const Matrix& slopes) {
+  static void gelu(const Matrix& values, const Matrix& derivatives) {
     for (int64_t r = 0; r < values.rows; ++r) {
       T* value = row(values, r);
-      T* slope = slopes.data != nullptr ? row(slopes, r) : nullptr;
+      T* derivative = derivatives.data != nullptr ? row(derivatives, r) : nullptr;
       for (int64_t j = 0, n = values.columns; n > 0; j += kLanes, n -= kLanes) {
         const Vector x = load(value + j, n);
         const Vector share = M::gelu_share(x);
         store(value + j, x * share, n);
-        if (slope != nullptr) store(slope + j, M::gelu_slope(x, share), n);
+        if (derivative != nullptr) store(derivative + j, M::gelu_derivative(x, share), n);
       }
     }
   }
 
-  static void gelu_backward(const Matrix& gradient, const Matrix& slopes) {
+  static void gelu_backward(const Matrix& gradient, const Matrix& derivatives) {
     for (int64_t r = 0; r < gradient.rows; ++r) {
-      const T* slope = row(slopes, r);
+      const T* derivative = row(derivatives, r);
       T* result = row(gradient, r);
       for (int64_t j = 0, n = gradient.columns; n > 0; j += kLanes, n -= kLanes) {
-        store(result + j, load(result + j, n) * load(slope + j, n), n);
+        store(result + j, load(result + j, n) * load(derivative + j, n), n);
       }
     }
   }

@@ -1,10 +1,10 @@
 #pragma once
 
-// FloWaveNet's kernels; see Note [device kernels]. kernels/flow_operators.h says what they do.
+// FloWaveNet's kernels; see Note [CUDA kernels]. kernels/flow_operators.h says what they do.
 
 #include "kernels/gpu/warp.h"
 
-namespace lockstep::device {
+namespace lockstep::gpu {
 
 struct Gate {
   Array sums;
@@ -45,7 +45,7 @@ struct GateBackward {
   }
 };
 
-/// From `steps` [rows, channels] to `taps` [rows, 3 * channels], or if `adjoint` the other way.
+/// Takes `steps` [rows, channels] to `taps` [rows, 3 * channels], or if `adjoint` the other way.
 struct Taps {
   Array steps;
   Array taps;
@@ -147,7 +147,7 @@ struct CouplingBackward {
   }
 };
 
-/// As `kernels::WeightNorm`, with `gain` as a column.
+/// Describes a weight-normalised matrix; see `NormedMatrix` in kernels/weight_norm.h.
 struct NormedRows {
   Array direction;
   Array gain;
@@ -204,4 +204,4 @@ struct NormWeightBackward {
   }
 };
 
-}  // namespace lockstep::device
+}  // namespace lockstep::gpu

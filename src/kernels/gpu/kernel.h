@@ -5,7 +5,7 @@
 #include "kernels/gpu/flow_kernels.h"
 #include "kernels/gpu/transformer_kernels.h"
 
-namespace lockstep::device {
+namespace lockstep::gpu {
 
 using Kernel = std::variant<Gate, GateBackward, Taps, Coupling, CouplingBackward, NormWeight,
                             NormWeightBackward, Modulate, ModulateBackward, ModulateSums, AddGated,
@@ -15,4 +15,4 @@ using Kernel = std::variant<Gate, GateBackward, Taps, Coupling, CouplingBackward
 /// otherwise in float32. The build takes this from cuda/ or from no_cuda/.
 void launch_on_gpu(const Kernel& kernel, bool wide, int index);
 
-}  // namespace lockstep::device
+}  // namespace lockstep::gpu

@@ -7,10 +7,10 @@
 #include <array>
 #include <optional>
 
-namespace lockstep::device {
+namespace lockstep::gpu {
 namespace {
 
-/// Takes lanes, like jobs, last to first: a kernel that relies on a loop's order then fails.
+/// Emulates a warp, running lanes last to first so that a kernel that relies on their order fails.
 struct HostWarp {
   template <class Work>
   void each(int64_t count, const Work& work) const {
@@ -41,7 +41,7 @@ void run_on_host(const Work& work) {
   }
 }
 
-/// The elements from one row to the next, if rows are contiguous and evenly spaced.
+/// Counts the elements from one row to the next, if rows are contiguous and evenly spaced.
 std::optional<int64_t> row_stride(const at::Tensor& tensor) {
   if (tensor.size(-1) > 1 && tensor.stride(-1) != 1) return {};
   int64_t stride = 0;
@@ -100,4 +100,4 @@ void refuse_second_derivative() {
               "the CUDA kernels have no second derivative; set LOCKSTEP_KERNELS=aten");
 }
 
-}  // namespace lockstep::device
+}  // namespace lockstep::gpu

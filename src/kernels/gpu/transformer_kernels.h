@@ -1,11 +1,11 @@
 #pragma once
 
-// A transformer block's kernels; see Note [device kernels]. kernels/transformer_operators.h says
-// what they do. Activations have a row a token, and shifts, scales and gates a row a sample.
+// A transformer block's kernels; see Note [CUDA kernels]. kernels/transformer_operators.h says
+// what they do. Activations are [tokens, width]; shifts, scales and gates are [samples, width].
 
 #include "kernels/gpu/warp.h"
 
-namespace lockstep::device {
+namespace lockstep::gpu {
 
 struct Modulate {
   Array input;
@@ -169,7 +169,7 @@ struct AddGatedBackward {
   }
 };
 
-/// With `given`, it writes the input's gradient instead.
+/// Writes the GELU of the input or, if `given` is present, the input's gradient.
 struct Gelu {
   Array input;
   Array given;
@@ -182,10 +182,11 @@ struct Gelu {
       const T x = input.get<T>(row, j);
       const T share = Maths<T>::gelu_share(x);
       output.set(row, j,
-                 given.data == nullptr ? x * share
-                                       : given.get<T>(row, j) * Maths<T>::gelu_slope(x, share));
+                 given.data == nullptr
+                     ? x * share
+                     : given.get<T>(row, j) * Maths<T>::gelu_derivative(x, share));
     });
   }
 };
 
-}  // namespace lockstep::device
+}  // namespace lockstep::gpu

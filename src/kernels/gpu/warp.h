@@ -1,6 +1,6 @@
 #pragma once
 
-// Note [device kernels]. A kernel is a struct of `Array`s with a number of independent `jobs()`,
+// Note [CUDA kernels]. A kernel is a struct of `Array`s with a number of independent `jobs()`,
 // each done by one warp in `run<T>(job, warp)`, which computes in T. It tells lanes apart only
 // through the warp:
 //
@@ -18,7 +18,7 @@
 
 #include "kernels/cpu/maths.h"
 
-namespace lockstep::device {
+namespace lockstep::gpu {
 
 inline constexpr int kWarpLanes = 32;
 inline constexpr int kBlockThreads = 128;
@@ -32,7 +32,7 @@ LOCKSTEP_ANYWHERE int64_t at_most(int64_t value, int64_t limit) {
 LOCKSTEP_ANYWHERE int64_t blocks_for(int64_t jobs) {
   return parts_of(jobs, kBlockThreads / kWarpLanes);
 }
-/// In the last block, it may be past the last job.
+/// Returns a thread's job, which in the last block may be past the last job.
 LOCKSTEP_ANYWHERE int64_t job_of(int64_t block, int thread) {
   return block * (kBlockThreads / kWarpLanes) + thread / kWarpLanes;
 }
@@ -45,7 +45,7 @@ struct Sum {
   }
 };
 
-/// One lane's share of a warp's work: neighbouring lanes take neighbouring elements.
+/// Does one lane's part of a warp's work: neighbouring lanes take neighbouring elements.
 struct Lane {
   int index;
 
@@ -61,7 +61,7 @@ struct Lane {
   }
 };
 
-/// What `kernels::Maths` needs, for one element at a time.
+/// Provides what `kernels::Maths` needs, for one element at a time.
 template <class T>
 struct Scalar {
   using Element = T;
@@ -115,4 +115,4 @@ struct Array {
   }
 };
 
-}  // namespace lockstep::device
+}  // namespace lockstep::gpu

@@ -7,7 +7,7 @@
 #include "kernels/convolution.h"
 #include "models/aesfa/octave.h"
 
-namespace lockstep {
+namespace lockstep::aesfa {
 namespace {
 
 constexpr double kInstanceNormEpsilon = 1e-5;
@@ -67,4 +67,4 @@ at::Tensor AdaptiveConv::operator()(at::Tensor x, const PredictedKernels& kernel
   return convolve({{x}}, conv_.weight(), conv_.bias(), {.slope = slope_});
 }
 
-}  // namespace lockstep
+}  // namespace lockstep::aesfa

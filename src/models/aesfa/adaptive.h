@@ -5,7 +5,7 @@
 
 #include "nn/layers.h"
 
-namespace lockstep {
+namespace lockstep::aesfa {
 
 /// A grouped convolution for each of B styles: `weight` [B, C, d, k, k] and `bias` [B, C].
 struct PredictedKernels {
@@ -24,7 +24,7 @@ class KernelPredictor {
 
   /// A wrong shape throws `InputError`.
   KernelPredictor(const Scope& scope, const Shape& shape);
-  /// From codes [B, style, k, k]. The spatial and the pointwise kernel come as their product.
+  /// Takes codes [B, style, k, k]. The spatial and the pointwise kernel come as their product.
   PredictedKernels operator()(const at::Tensor& code) const;
 
  private:
@@ -46,4 +46,4 @@ class AdaptiveConv {
   double slope_;
 };
 
-}  // namespace lockstep
+}  // namespace lockstep::aesfa

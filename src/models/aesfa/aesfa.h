@@ -10,7 +10,7 @@
 
 namespace lockstep::aesfa {
 
-inline constexpr double kSlope = 0.01;  ///< Of every leaky ReLU.
+inline constexpr double kSlope = 0.01;  ///< The slope of every leaky ReLU.
 
 /// The options on which the three networks must agree.
 class Shape : public Architecture {

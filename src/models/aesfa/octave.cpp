@@ -7,7 +7,7 @@
 #include "core/error.h"
 #include "kernels/convolution.h"
 
-namespace lockstep {
+namespace lockstep::aesfa {
 namespace {
 
 std::vector<int64_t> kernel_shape(int64_t in, int64_t out, int64_t kernel) {
@@ -117,4 +117,4 @@ Octaves UpsamplingOctaveConv::operator()(const Octaves& x) const {
           convolve({{.maps = x.low, .upsampled = true}}, low_.weight(), low_.bias(), {})};
 }
 
-}  // namespace lockstep
+}  // namespace lockstep::aesfa

@@ -5,7 +5,7 @@
 
 #include "nn/layers.h"
 
-namespace lockstep {
+namespace lockstep::aesfa {
 
 /// Feature maps in two bands; `low` has half the height and half the width of `high`.
 struct Octaves {
@@ -25,13 +25,13 @@ struct OctaveWidths {
 struct OctaveStyle {
   int64_t kernel = 3;
   int64_t stride = 1;
-  double slope = 1;  ///< Of a leaky ReLU on the result: 1 is none.
+  double slope = 1;  ///< The slope of a final leaky ReLU: 1 is none.
 };
 
 /// Throws `InputError` unless `kernel` is positive and odd.
 void require_odd_kernel(int64_t kernel);
 
-/// From plain maps to two bands.
+/// Convolves plain maps into two bands.
 class FirstOctaveConv {
  public:
   FirstOctaveConv(const Scope& scope, int64_t in, OctaveWidths out, const OctaveStyle& style);
@@ -55,7 +55,7 @@ class OctaveConv {
   Octaves from_low_;
 };
 
-/// A kernel for each channel; the bands exchange nothing.
+/// Convolves each channel with its own kernel; the bands exchange nothing.
 class DepthwiseOctaveConv {
  public:
   DepthwiseOctaveConv(const Scope& scope, OctaveWidths widths, const OctaveStyle& style);
@@ -66,13 +66,14 @@ class DepthwiseOctaveConv {
   Octaves weights_;
 };
 
-/// From two bands to plain maps of the high band's size, at stride 1.
+/// Convolves two bands into plain maps of the high band's size, at stride 1.
 class LastOctaveConv {
  public:
   LastOctaveConv(const Scope& scope, OctaveWidths in, int64_t out, int64_t kernel);
 
-  /// What each band contributes, both at full size; their sum is the layer's output. A `projection`
-  /// [n, out] is applied to both, by way of the weights, so that the wider maps are never made.
+  /// Returns what each band contributes, both at full size; their sum is the layer's output. A
+  /// `projection` [n, out] is applied to both, by way of the weights, so that the wider maps are
+  /// never made.
   std::pair<at::Tensor, at::Tensor> operator()(const Octaves& x,
                                                const at::Tensor& projection = {}) const;
 
@@ -91,4 +92,4 @@ class UpsamplingOctaveConv {
   WeightAndBias low_;
 };
 
-}  // namespace lockstep
+}  // namespace lockstep::aesfa

@@ -34,7 +34,7 @@ Octaves Stem::operator()(const at::Tensor& pictures) const {
 
 Octaves Stem::merged(const at::Tensor& pictures) const {
   const auto& [high, low] = first_.weights();
-  std::optional<FullPrecision> full_precision(std::in_place);  // So that weights round only once.
+  std::optional<FullPrecision> full_precision(std::in_place);  // The weights then round only once.
   // Output pixel i of the low band sees the picture's 4i-5 to 4i+6. The high band's 2i and 2i+1
   // see nine of those, from the second and from the fourth.
   const at::Tensor nine = at::conv_transpose2d(high, wide_.weight());

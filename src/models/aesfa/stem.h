@@ -17,9 +17,9 @@ class Stem {
   Octaves operator()(const at::Tensor& pictures) const;
 
  private:
-  /// Right except in the first row and the first column; not activated.
+  /// Applies the merged layers without activation. The first row and column come out wrong.
   Octaves merged(const at::Tensor& pictures) const;
-  /// Layer by layer, from the first few rows or columns: right in the first of them.
+  /// Applies the layers in turn to a strip along `dim`, to get the first row or column right.
   Octaves edge(const at::Tensor& pictures, int64_t dim) const;
 
   WeightAndBias wide_;

@@ -55,7 +55,7 @@ class CanvasNetwork final : public NativeNetwork {
     value_ = scope.parameter("value", noise * options.noise + options.fill);
   }
 
-  // Not in the constructor, so that a run outlives the file that it started from.
+  // The constructor does not read the file, so that a run can resume without it.
   bool initializes_from_data() const override { return options_.start.has_value(); }
   void initialize(const std::string& /*method*/, const std::vector<Values>& /*arguments*/,
                   const SumOverMicroBatches& /*sum*/,
@@ -70,7 +70,7 @@ class CanvasNetwork final : public NativeNetwork {
     if (!arguments.empty()) {
       fail_input("a canvas takes no arguments, but got {}", Value(arguments).describe());
     }
-    // Copies, since the state's values must not change with the next update.
+    // The result is a copy, since the next update must not change it.
     return {method == "start" ? start_.clone() : value_.clone()};
   }
 

@@ -7,11 +7,15 @@
 #include <map>
 
 #include "core/tensor/full_precision.h"
+#include "kernels/transformer_operators.h"
 #include "models/diffusion/transformer_block.h"
 #include "nn/recompute.h"
 
 namespace lockstep {
 namespace {
+
+using diffusion::Affine;
+using diffusion::TransformerBlock;
 
 constexpr int64_t kTimeFeatures = 256;
 constexpr double kEmbeddingDeviation = 0.02;

@@ -11,12 +11,12 @@
 #include "kernels/products.h"
 #include "kernels/transformer_operators.h"
 
-namespace lockstep {
+namespace lockstep::diffusion {
 namespace {
 
 using enum TransformerBlock::Layer;
 
-// The fused attention keeps its weights, whose size grows with the square of this. ATen's does not.
+// The fused attention keeps its weights, whose size is quadratic in the tokens. ATen's does not.
 constexpr int64_t kMostFusedTokens = 512;
 
 at::Tensor composed_block(const TransformerBlock& block, const at::Tensor& tokens,
@@ -29,18 +29,18 @@ at::Tensor composed_block(const TransformerBlock& block, const at::Tensor& token
                        .unbind();
   const at::Tensor mixed = at::scaled_dot_product_attention(qkv[0], qkv[1], qkv[2]);
   const at::Tensor middle =
-      device::add_gated(tokens, parts[2], layers[kProjection](mixed.transpose(1, 2).flatten(2)));
+      add_gated(tokens, parts[2], layers[kProjection](mixed.transpose(1, 2).flatten(2)));
   const at::Tensor hidden =
-      device::gelu(layers[kExpansion](modulated_norm(middle, parts[3], parts[4])));
-  return device::add_gated(middle, parts[5], layers[kContraction](hidden));
+      tanh_gelu(layers[kExpansion](modulated_norm(middle, parts[3], parts[4])));
+  return add_gated(middle, parts[5], layers[kContraction](hidden));
 }
 
-/// One call's activations on the CPU. Each has a row a token, or a row a sample.
+/// One call's activations on the CPU. Each has one row for each token or sample.
 class BlockPass {
  public:
   BlockPass(TransformerBlock block, const at::Tensor& tokens, const at::Tensor& condition)
       : block_(std::move(block)),
-        loops_(kernels_for(tokens).transformer),
+        loops_(cpu_kernels(tokens).transformer),
         samples_(tokens.size(0)),
         tokens_(tokens.size(1)),
         width_(tokens.size(2)),
@@ -48,35 +48,36 @@ class BlockPass {
     attention_.input = tokens.contiguous().view({-1, width_});
   }
 
-  /// What `backward` reads, besides the arguments.
+  /// Lists the activations that `backward` reads, besides the arguments.
   std::array<at::Tensor*, 11> activations() {
-    return {&modulation_, &attention_.normed, &qkv_,    &weights_, &mixed_,     &attention_.result,
-            &mlp_.input,  &mlp_.normed,       &hidden_, &slopes_,  &mlp_.result};
+    return {&modulation_, &attention_.normed, &qkv_,       &weights_,
+            &mixed_,      &attention_.result, &mlp_.input, &mlp_.normed,
+            &hidden_,     &gelu_derivatives_, &mlp_.result};
   }
 
   /// Unless `keep`, it leaves out what only `backward` needs.
   at::Tensor forward(bool keep) {
     modulation_ = apply(kModulation, condition_);
-    enter(attention_);
+    modulate(attention_);
     qkv_ = apply(kQkv, attention_.normed);
     attend();
     attention_.result = apply(kProjection, mixed_);
     mlp_.input = rows_like(mixed_, width_);
-    leave(attention_, mlp_.input);
+    add_residual(attention_, mlp_.input);
 
-    enter(mlp_);
+    modulate(mlp_);
     const Affine& expansion = block_.layers[kExpansion];
     hidden_ = rows_like(mixed_, expansion.weight.size(0));
-    if (keep) slopes_ = at::empty_like(hidden_);
+    if (keep) gelu_derivatives_ = at::empty_like(hidden_);
     const auto activate = [&](int64_t begin, int64_t end) {
       loops_.gelu(as_matrix(hidden_, begin, end),
-                  keep ? as_matrix(slopes_, begin, end) : kernels::Matrix{});
+                  keep ? as_matrix(gelu_derivatives_, begin, end) : kernels::Matrix{});
     };
     sum_products(hidden_, {{{mlp_.normed}, expansion.weight.t()}}, tokens_,
                  {.bias = expansion.bias, .then = activate});
     mlp_.result = apply(kContraction, hidden_);
     at::Tensor output = at::empty({samples_, tokens_, width_}, mixed_.options());
-    leave(mlp_, output.view({-1, width_}));
+    add_residual(mlp_, output.view({-1, width_}));
     return output;
   }
 
@@ -85,26 +86,28 @@ class BlockPass {
   std::pair<at::Tensor, at::Tensor> backward(const at::Tensor& given,
                                              const std::array<Affine, kLayers>& gradients) {
     const auto through = [&](TransformerBlock::Layer layer, const at::Tensor& input,
-                             const at::Tensor& to_output, const at::Tensor& slopes = {}) {
+                             const at::Tensor& to_output, const at::Tensor& derivatives = {}) {
       const auto& [to_weight, to_bias] = gradients[layer];
       if (to_weight.defined()) weight_gradients(to_weight, to_bias, to_output, {{input}}, 1);
-      return input_gradient(layer, to_output, slopes);
+      return input_gradient(layer, to_output, derivatives);
     };
     const at::Tensor to_output = given.contiguous().view({-1, width_});
     to_modulation_ = at::empty_like(modulation_);
 
-    at::Tensor to_middle = through(kContraction, hidden_, leave_backward(mlp_, to_output), slopes_);
+    at::Tensor to_middle =
+        through(kContraction, hidden_, add_residual_backward(mlp_, to_output), gelu_derivatives_);
     to_middle = through(kExpansion, mlp_.normed, to_middle);
-    enter_backward(mlp_, to_middle, to_output);
+    modulate_backward(mlp_, to_middle, to_output);
 
-    at::Tensor to_input = through(kProjection, mixed_, leave_backward(attention_, to_middle));
+    at::Tensor to_input =
+        through(kProjection, mixed_, add_residual_backward(attention_, to_middle));
     to_input = through(kQkv, attention_.normed, attend_backward(to_input));
-    enter_backward(attention_, to_input, to_middle);
+    modulate_backward(attention_, to_input, to_middle);
     return {to_input.view(given.sizes()), through(kModulation, condition_, to_modulation_)};
   }
 
  private:
-  /// The attention's or the MLP's way out of the stream of tokens and back into it.
+  /// The activations of one residual branch, which is the attention or the MLP.
   struct Branch {
     int64_t first_part;  ///< Its place among the six parts of the modulation.
     at::Tensor input;
@@ -124,14 +127,14 @@ class BlockPass {
     return output;
   }
 
-  /// With `slopes`, it goes on through the GELU that made the layer's input.
+  /// With `derivatives`, it goes on through the GELU that made the layer's input.
   at::Tensor input_gradient(TransformerBlock::Layer index, const at::Tensor& to_output,
-                            const at::Tensor& slopes) const {
+                            const at::Tensor& derivatives) const {
     const at::Tensor& weight = block_.layers[index].weight;
     at::Tensor result = rows_like(to_output, weight.size(1));
     const auto through_gelu = [&](int64_t begin, int64_t end) {
-      if (!slopes.defined()) return;
-      loops_.gelu_backward(as_matrix(result, begin, end), as_matrix(slopes, begin, end));
+      if (!derivatives.defined()) return;
+      loops_.gelu_backward(as_matrix(result, begin, end), as_matrix(derivatives, begin, end));
     };
     sum_products(result, {{{to_output}, weight}}, 1, {.then = through_gelu});
     return result;
@@ -157,7 +160,7 @@ class BlockPass {
             part_of(modulation_, branch, kScale, sample), kLayerNormEpsilon};
   }
 
-  void enter(Branch& branch) const {
+  void modulate(Branch& branch) const {
     branch.normed = rows_like(branch.input, width_);
     for_each_sample([&](int64_t sample) {
       loops_.modulate(norm_of(branch, sample), tokens_of(branch.normed, sample));
@@ -165,8 +168,8 @@ class BlockPass {
   }
 
   /// Turns the gradient of `normed` into that of `input`, which also gets `to_output`.
-  void enter_backward(const Branch& branch, const at::Tensor& gradient,
-                      const at::Tensor& to_output) const {
+  void modulate_backward(const Branch& branch, const at::Tensor& gradient,
+                         const at::Tensor& to_output) const {
     for_each_sample([&](int64_t sample) {
       loops_.modulate_backward(norm_of(branch, sample), tokens_of(gradient, sample),
                                tokens_of(to_output, sample),
@@ -175,14 +178,14 @@ class BlockPass {
     });
   }
 
-  void leave(const Branch& branch, const at::Tensor& output) const {
+  void add_residual(const Branch& branch, const at::Tensor& output) const {
     for_each_sample([&](int64_t sample) {
       loops_.add_gated(tokens_of(branch.input, sample), part_of(modulation_, branch, kGate, sample),
                        tokens_of(branch.result, sample), tokens_of(output, sample));
     });
   }
 
-  at::Tensor leave_backward(const Branch& branch, const at::Tensor& to_output) const {
+  at::Tensor add_residual_backward(const Branch& branch, const at::Tensor& to_output) const {
     at::Tensor to_result = rows_like(to_output, width_);
     for_each_sample([&](int64_t sample) {
       loops_.add_gated_backward(tokens_of(to_output, sample),
@@ -238,11 +241,11 @@ class BlockPass {
   at::Tensor modulation_;
   Branch attention_{0};
   at::Tensor qkv_;
-  at::Tensor weights_;  // A row a head.
+  at::Tensor weights_;  // The attention weights, with one row for each head.
   at::Tensor mixed_;
   Branch mlp_{3};
-  at::Tensor hidden_;  // After the GELU.
-  at::Tensor slopes_;
+  at::Tensor hidden_;  // The MLP's hidden layer, after the GELU.
+  at::Tensor gelu_derivatives_;
   at::Tensor to_modulation_;
 };
 
@@ -297,14 +300,9 @@ at::Tensor Affine::operator()(const at::Tensor& x) const {
   return at::linear(x, weight, bias);
 }
 
-at::Tensor modulated_norm(const at::Tensor& tokens, const at::Tensor& shift,
-                          const at::Tensor& scale) {
-  return device::modulated_norm(tokens, shift, scale, kLayerNormEpsilon);
-}
-
 at::Tensor TransformerBlock::operator()(const at::Tensor& tokens,
                                         const at::Tensor& condition) const {
-  if (!use_fused_kernels(tokens) || tokens.size(1) > kMostFusedTokens) {
+  if (backend_for(tokens) != Backend::kCpu || tokens.size(1) > kMostFusedTokens) {
     return composed_block(*this, tokens, condition);
   }
   TORCH_CHECK(condition.size(0) == tokens.size(0) && tokens.size(2) % heads == 0 &&
@@ -319,4 +317,4 @@ at::Tensor TransformerBlock::operator()(const at::Tensor& tokens,
   return BlockPass(*this, tokens, condition).forward(/*keep=*/false);
 }
 
-}  // namespace lockstep
+}  // namespace lockstep::diffusion

@@ -6,7 +6,7 @@
 
 #include <array>
 
-namespace lockstep {
+namespace lockstep::diffusion {
 
 /// A linear layer's `weight` [out, in] and `bias` [out].
 struct Affine {
@@ -15,12 +15,6 @@ struct Affine {
 
   at::Tensor operator()(const at::Tensor& x) const;
 };
-
-inline constexpr double kLayerNormEpsilon = 1e-6;
-
-/// layer_norm(tokens) * (1 + scale) + shift, for `tokens` [B, T, width] and the others [B, width].
-at::Tensor modulated_norm(const at::Tensor& tokens, const at::Tensor& shift,
-                          const at::Tensor& scale);
 
 /// Self-attention and then an MLP, each on a modulated norm of the tokens and added through a gate.
 struct TransformerBlock {
@@ -40,4 +34,4 @@ struct TransformerBlock {
   at::Tensor operator()(const at::Tensor& tokens, const at::Tensor& condition) const;
 };
 
-}  // namespace lockstep
+}  // namespace lockstep::diffusion

@@ -94,7 +94,7 @@ class NormalizedConv {
   at::Tensor variance_;
 };
 
-/// Without its last ReLU, unless asked.
+/// A residual block applies its last ReLU only if asked.
 class ResidualBlock {
  public:
   ResidualBlock(const Scope& scope, int64_t in, int64_t out)

@@ -28,11 +28,11 @@ struct Backbone {
   std::string advice;                    ///< How to get the file.
 };
 
-/// Simonyan and Zisserman (2015), as torchvision and timm store it.
+/// VGG-19 (Simonyan and Zisserman, 2015), as torchvision and timm store it.
 Backbone vgg19();
-/// The same with Gatys and others' rescaled weights, as Huang and Belongie (2017) store it.
+/// VGG-19 with Gatys and others' rescaled weights, as Huang and Belongie (2017) store it.
 Backbone normalised_vgg19();
-/// He, Zhang, Ren and Sun (2016), as torchvision and timm store it.
+/// ResNet-18 (He, Zhang, Ren and Sun, 2016), as torchvision and timm store it.
 Backbone resnet18();
 
 }  // namespace lockstep::features

@@ -7,7 +7,7 @@
 #include "core/error.h"
 #include "core/log.h"
 
-namespace lockstep {
+namespace lockstep::flowavenet {
 namespace {
 
 constexpr double kLeastDeviation = 1e-6;
@@ -64,4 +64,4 @@ void ActNorm::initialize(const std::vector<at::Tensor>& inputs, const SumOverMic
   }
 }
 
-}  // namespace lockstep
+}  // namespace lockstep::flowavenet

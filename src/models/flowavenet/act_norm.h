@@ -7,7 +7,7 @@
 
 #include "nn/module.h"
 
-namespace lockstep {
+namespace lockstep::flowavenet {
 
 /// y = scale * (x + loc), a channel at a time, on [batch, channels, time] (Kingma and Dhariwal,
 /// "Glow", 2018). It starts as the identity.
@@ -31,4 +31,4 @@ class ActNorm {
   at::Tensor scale_;
 };
 
-}  // namespace lockstep
+}  // namespace lockstep::flowavenet

@@ -50,7 +50,7 @@ void Flow::forward(Encoding& state) const {
     state.x = at::cat({halves[1] + output, halves[0]}, 1);
     return;
   }
-  std::tie(state.x, state.log_determinants.emplace_back()) = device::couple(x, output);
+  std::tie(state.x, state.log_determinants.emplace_back()) = couple(x, output);
 }
 
 at::Tensor Flow::inverse(const at::Tensor& y, Condition& condition) const {

@@ -11,7 +11,7 @@
 
 namespace lockstep::flowavenet {
 
-/// [batch, channels, time] to [batch, 2 * channels, time / 2], and back.
+/// These take [batch, channels, time] to [batch, 2 * channels, time / 2], and back.
 at::Tensor squeeze_time(const at::Tensor& x);
 at::Tensor unsqueeze_time(const at::Tensor& x);
 
@@ -52,7 +52,7 @@ class Block {
   Block(const Scope& scope, const Config& config, int64_t index, int64_t channels);
 
   void forward(Encoding& state) const;
-  /// As `forward` on every micro-batch, setting each ActNorm just before it is first used.
+  /// Runs `forward` on every micro-batch, setting each ActNorm just before it is first used.
   void initialize(std::vector<Encoding>& states, const SumOverMicroBatches& sum,
                   const std::vector<std::string>& loaded) const;
   /// A block that splits also takes the last tensor of `noise`.
@@ -69,7 +69,7 @@ class Block {
 
   std::vector<Flow> flows_;
   std::optional<WaveNet> prior_;
-  int64_t first_half_;  // Of the condition, after this block's swaps.
+  int64_t first_half_;  // The condition's first half, after this block's swaps.
 };
 
 }  // namespace lockstep::flowavenet

@@ -21,7 +21,7 @@ struct Config {
   void declare(Options& options);
   void validate() const;
 
-  /// Audio samples a mel frame.
+  /// The number of audio samples in one mel frame.
   int64_t hop() const;
   /// The audio's length must be a multiple of this.
   int64_t length_unit() const;

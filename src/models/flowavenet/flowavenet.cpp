@@ -1,6 +1,7 @@
 #include "models/flowavenet/flowavenet.h"
 
 #include <ATen/ATen.h>
+#include <ATen/ceil_div.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -13,10 +14,6 @@ namespace lockstep::flowavenet {
 namespace {
 
 constexpr double kDefaultTemperature = 0.8;
-
-int64_t next_multiple(int64_t count, int64_t unit) {
-  return (count + unit - 1) / unit * unit;
-}
 
 bool is_batch_of(const Value& value, int64_t channels) {
   if (!value.is_tensor()) return false;
@@ -197,8 +194,8 @@ at::Tensor FloWaveNet::decode(const at::Tensor& z, const at::Tensor& mel, int64_
   const int64_t hop = config_.hop();
   int64_t reach = hop * static_cast<int64_t>(config_.upsample.size());
   for (size_t i = 0; i < blocks_.size(); ++i) reach += blocks_[i].reach() << (i + 1);
-  const int64_t margin = next_multiple(reach, config_.length_unit());
-  const int64_t step = next_multiple(std::max(window, 2 * margin), config_.length_unit());
+  const int64_t margin = at::round_up(reach, config_.length_unit());
+  const int64_t step = at::round_up(std::max(window, 2 * margin), config_.length_unit());
   const int64_t length = z.size(2);
   std::vector<at::Tensor> parts;
   for (int64_t begin = 0; begin < length;) {
@@ -222,7 +219,7 @@ at::Tensor FloWaveNet::synthesize(const Values& arguments) const {
   at::Tensor mel = checked_mel(arguments[0]);
   const double temperature = checked_temperature(arguments.size() > 1 ? arguments[1] : Value());
   const int64_t samples = mel.size(2) * config_.hop();
-  const int64_t padded = next_multiple(samples, config_.length_unit());
+  const int64_t padded = at::round_up(samples, config_.length_unit());
   if (padded > samples) mel = at::replication_pad1d(mel, {0, (padded - samples) / config_.hop()});
   const at::Tensor z = at::randn({mel.size(0), 1, padded}, options_).mul_(temperature);
   const at::Tensor audio = decode(z, mel).narrow(2, 0, samples);

@@ -29,7 +29,7 @@ class FloWaveNet : public NativeNetwork, public Segmented {
   std::vector<std::string> argument_names(const std::string& method) const override;
   Values call(const std::string& method, const Values& arguments) override;
 
-  /// The steps of the methods above, which check the arguments first.
+  /// These implement `call`'s methods, on arguments that `call` has checked.
   Encoding start(const at::Tensor& audio, const at::Tensor& mel) const;
   const std::vector<Block>& blocks() const { return blocks_; }
   at::Tensor decode(const at::Tensor& z, const at::Tensor& mel, int64_t window = kWindow) const;

@@ -1,5 +1,3 @@
-#include "models/flowavenet/fused_wavenet.h"
-
 #include <ATen/ATen.h>
 #include <torch/csrc/autograd/custom_function.h>
 
@@ -9,6 +7,7 @@
 #include "core/tensor/gradient_buffer.h"
 #include "kernels/kernel_choice.h"
 #include "kernels/three_taps.h"
+#include "models/flowavenet/wavenet.h"
 
 namespace lockstep::flowavenet {
 namespace {
@@ -26,7 +25,7 @@ at::Tensor channel_major(const at::Tensor& rows, int64_t length) {
   return rows.view({-1, length, rows.size(1)}).transpose(1, 2).contiguous();
 }
 
-/// One call's weights and activations. Every activation has a row a time step.
+/// One call's weights and activations. Every activation has one row for each time step.
 class WaveNetPass {
  public:
   WaveNetPass(const WaveNetShape& shape, int64_t length, const at::Tensor& merged,
@@ -38,7 +37,7 @@ class WaveNetPass {
         states_(shape.layers),
         gates_(shape.layers) {}
 
-  /// What `backward` reads.
+  /// Lists the activations that `backward` reads.
   std::vector<at::Tensor*> activations() {
     std::vector<at::Tensor*> all{&input_, &skips_, &hidden_};
     for (at::Tensor& state : states_) all.push_back(&state);
@@ -67,23 +66,23 @@ class WaveNetPass {
     if (to_merged.defined()) gradients_.emplace(to_merged, shape_);
     const at::Tensor to_hidden =
         product({{{to_output}, weights_.output.weight}}, {.mask = hidden_});
-    if (gradients_) learn(gradients_->output, to_output, hidden_);
+    if (gradients_) write_gradients(gradients_->output, to_output, hidden_);
     const at::Tensor to_skips = product({{{to_hidden}, weights_.hidden.weight}}, {.mask = skips_});
-    if (gradients_) learn(gradients_->hidden, to_hidden, skips_);
+    if (gradients_) write_gradients(gradients_->hidden, to_hidden, skips_);
 
     to_gates_ = rows_of(shape_.layers * 2 * shape_.width);
     at::Tensor to_state;
     for (int64_t n = shape_.layers - 1; n >= 0; --n) {
       to_state = layer_backward(n, to_skips, to_state);
     }
-    if (gradients_) learn(gradients_->condition, to_gates_, condition_);
+    if (gradients_) write_gradients(gradients_->condition, to_gates_, condition_);
     at::Tensor to_input = rows_of(shape_.inputs);
     const auto to_front = gradients_ ? gradients_->front : WaveNetWeights::Linear{};
     front().backward(to_state, input_, {to_input, to_front.weight, to_front.bias});
     return to_input;
   }
 
-  /// After `backward`: the condition's gradient, added in place to `so_far` if that is defined.
+  /// Returns the condition's gradient after `backward`, added in place to `so_far` if defined.
   at::Tensor condition_gradient(const at::Tensor& so_far) const {
     const at::Tensor sum = so_far.defined() ? so_far.contiguous().view(condition_.sizes())
                                             : rows_of(shape_.conditions);
@@ -109,8 +108,8 @@ class WaveNetPass {
     return output;
   }
 
-  void learn(const WaveNetWeights::Linear& layer, const at::Tensor& gradient,
-             const at::Tensor& input) const {
+  void write_gradients(const WaveNetWeights::Linear& layer, const at::Tensor& gradient,
+                       const at::Tensor& input) const {
     weight_gradients(layer.weight, layer.bias, gradient, {{input}}, length_);
   }
 
@@ -123,7 +122,7 @@ class WaveNetPass {
     const at::Tensor condition_weight = weights_.condition.weight.narrow(0, n * both, both).t();
     const ProductTerm conditioning{{condition_}, condition_weight};
     const auto activate = [&](int64_t begin, int64_t end) {
-      kernels_for(gated).gate(as_matrix(gates_[n], begin, end), as_matrix(gated, begin, end));
+      cpu_kernels(gated).gate(as_matrix(gates_[n], begin, end), as_matrix(gated, begin, end));
     };
     dilated(n).forward(
         gates_[n], states_[n], {conditioning},
@@ -141,19 +140,20 @@ class WaveNetPass {
   at::Tensor layer_backward(int64_t n, const at::Tensor& to_skips, const at::Tensor& to_next) {
     const WaveNetWeights::Layer& layer = weights_.layers[n];
     const at::Tensor to_gates = to_gates_.narrow(1, n * 2 * shape_.width, 2 * shape_.width);
-    const at::Tensor gated = rows_of(shape_.width);  // First its gradient, then itself again.
+    const at::Tensor gated = rows_of(shape_.width);  // It holds its gradient until `through_gate`.
     std::vector<ProductTerm> terms{{{to_skips}, layer.skip}};
     if (to_next.defined()) terms.push_back({{to_next}, layer.residual.weight});
     const auto through_gate = [&](int64_t begin, int64_t end) {
-      kernels_for(gated).gate_backward(as_matrix(gates_[n], begin, end),
+      cpu_kernels(gated).gate_backward(as_matrix(gates_[n], begin, end),
                                        as_matrix(gated, begin, end),
                                        as_matrix(to_gates, begin, end));
     };
     sum_products(gated, terms, length_, {.then = through_gate});
     if (gradients_) {
       const WaveNetWeights::Layer& gradient = gradients_->layers[n];
-      learn({gradient.skip, n == 0 ? gradients_->skip_bias : at::Tensor()}, to_skips, gated);
-      if (to_next.defined()) learn(gradient.residual, to_next, gated);
+      write_gradients({gradient.skip, n == 0 ? gradients_->skip_bias : at::Tensor()}, to_skips,
+                      gated);
+      if (to_next.defined()) write_gradients(gradient.residual, to_next, gated);
     }
     at::Tensor to_state = rows_of(shape_.width);
     dilated(n).backward(to_gates, states_[n],
@@ -172,7 +172,7 @@ class WaveNetPass {
   at::Tensor input_;
   std::vector<at::Tensor> states_;  // Each layer's input.
   std::vector<at::Tensor> gates_;   // Each layer's tanh and sigmoid.
-  at::Tensor skips_;                // Like `hidden_`, after its ReLU.
+  at::Tensor skips_;                // The skips' sum, after its ReLU.
   at::Tensor hidden_;
 
   std::optional<WaveNetWeights> gradients_;

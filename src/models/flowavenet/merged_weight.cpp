@@ -4,7 +4,7 @@
 #include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/empty.h>
 
-namespace lockstep {
+namespace lockstep::flowavenet {
 
 MergedWeight::MergedWeight(std::vector<Part> parts) : parts_(std::move(parts)) {
   int64_t total = 0;
@@ -57,4 +57,4 @@ std::vector<BatchedWeight::SourceGradients> SummedWeight::backward_batch(
   return results;
 }
 
-}  // namespace lockstep
+}  // namespace lockstep::flowavenet

@@ -5,7 +5,7 @@
 
 #include "nn/batched_weight.h"
 
-namespace lockstep {
+namespace lockstep::flowavenet {
 
 /// Several derived weights end to end in one flat tensor. A fused layer then has one leaf, and
 /// neighbouring matrices can be used as one.
@@ -32,4 +32,4 @@ class SummedWeight : public BatchedWeight {
                                               const std::vector<at::Tensor>& gradients) override;
 };
 
-}  // namespace lockstep
+}  // namespace lockstep::flowavenet

@@ -19,10 +19,6 @@ struct WeightsAndBiases {
   std::vector<at::Tensor> biases;
 };
 
-at::Tensor stacked_sources(const BatchedWeight::Batch& batch, size_t index, int64_t columns) {
-  return StackedRows(sources_at(batch, index), columns).stacked();
-}
-
 at::Tensor output_gains(const BatchedWeight::Batch& batch) {
   return (stacked_sources(batch, 2, 1) * 3).exp_();
 }

@@ -7,7 +7,6 @@
 #include "core/tensor/full_precision.h"
 #include "kernels/flow_operators.h"
 #include "kernels/kernel_choice.h"
-#include "models/flowavenet/fused_wavenet.h"
 #include "models/flowavenet/merged_weight.h"
 #include "models/flowavenet/output_weight.h"
 #include "nn/weight_norm.h"
@@ -69,10 +68,10 @@ std::vector<MergedWeight::Part> wavenet_parts(const Scope& scope, const WaveNetS
 
 /// A three-tap convolution of [batch, time, channels], as one matrix product.
 at::Tensor convolve(const at::Tensor& x, const WaveNetWeights::Linear& layer, int64_t dilation) {
-  return at::linear(device::unfold_taps(x, dilation), layer.weight, layer.bias);
+  return at::linear(unfold_taps(x, dilation), layer.weight, layer.bias);
 }
 
-/// What `fused_wavenet` computes, from separate operators.
+/// Computes the same function as `fused_wavenet`, from separate operators.
 at::Tensor composed_wavenet(const at::Tensor& input, const at::Tensor& condition,
                             const at::Tensor& merged, const WaveNetShape& shape) {
   const WaveNetWeights weights(merged, shape);
@@ -85,7 +84,7 @@ at::Tensor composed_wavenet(const at::Tensor& input, const at::Tensor& condition
   for (int64_t n = 0; n < shape.layers; ++n) {
     const auto& [gates, skip, residual] = weights.layers[n];
     const at::Tensor gated =
-        device::gate(convolve(state, {gates}, int64_t{1} << n), conditioned[n]);
+        gated_activation(convolve(state, {gates}, int64_t{1} << n), conditioned[n]);
     skips = n == 0 ? at::linear(gated, skip, weights.skip_bias) : skips + at::linear(gated, skip);
     if (residual.weight.defined()) {
       state = (state + at::linear(gated, residual.weight, residual.bias)) / std::numbers::sqrt2;
@@ -104,7 +103,7 @@ at::Tensor composed_wavenet(const at::Tensor& input, const at::Tensor& condition
 WaveNetWeights::WaveNetWeights(const at::Tensor& merged, const WaveNetShape& shape)
     : layers(shape.layers) {
   const int64_t width = shape.width;
-  std::vector<std::pair<at::Tensor*, int64_t>> views;  // With its rows; 0 for a vector.
+  std::vector<std::pair<at::Tensor*, int64_t>> views;  // Each view and its rows; 0 for a vector.
   std::vector<int64_t> sizes;
   const auto add = [&](at::Tensor& view, int64_t rows, int64_t size) {
     views.emplace_back(&view, rows);
@@ -139,8 +138,9 @@ WaveNet::WaveNet(const Scope& scope, const WaveNetShape& shape, const at::Tensor
 }
 
 at::Tensor WaveNet::forward(const at::Tensor& input, at::Tensor& condition) const {
-  return use_fused_kernels(input) ? fused_wavenet(input, condition, weight_->value, shape_)
-                                  : composed_wavenet(input, condition, weight_->value, shape_);
+  return backend_for(input) == Backend::kCpu
+             ? fused_wavenet(input, condition, weight_->value, shape_)
+             : composed_wavenet(input, condition, weight_->value, shape_);
 }
 
 }  // namespace lockstep::flowavenet

@@ -36,9 +36,9 @@ struct WaveNetWeights {
   Linear front;
   Linear condition;  ///< Every layer's 2 * width rows. The bias includes that of `gates`.
   std::vector<Layer> layers;
-  at::Tensor skip_bias;  ///< Of all layers together.
+  at::Tensor skip_bias;  ///< The sum of all layers' skip biases.
   Linear hidden;
-  Linear output;  ///< Includes the learned gain.
+  Linear output;  ///< The output layer includes the learned gain.
 };
 
 /// The non-causal WaveNet (van den Oord et al., 2016) of a coupling or a prior.
@@ -47,11 +47,11 @@ class WaveNet {
   /// The condition's column i is the channel `condition_order[i]` of the parameters (int32).
   WaveNet(const Scope& scope, const WaveNetShape& shape, const at::Tensor& condition_order);
 
-  /// [batch, inputs, time] to [batch, outputs, time]. `condition` is contiguous, and its memory is
-  /// read as [batch, time, conditions].
+  /// Takes [batch, inputs, time] to [batch, outputs, time]. `condition` is contiguous, and its
+  /// memory is read as [batch, time, conditions].
   ///
-  /// It is replaced by an alias, for the next WaveNet to use. Their backward passes then add to one
-  /// gradient in place, where autograd would allocate and add one each.
+  /// `condition` is replaced by an alias, for the next WaveNet to use. Their backward passes then
+  /// add to one gradient in place, where autograd would allocate and add one each.
   at::Tensor forward(const at::Tensor& input, at::Tensor& condition) const;
 
   const WaveNetShape& shape() const { return shape_; }
@@ -60,5 +60,11 @@ class WaveNet {
   WaveNetShape shape_;
   const DerivedWeight* weight_;
 };
+
+/// Runs `WaveNet::forward` on the CPU, as one autograd node with a hand-written backward pass. It
+/// keeps 3 * layers + 2 times the width for each time step, and writes the gradient of `merged` in
+/// place (Note [gradients in place]). It has no second derivative.
+at::Tensor fused_wavenet(const at::Tensor& input, at::Tensor& condition, const at::Tensor& merged,
+                         const WaveNetShape& shape);
 
 }  // namespace lockstep::flowavenet

@@ -1,8 +1,8 @@
 // A multilayer perceptron: the benchmark of "Gradient Descent: The Ultimate Optimizer".
 #include <ATen/ATen.h>
 
+#include "kernels/dense.h"
 #include "models/architecture.h"
-#include "models/mlp/dense.h"
 
 namespace lockstep {
 namespace {

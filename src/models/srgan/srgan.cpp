@@ -15,7 +15,7 @@ namespace {
 
 constexpr double kSrganLeak = 0.2;
 
-/// Around zero, so that padding is grey, and in the layout that convolutions are fastest in.
+/// Centres pictures on zero, so that padding is grey, and makes them channels-last for speed.
 at::Tensor centred_pictures(const at::Tensor& pictures) {
   return (pictures * 2 - 1).contiguous(at::MemoryFormat::ChannelsLast);
 }
@@ -55,7 +55,7 @@ class Upscaler final : public NativeNetwork, public Segmented {
     Conv2d conv2;
   };
 
-  /// How many input pixels away an output can see: one a convolution at most.
+  /// How many input pixels away an output can see: at most one for each convolution.
   int64_t reach() const { return 2 + (2 * options_.blocks) + options_.doublings; }
 
   at::Tensor enlarge(const at::Tensor& small) const {

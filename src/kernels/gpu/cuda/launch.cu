@@ -1,4 +1,4 @@
-// All of the device kernels that only a GPU can run; see Note [device kernels].
+// This is the only part of the CUDA kernels that nvcc must compile; see Note [CUDA kernels].
 
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAGuard.h>
@@ -8,7 +8,7 @@
 
 #include "kernels/gpu/kernel.h"
 
-namespace lockstep::device {
+namespace lockstep::gpu {
 namespace {
 
 struct GpuWarp : Lane {
@@ -50,4 +50,4 @@ void launch_on_gpu(const Kernel& kernel, bool wide, int index) {
   std::visit([&](const auto& work) { wide ? queue<double>(work) : queue<float>(work); }, kernel);
 }
 
-}  // namespace lockstep::device
+}  // namespace lockstep::gpu

@@ -1,4 +1,4 @@
-#include "models/mlp/dense.h"
+#include "kernels/dense.h"
 
 #include <ATen/ATen.h>
 #include <gtest/gtest.h>

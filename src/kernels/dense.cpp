@@ -1,4 +1,4 @@
-#include "models/mlp/dense.h"
+#include "kernels/dense.h"
 
 #include <ATen/ATen.h>
 #include <torch/csrc/autograd/custom_function.h>
@@ -63,7 +63,7 @@ struct FusedDense : torch::autograd::Function<FusedDense> {
     return results;
   }
 
-  // For a gradient penalty, which differentiates the backward pass.
+  // This backward pass can itself be differentiated, as a gradient penalty needs.
   static variable_list differentiable(const at::Tensor& after, const variable_list& saved,
                                       DenseActivation activation) {
     const at::Tensor gradient = before_activation(after, saved[3], activation);
@@ -82,7 +82,7 @@ struct FusedDense : torch::autograd::Function<FusedDense> {
 
 at::Tensor dense(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
                  DenseActivation activation) {
-  if (x.is_cpu() && use_fused_kernels(x) && x.dtype() == weight.dtype() && x.size(0) > 0)
+  if (backend_for(x) == Backend::kCpu && x.dtype() == weight.dtype() && x.size(0) > 0)
     return FusedDense::apply(x.contiguous(), weight, bias, activation);
   at::Tensor y = at::linear(x, weight, bias);
   if (activation == DenseActivation::kNone) return y;

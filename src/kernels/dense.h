@@ -8,8 +8,8 @@ namespace lockstep {
 
 enum class DenseActivation : uint8_t { kNone, kTanh, kRelu };
 
-/// `activation(linear(x, weight, bias))` for x [rows, inputs] and weight [outputs, inputs]. On the
-/// CPU it is one node, which writes its gradients where the reducer wants them.
+/// Computes `activation(linear(x, weight, bias))` for x [rows, inputs] and weight [outputs,
+/// inputs]. On the CPU it is one node, which writes its gradients where the reducer wants them.
 at::Tensor dense(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
                  DenseActivation activation);
 
