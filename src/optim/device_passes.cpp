@@ -75,7 +75,7 @@ void DevicePasses::update(const DeviceSettings& settings, const std::vector<at::
     const auto take = [&](at::Tensor& array, const at::Tensor& value) {
       if (array.dim() > 0) at::where_out(array, chosen, value, array);
     };
-    take(kept.extra, next.extra);  // First, since it may be the old momentum.
+    take(kept.extra, next.extra);  // This goes first: it may be the old momentum.
     take(kept.first, next.first);
     take(kept.second, next.second);
     take(kept.weight, next.weight);
@@ -84,16 +84,17 @@ void DevicePasses::update(const DeviceSettings& settings, const std::vector<at::
   }
 }
 
-at::Tensor DevicePasses::slope_products(const DeviceSettings& settings,
-                                        const std::vector<at::Tensor>& gradients) const {
+at::Tensor DevicePasses::hypergradient_terms(const DeviceSettings& settings,
+                                             const std::vector<at::Tensor>& gradients) const {
   at::Tensor products = settings.count.new_zeros({settings.count.numel(), kHyperCount});
   for (const Run& run : runs_) {
     const RuleState<at::Tensor> arrays = arrays_of(run);
     const at::Tensor gradient = gather(run, gradients);
-    Slopes<at::Tensor> sums =
+    Derivatives<at::Tensor> sums =
         rules::with_rule<at::Tensor>(RunSettings{settings, run.owners, gradient.scalar_type()},
-                                     [&](const auto& rule) { return rule.slopes(arrays); });
-    for (at::Tensor& slope : sums) slope = (slope * gradient).sum(1, false, at::kDouble);
+                                     [&](const auto& rule) { return rule.derivatives(arrays); });
+    for (at::Tensor& derivative : sums)
+      derivative = (derivative * gradient).sum(1, false, at::kDouble);
     // `unsafe` spares it a look at the lengths, for which it would wait.
     products.narrow(0, static_cast<int64_t>(run.begin), run.lengths.numel())
         .copy_(at::segment_reduce(at::stack(sums, 1), "sum", run.lengths, {}, {}, /*axis=*/0,

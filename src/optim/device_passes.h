@@ -29,9 +29,9 @@ class DevicePasses {
   /// Updates the parameters for which `active`, boolean [parameters], is set.
   void update(const DeviceSettings& settings, const std::vector<at::Tensor>& gradients,
               const at::Tensor& active) const;
-  /// Float64 [parameters, kHyperCount]: each gradient times the slopes of its last update.
-  at::Tensor slope_products(const DeviceSettings& settings,
-                            const std::vector<at::Tensor>& gradients) const;
+  /// Returns each gradient times its last update's derivatives: float64 [parameters, kHyperCount].
+  at::Tensor hypergradient_terms(const DeviceSettings& settings,
+                                 const std::vector<at::Tensor>& gradients) const;
 
  private:
   struct Run {

@@ -12,18 +12,18 @@ class FlatState {
  public:
   static constexpr int64_t kRow = 64;
 
-  /// `holds` is as in `OptimizerShard`.
+  /// `holds` says which parameters' state this rank holds, and is empty if it holds all.
   FlatState(const OptimizerType& type, const NamedTensors& parameters,
             const std::vector<bool>& holds);
 
   size_t size() const { return names_.size(); }
-  /// One tensor a parameter, in its shape; no list for an array that the rule does not keep.
+  /// Each array has a tensor for each parameter, or is empty if the rule does not keep it.
   const RuleState<std::vector<at::Tensor>>& arrays() const { return arrays_; }
-  /// [rows, kRow] of the arrays that are kept; never of the weights, which are their networks'.
+  /// The kept arrays' buffers, each [rows, kRow]. The weights have none: their networks own them.
   const RuleState<at::Tensor>& buffers() const { return buffers_; }
   /// Parameter i has the rows from `first_row(i)` to `first_row(i + 1)`.
   int64_t first_row(size_t index) const { return first_rows_[index]; }
-  /// [parameters]: each one's number of updates, in float32 as torch.optim keeps them. Every rank
+  /// Each parameter's number of updates, in float32 as torch.optim keeps them. Every rank
   /// has them all.
   const at::Tensor& counts() const { return counts_; }
 

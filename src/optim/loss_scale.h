@@ -12,16 +12,16 @@ class LossScale {
   static constexpr double kStart = 65536;
   static constexpr double kLeast = 1;
   static constexpr double kMost = 0x1p32;
-  /// After this many updates in a row with no overflow, it doubles.
+  /// After this many updates in a row with no overflow, the scale doubles.
   static constexpr int64_t kPatience = 2000;
 
   explicit LossScale(at::Device device);
 
-  /// A float32 scalar.
+  /// The loss scale, a float32 scalar.
   const at::Tensor& value() const { return value_; }
-  /// Halves it if `skip`, a boolean on its device, is set.
+  /// Halves the scale if `skip`, a boolean on its device, is set.
   void follow(const at::Tensor& skip);
-  /// Loading writes into these.
+  /// Lists the tensors to checkpoint; loading writes into them.
   NamedTensors state() const { return {{"loss_scale", value_}, {"loss_scale_age", age_}}; }
 
  private:

@@ -15,7 +15,7 @@ namespace lockstep {
 
 /// One rank's part of an optimiser whose state is spread over the ranks, a parameter at a time.
 struct OptimizerShard {
-  std::vector<bool> holds;  ///< One a parameter; empty if this rank holds all.
+  std::vector<bool> holds;  ///< A flag for each parameter; empty if this rank holds all.
   SumOverRanks sum;
 };
 
@@ -25,23 +25,23 @@ class Optimizer {
  public:
   virtual ~Optimizer() = default;
 
-  /// One contiguous gradient a parameter, which it may overwrite. `factor`, from a schedule,
-  /// multiplies every rate. A parameter whose gradient is undefined is left alone, and so is
-  /// everything when the gate says to skip. A gradient that another rank holds is given as an empty
-  /// tensor. It never waits for a device.
+  /// Takes a contiguous gradient for each parameter, and may overwrite it. `factor`, from a
+  /// schedule, multiplies every rate. A parameter whose gradient is undefined is left alone, and so
+  /// is everything when `check` says to skip. A gradient that another rank holds is given as an
+  /// empty tensor. It never waits for a device.
   virtual void step(const std::vector<at::Tensor>& gradients, double factor,
                     const GradientCheck& check) = 0;
 
-  /// Its own tensors, named PARAMETER.WHAT as in torch.optim. Loading writes into them. Those that
-  /// another rank holds are on the meta device.
+  /// Lists its own tensors, named PARAMETER.WHAT as in torch.optim. Loading writes into them. Those
+  /// that another rank holds are on the meta device.
   virtual NamedTensors state() const = 0;
   /// Call it after loading. A learned value whose start the options have changed starts again.
   virtual void finish_loading() = 0;
 
-  /// Its present rate outside the groups, before any schedule. This and `learned` wait for the
-  /// device.
+  /// Returns its present rate outside the groups, before any schedule. This and `learned` wait for
+  /// the device.
   virtual double rate() const = 0;
-  /// What its tower has learned, as "tower/LEVEL/NAME"; level 0 updates the weights.
+  /// Lists the learned hyperparameters as "tower/LEVEL/NAME"; level 0 updates the weights.
   virtual std::map<std::string, double> learned() const = 0;
 };
 
@@ -55,43 +55,43 @@ struct ParameterGroup {
   void declare(Options& options);
 };
 
-/// An optimiser's type and options, and those of the tower above it.
+/// An optimiser's type and options, and those of its hyperoptimisers.
 class OptimizerType : public Component {
  public:
-  /// An override calls this last.
+  /// An override of `declare` must call this one last.
   void declare(Options& options) override;
   void validate() override;
 
   /// A pattern that matches no parameter is an `InputError`.
   std::unique_ptr<Optimizer> build(const NamedTensors& parameters,
-                                   const OptimizerShard& share = {}) const;
+                                   const OptimizerShard& shard = {}) const;
   /// How many copies of the parameters its state takes.
   int64_t state_copies() const;
 
   /// The names in checkpoints of the arrays that it keeps; empty for those that it does not.
   RuleState<std::string> array_names() const;
-  /// Whether a tower learns that hyperparameter.
+  /// Whether a hyperoptimiser learns this hyperparameter.
   bool learns(Hyper hyper) const;
 
-  static Registry<OptimizerType>& registry();
+  static const Registry<OptimizerType>& registry();
 
-  RuleSettings settings;  ///< But for the decay, the scale and the count.
+  RuleSettings settings;  ///< The decay, the scale and the count are not set here.
   std::array<std::string, kHyperCount> hyper_names = {"lr"};
   bool decoupled = false;
   double weight_decay = 0;
   double initial_square = 0;
   std::vector<std::string> no_decay;
-  std::vector<ParameterGroup> groups;  ///< Once validated, with one for each of `rates` first.
+  std::vector<ParameterGroup> groups;  ///< `validate` prepends a group for each of `rates`.
   std::shared_ptr<OptimizerType> tuned_by;
   std::map<std::string, std::vector<double>> bounds;
-  /// Takes the path of other devices on the CPU too, so that it can be tested there.
+  /// Steps with ATen's operators on the CPU too, so that a GPU's path can be tested there.
   bool use_aten = false;
-  /// That path works on about this many elements at once, which bounds its temporaries.
+  /// ATen's path works on about this many elements at once, which bounds its temporaries.
   int64_t run_elements = int64_t{1} << 24U;
 
  private:
   void validate_groups();
-  void validate_tower();
+  void validate_hyperoptimizer();
 
   std::map<std::string, double> rates_;
   int64_t height_ = 0;

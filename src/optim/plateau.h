@@ -10,7 +10,7 @@ struct PlateauState {
   double factor = 1;
   std::optional<double> best;
   int64_t stale = 0;    ///< Validations since the best.
-  int64_t resting = 0;  ///< Those of the cooldown that are still to come.
+  int64_t resting = 0;  ///< Validations left in the cooldown.
 };
 
 }  // namespace lockstep

@@ -5,10 +5,10 @@
 // from `DeviceSettings`, which has a tensor for each number; its constants are worked out in
 // float64.
 //
-// Note [closed-form towers]. A tower needs the derivative of the last update by each
-// hyperparameter, with all earlier state held constant (Chandra et al., 2022). `slopes` gives those
-// from the state that the update left, so no graph is kept. Where the state alone is not enough,
-// the update leaves one more value in `extra`.
+// Note [hypergradients]. A hypergradient needs the derivative of the last update by each
+// hyperparameter, with all earlier state held constant (Chandra et al., 2022). `derivatives` gives
+// those from the state that the update left, so no graph is kept. Where the state alone is not
+// enough, the update leaves one more value in `extra`.
 
 #include <array>
 #include <cmath>
@@ -19,22 +19,22 @@ namespace lockstep {
 
 enum class Rule : uint8_t { kSgd, kAdam, kRmsProp, kAdaGrad };
 
-/// The hyperparameters that a tower can learn, as indices of `Slopes`.
+/// The hyperparameters that can be learned, as indices of `Derivatives`.
 enum Hyper : uint8_t { kRate, kFirstDecay, kSecondDecay, kEpsilon, kHyperCount };
 template <class T>
-using Slopes = std::array<T, kHyperCount>;
+using Derivatives = std::array<T, kHyperCount>;
 
 /// All that one update of one tensor depends on.
 struct RuleSettings {
   Rule rule = Rule::kSgd;
   /// The rate; the momentum or beta1; beta2 or RMSProp's alpha; epsilon.
   std::array<double, kHyperCount> hyper = {};
-  double gradient_scale = 1;  ///< From clipping.
+  double gradient_scale = 1;  ///< The factor from gradient clipping.
   double l2 = 0;              ///< This times the weight is added to the gradient.
   double decay = 0;           ///< Decoupled: the weight shrinks by this times the rate.
   double dampening = 0;
   bool nesterov = false;
-  double count = 1;  ///< Of this tensor's updates, this one included.
+  double count = 1;  ///< The number of this tensor's updates, this one included.
 
   /// A value as the rule's arithmetic takes it.
   static double constant(double value) { return value; }
@@ -53,7 +53,7 @@ namespace rules {
 using std::pow;
 using std::sqrt;
 
-/// `top / bottom`, or 0 where `bottom` is, as a mean square that has underflowed.
+/// Returns `top / bottom`, or 0 where `bottom` is 0, such as a mean square that has underflowed.
 template <class Top, class T>
 T over_nonzero(const Top& top, const T& bottom) {
   if constexpr (std::is_floating_point_v<T>) {
@@ -63,7 +63,7 @@ T over_nonzero(const Top& top, const T& bottom) {
   }
 }
 
-/// 1, or 0 where `value` is.
+/// Returns 0 where `value` is 0, and 1 elsewhere.
 template <class T>
 T indicator(const T& value) {
   return over_nonzero(value, value);
@@ -103,11 +103,11 @@ struct Sgd : Constants<T> {
     x.first = (x.extra * this->first) + (this->gradient_of(x, raw) * fresh);
     x.weight = x.weight - (direction(x) * this->rate);
   }
-  Slopes<T> slopes(const RuleState<T>& x) const {
+  Derivatives<T> derivatives(const RuleState<T>& x) const {
     const T by_momentum = (x.extra * (1 - ahead)) + ((x.first + (x.extra * this->first)) * ahead);
     return {-direction(x), by_momentum * -this->rate, x.first * 0, x.first * 0};
   }
-  // Nesterov's is the gradient plus momentum times the new buffer.
+  // Nesterov's direction is the gradient plus momentum times the new buffer.
   T direction(const RuleState<T>& x) const {
     return x.first + ((x.first - x.extra) * (ahead * this->first));
   }
@@ -134,7 +134,7 @@ struct Adam : Constants<T> {
     x.weight = (x.weight * shrink) - (x.first * (this->rate * unbias_first) /
                                       (sqrt(x.second * unbias_second) + this->eps));
   }
-  Slopes<T> slopes(const RuleState<T>& x) const {
+  Derivatives<T> derivatives(const RuleState<T>& x) const {
     const T mean = x.first * unbias_first;
     const T square = x.second * unbias_second;
     const T root = sqrt(square);
@@ -154,7 +154,7 @@ struct Adam : Constants<T> {
   T unbias_first, unbias_second, drift_first, drift_second, shrink, decay_of_shrunk;
 };
 
-/// AdaGrad is this with nothing forgotten and no momentum. `extra` is the gradient.
+/// AdaGrad is RMSProp with nothing forgotten and no momentum. `extra` is the gradient.
 template <class T>
 struct RmsProp : Constants<T> {
   explicit RmsProp(const auto& s)
@@ -169,7 +169,7 @@ struct RmsProp : Constants<T> {
     x.first = (x.first * this->first) + (x.extra / (sqrt(x.second) + this->eps));
     x.weight = x.weight - (x.first * this->rate);
   }
-  Slopes<T> slopes(const RuleState<T>& x) const {
+  Derivatives<T> derivatives(const RuleState<T>& x) const {
     const T root = sqrt(x.second);
     const T inverse = 1 / (root + this->eps);
     const T scaled = x.extra * inverse;

@@ -7,7 +7,7 @@
 namespace lockstep {
 namespace {
 
-/// From 1 at `progress` 0 to 0 at 1.
+/// Falls from 1 to 0 as `progress` goes from 0 to 1.
 double half_cosine(double progress) {
   return (1 + std::cos(std::numbers::pi * progress)) / 2;
 }
@@ -182,7 +182,7 @@ class PlateauSchedule final : public Schedule {
   std::optional<std::string> metric() const override { return metric_; }
 
   void follow(double value, PlateauState& state) const override {
-    // By the size of the best value, since a likelihood's is negative.
+    // The threshold scales with the best value's magnitude, since a likelihood can be negative.
     const double sign = mode_ == "min" ? 1 : -1;
     const bool gain =
         std::isfinite(value) &&
@@ -259,8 +259,8 @@ double Schedule::position_of(int64_t step) const {
   return unit_ == "samples" ? samples : samples / static_cast<double>(run_.epoch_items.value_or(1));
 }
 
-Registry<Schedule>& Schedule::registry() {
-  static Registry<Schedule> types = [] {
+const Registry<Schedule>& Schedule::registry() {
+  static const Registry<Schedule> types = [] {
     Registry<Schedule> all("schedule");
     all.add<ConstantSchedule>("constant", "Keeps the optimiser's rate.");
     all.add<StepSchedule>("step", "Drops the rate at regular intervals.");

@@ -20,7 +20,7 @@ struct RunShape {
 /// Every type counts in one `unit`, and may start with a warm-up.
 class Schedule : public Component {
  public:
-  /// An override calls this last.
+  /// An override of `declare` must call this one last.
   void declare(Options& options) override;
 
   /// Call it before `rate`. Throws an `OptionError` if the schedule cannot serve such a run.
@@ -36,7 +36,7 @@ class Schedule : public Component {
   virtual std::optional<std::string> metric() const { return std::nullopt; }
   virtual void follow(double /*value*/, PlateauState& /*state*/) const {}
 
-  static Registry<Schedule>& registry();
+  static const Registry<Schedule>& registry();
 
  protected:
   /// The share of the rate at `position`, in units from the run's start, apart from the warm-up.
@@ -46,7 +46,7 @@ class Schedule : public Component {
 
   double warmup() const { return warmup_; }
   double run_length() const { return position_of(run_.steps); }
-  /// "100 steps", for messages.
+  /// Formats a length for messages, such as "100 steps".
   std::string in_units(double length) const;
 
  private:

@@ -1,4 +1,4 @@
-// The optimisers' options. level.cpp builds what they describe.
+// The optimisers' options. optimizer_base.cpp builds what they describe.
 #include <algorithm>
 #include <set>
 
@@ -145,7 +145,7 @@ void OptimizerType::declare(Options& options) {
 
 void OptimizerType::validate() {
   validate_groups();
-  validate_tower();
+  validate_hyperoptimizer();
 }
 
 void OptimizerType::validate_groups() {
@@ -164,7 +164,7 @@ void OptimizerType::validate_groups() {
   }
 }
 
-void OptimizerType::validate_tower() {
+void OptimizerType::validate_hyperoptimizer() {
   if (height_ > 0 && tuned_by)
     fail_option("height",
                 "stands for 'tuned_by'; give one of them, or put 'height' inside 'tuned_by'");
@@ -212,7 +212,7 @@ RuleState<std::string> OptimizerType::array_names() const {
   const bool momentum = settings.hyper[kFirstDecay] > 0;
   const char* tuned = tuned_by ? "previous" : "";
   switch (settings.rule) {
-    case Rule::kSgd:  // With no momentum, the buffer is just the gradient that a tower needs.
+    case Rule::kSgd:  // With no momentum, the buffer is just the hyperoptimiser's last gradient.
       return {"", momentum || tuned_by ? "momentum_buffer" : "", "", momentum ? tuned : ""};
     case Rule::kAdam:
       return {"", "exp_avg", "exp_avg_sq",
@@ -230,8 +230,8 @@ int64_t OptimizerType::state_copies() const {
   return 3 - std::ranges::count(std::array{names.first, names.second, names.extra}, "");
 }
 
-Registry<OptimizerType>& OptimizerType::registry() {
-  static Registry<OptimizerType> types = [] {
+const Registry<OptimizerType>& OptimizerType::registry() {
+  static const Registry<OptimizerType> types = [] {
     Registry<OptimizerType> all("optimizer");
     all.add<SgdType>("sgd", "Stochastic gradient descent, as `torch.optim.SGD`.");
     all.add<AdamType>("adam", "Adam (Kingma and Ba, 2015), as `torch.optim.Adam`.", false);

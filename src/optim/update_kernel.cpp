@@ -12,7 +12,7 @@
 namespace lockstep::kernels {
 namespace {
 
-// Absent arrays are stood in for a chunk at a time, which keeps the loops free of branches.
+// Zeros replace absent arrays a chunk at a time, which keeps the loops free of branches.
 constexpr int64_t kChunk = 512;
 
 template <class T>
@@ -31,16 +31,16 @@ double inner_product(const T* a, const T* b, int64_t count) {
 
 template <class T, class Work>
 void for_each_chunk(const RuleState<T*>& state, int64_t count, const Work& work) {
-  T stand_ins[3][kChunk];
+  T zeros[3][kChunk];
   for (int64_t begin = 0; begin < count; begin += kChunk) {
     const int64_t size = std::min(kChunk, count - begin);
-    const auto part = [&](T* array, T* stand_in) {
+    const auto part = [&](T* array, T* substitute) {
       if (array != nullptr) return array + begin;
-      std::fill_n(stand_in, size, T{0});
-      return stand_in;
+      std::fill_n(substitute, size, T{0});
+      return substitute;
     };
-    work(RuleState<T*>{state.weight + begin, part(state.first, stand_ins[0]),
-                       part(state.second, stand_ins[1]), part(state.extra, stand_ins[2])},
+    work(RuleState<T*>{state.weight + begin, part(state.first, zeros[0]),
+                       part(state.second, zeros[1]), part(state.extra, zeros[2])},
          begin, size);
   }
 }
@@ -64,20 +64,21 @@ void update_elements(const RuleSettings& settings, const RuleState<T*>& state, c
 }
 
 template <class T>
-Slopes<double> multiply_slopes(const RuleSettings& settings, const RuleState<T*>& state,
-                               const T* gradient, int64_t count) {
-  Slopes<double> totals = {};
+Derivatives<double> sum_hypergradient_terms(const RuleSettings& settings,
+                                            const RuleState<T*>& state, const T* gradient,
+                                            int64_t count) {
+  Derivatives<double> totals = {};
   rules::with_rule<T>(settings, [&](const auto rule) {
     for_each_chunk(state, count, [&](const RuleState<T*> at, int64_t begin, int64_t size) {
-      T slopes[kHyperCount][kChunk];
+      T derivatives[kHyperCount][kChunk];
 #pragma GCC ivdep
       for (int64_t i = 0; i < size; ++i) {
-        const Slopes<T> found =
-            rule.slopes(RuleState<T>{at.weight[i], at.first[i], at.second[i], at.extra[i]});
-        for (size_t h = 0; h < kHyperCount; ++h) slopes[h][i] = found[h];
+        const Derivatives<T> found =
+            rule.derivatives(RuleState<T>{at.weight[i], at.first[i], at.second[i], at.extra[i]});
+        for (size_t h = 0; h < kHyperCount; ++h) derivatives[h][i] = found[h];
       }
       for (size_t h = 0; h < kHyperCount; ++h)
-        totals[h] += inner_product(slopes[h], gradient + begin, size);
+        totals[h] += inner_product(derivatives[h], gradient + begin, size);
     });
   });
   return totals;
@@ -92,10 +93,11 @@ LOCKSTEP_VECTORISED void float_update(const RuleSettings& settings, RuleState<fl
   update_elements(settings, state, gradient, count);
 }
 
-LOCKSTEP_VECTORISED Slopes<double> float_products(const RuleSettings& settings,
-                                                  RuleState<float*> state, const float* gradient,
-                                                  int64_t count) {
-  return multiply_slopes(settings, state, gradient, count);
+LOCKSTEP_VECTORISED Derivatives<double> float_hypergradient_terms(const RuleSettings& settings,
+                                                                  RuleState<float*> state,
+                                                                  const float* gradient,
+                                                                  int64_t count) {
+  return sum_hypergradient_terms(settings, state, gradient, count);
 }
 
 }  // namespace
@@ -117,14 +119,14 @@ void update(const RuleSettings& settings, RuleState<double*> state, const double
   update_elements(settings, state, gradient, count);
 }
 
-Slopes<double> slope_products(const RuleSettings& settings, RuleState<float*> state,
-                              const float* gradient, int64_t count) {
-  return float_products(settings, state, gradient, count);
+Derivatives<double> hypergradient_terms(const RuleSettings& settings, RuleState<float*> state,
+                                        const float* gradient, int64_t count) {
+  return float_hypergradient_terms(settings, state, gradient, count);
 }
 
-Slopes<double> slope_products(const RuleSettings& settings, RuleState<double*> state,
-                              const double* gradient, int64_t count) {
-  return multiply_slopes(settings, state, gradient, count);
+Derivatives<double> hypergradient_terms(const RuleSettings& settings, RuleState<double*> state,
+                                        const double* gradient, int64_t count) {
+  return sum_hypergradient_terms(settings, state, gradient, count);
 }
 
 }  // namespace lockstep::kernels

@@ -11,16 +11,16 @@ namespace lockstep::kernels {
 double sum_of_squares(const float* values, int64_t count);
 double sum_of_squares(const double* values, int64_t count);
 
-/// One update. An array of the state that is null reads as zeros, and is not kept.
+/// Applies one update. An array of the state that is null reads as zeros, and is not kept.
 void update(const RuleSettings& settings, RuleState<float*> state, const float* gradient,
             int64_t count);
 void update(const RuleSettings& settings, RuleState<double*> state, const double* gradient,
             int64_t count);
 
-/// The inner products of `gradient` with the slopes of the update that left `state`.
-Slopes<double> slope_products(const RuleSettings& settings, RuleState<float*> state,
-                              const float* gradient, int64_t count);
-Slopes<double> slope_products(const RuleSettings& settings, RuleState<double*> state,
-                              const double* gradient, int64_t count);
+/// The inner products of `gradient` with the derivatives of the update that left `state`.
+Derivatives<double> hypergradient_terms(const RuleSettings& settings, RuleState<float*> state,
+                                        const float* gradient, int64_t count);
+Derivatives<double> hypergradient_terms(const RuleSettings& settings, RuleState<double*> state,
+                                        const double* gradient, int64_t count);
 
 }  // namespace lockstep::kernels

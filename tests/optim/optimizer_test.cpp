@@ -208,7 +208,7 @@ TEST(Optimizer, ThePathOfOtherDevicesIsExactInRunsOfAnySizeAndReadsNothing) {
   }
 }
 
-TEST(LossScale, HalvesOnOverflowDoublesAfterItsPatienceAndLeavesNoTraceInTheGate) {
+TEST(LossScale, HalvesOnOverflowDoublesAfterItsPatienceAndLeavesNoTraceInTheGradientCheck) {
   LossScale scale(at::kCPU);
   const auto after = [&](int64_t updates, bool skip) {
     for (int64_t i = 0; i < updates; ++i) scale.follow(at::scalar_tensor(skip, at::kBool));

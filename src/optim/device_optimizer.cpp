@@ -1,27 +1,27 @@
 #include <ATen/ATen.h>
 
 #include "optim/device_passes.h"
-#include "optim/level.h"
+#include "optim/optimizer_base.h"
 
 namespace lockstep {
 namespace {
 
-class DeviceLevel final : public Level {
+class DeviceOptimizer final : public OptimizerBase {
  public:
-  DeviceLevel(const OptimizerType& type, const NamedTensors& parameters,
-              const OptimizerShard& share)
-      : Level(type, parameters, share, device_level),
+  DeviceOptimizer(const OptimizerType& type, const NamedTensors& parameters,
+                  const OptimizerShard& shard)
+      : OptimizerBase(type, parameters, shard, device_optimizer),
         passes_(flat_, type.run_elements),
         counts_(flat_.counts().unbind()),
-        l2_(by_member(&Member::l2)),
-        decay_(by_member(&Member::decay)),
-        rate_knobs_(by_member(&Member::rate_knob).to(at::kLong)) {}
+        l2_(per_parameter(&ParameterSettings::l2)),
+        decay_(per_parameter(&ParameterSettings::decay)),
+        rate_indices_(per_parameter(&ParameterSettings::rate_index).to(at::kLong)) {}
 
   void step(const std::vector<at::Tensor>& gradients, double factor,
             const GradientCheck& check) override {
     const at::Tensor active = given(gradients) & check.skip.logical_not();
-    if (tuner_) {
-      tune(gradients, check);
+    if (hyperoptimizer_) {
+      step_hyperparameters(gradients, check);
       const at::Tensor factors = at::full_like(last_factors_, NAN).masked_fill_(active, factor);
       last_factors_.copy_(at::where(check.skip, last_factors_, factors));
     }
@@ -35,13 +35,14 @@ class DeviceLevel final : public Level {
 
  private:
   template <class T>
-  at::Tensor by_member(T Member::* field) const {
+  at::Tensor per_parameter(T ParameterSettings::* field) const {
     std::vector<double> values;
-    for (const Member& member : members_) values.push_back(static_cast<double>(member.*field));
+    for (const ParameterSettings& parameter : parameters_)
+      values.push_back(static_cast<double>(parameter.*field));
     return at::tensor(values, at::kDouble).to(flat_.counts().device());
   }
 
-  // Which gradients are defined. That seldom changes, so it is seldom sent.
+  // Returns a mask of the defined gradients, which is uploaded only when it changes.
   const at::Tensor& given(const std::vector<at::Tensor>& gradients) {
     std::vector<uint8_t> now;
     for (const at::Tensor& gradient : gradients) now.push_back(gradient.defined() ? 1 : 0);
@@ -52,16 +53,16 @@ class DeviceLevel final : public Level {
     return given_;
   }
 
-  at::Tensor value_of(const Knob& knob) const {
-    return knob.learned ? knob.value_of(knob.raw) : l2_.new_full({}, knob.start);
+  at::Tensor value_of(const Hyperparameter& hyper) const {
+    return hyper.learned ? hyper.value_of(hyper.raw) : l2_.new_full({}, hyper.start);
   }
 
-  // `factor` is a number, or a tensor with one for each member.
+  // `factor` is a number, or a tensor with one for each parameter.
   DeviceSettings settings_of(const auto& factor, const at::Tensor& gradient_scale) const {
     std::vector<at::Tensor> values;
-    for (const Knob& knob : knobs_) values.push_back(value_of(knob));
+    for (const Hyperparameter& hyper : hyperparameters_) values.push_back(value_of(hyper));
     return {settings_.rule,
-            {at::stack(values).index_select(0, rate_knobs_) * factor,
+            {at::stack(values).index_select(0, rate_indices_) * factor,
              values[kFirstDecay].expand_as(l2_), values[kSecondDecay].expand_as(l2_),
              values[kEpsilon].expand_as(l2_)},
             gradient_scale.expand_as(l2_),
@@ -73,40 +74,41 @@ class DeviceLevel final : public Level {
   }
 
   // The hyperparameters still have the values that the last update used.
-  void tune(const std::vector<at::Tensor>& gradients, const GradientCheck& check) {
+  void step_hyperparameters(const std::vector<at::Tensor>& gradients, const GradientCheck& check) {
     const at::Tensor one = at::ones_like(check.scale);
-    at::Tensor products = passes_.slope_products(settings_of(last_factors_, one), gradients);
+    at::Tensor products = passes_.hypergradient_terms(settings_of(last_factors_, one), gradients);
     if (sum_) sum_(products);
     products.select(1, kRate).mul_(last_factors_);
     products.masked_fill_((given_.logical_not() | last_factors_.isnan()).unsqueeze(1), 0);
     std::vector<at::Tensor> hypergradients;
-    for (int64_t k = 0; k < std::ssize(knobs_); ++k) {
-      if (!knobs_[k].learned) continue;
+    for (int64_t k = 0; k < std::ssize(hyperparameters_); ++k) {
+      if (!hyperparameters_[k].learned) continue;
       const bool is_rate = k == kRate || k >= kHyperCount;
       const at::Tensor terms =
-          is_rate ? products.select(1, kRate).where(rate_knobs_ == k, 0) : products.select(1, k);
-      hypergradients.push_back(knobs_[k].by_raw(terms.sum() * check.scale, value_of(knobs_[k])));
+          is_rate ? products.select(1, kRate).where(rate_indices_ == k, 0) : products.select(1, k);
+      hypergradients.push_back(
+          hyperparameters_[k].by_raw(terms.sum() * check.scale, value_of(hyperparameters_[k])));
     }
     const at::Tensor overflowed = at::stack(hypergradients).isfinite().all().logical_not();
-    tuner_->step(hypergradients, 1, {.scale = one, .skip = check.skip | overflowed});
-    for (const Knob& knob : knobs_) {
-      if (knob.learned) knob.raw.clamp_(knob.range[0], knob.range[1]);
+    hyperoptimizer_->step(hypergradients, 1, {.scale = one, .skip = check.skip | overflowed});
+    for (const Hyperparameter& hyper : hyperparameters_) {
+      if (hyper.learned) hyper.raw.clamp_(hyper.range[0], hyper.range[1]);
     }
   }
 
   // The fused SGD would have to be told on the host which update is the first, if it is dampened.
   bool has_fused_kernel() const {
     const bool plain_sgd = settings_.rule == Rule::kSgd && settings_.dampening == 0;
-    return !tuner_ && (settings_.rule == Rule::kAdam || plain_sgd);
+    return !hyperoptimizer_ && (settings_.rule == Rule::kAdam || plain_sgd);
   }
 
-  // LibTorch's kernels read the gate where it is, and the counts as they are after the update.
+  // LibTorch's kernels read the skip flag on the device, and expect the counts already raised.
   void fused_update(const std::vector<at::Tensor>& gradients, double factor,
                     const GradientCheck& check) {
     std::map<std::tuple<size_t, double, double>, std::vector<size_t>> alike;
     for (size_t i = 0; i < gradients.size(); ++i) {
       if (gradients[i].defined() && gradients[i].numel() > 0)
-        alike[{members_[i].rate_knob, members_[i].l2, members_[i].decay}].push_back(i);
+        alike[{parameters_[i].rate_index, parameters_[i].l2, parameters_[i].decay}].push_back(i);
     }
     const at::Tensor skip = check.skip.to(at::kFloat);
     const at::Tensor divisor = check.scale.reciprocal().to(at::kFloat);
@@ -117,40 +119,42 @@ class DeviceLevel final : public Level {
         for (const size_t i : entry.second) some.push_back(all[i]);
         return some;
       };
-      const Member& member = members_[entry.second[0]];
-      const double rate = knobs_[member.rate_knob].start * factor;
+      const ParameterSettings& parameter = parameters_[entry.second[0]];
+      const double rate = hyperparameters_[parameter.rate_index].start * factor;
       if (settings_.rule == Rule::kSgd) {
         const double momentum = settings_.hyper[kFirstDecay];
         at::_fused_sgd_(chosen(arrays.weight), chosen(gradients),
-                        momentum != 0 ? chosen(arrays.first) : std::vector<at::Tensor>(), member.l2,
-                        momentum, rate, /*dampening=*/0, settings_.nesterov, /*maximize=*/false,
+                        momentum != 0 ? chosen(arrays.first) : std::vector<at::Tensor>(),
+                        parameter.l2, momentum, rate, /*dampening=*/0, settings_.nesterov,
+                        /*maximize=*/false,
                         /*is_first_step=*/false, divisor, skip);
         continue;
       }
       const auto run = [&](const auto&... arguments) {
-        member.decay > 0 ? at::_fused_adamw_(arguments...) : at::_fused_adam_(arguments...);
+        parameter.decay > 0 ? at::_fused_adamw_(arguments...) : at::_fused_adam_(arguments...);
       };
       run(chosen(arrays.weight), chosen(gradients), chosen(arrays.first), chosen(arrays.second),
           at::TensorList(), chosen(counts_), rate, settings_.hyper[kFirstDecay],
-          settings_.hyper[kSecondDecay], member.l2 + member.decay, settings_.hyper[kEpsilon],
+          settings_.hyper[kSecondDecay], parameter.l2 + parameter.decay, settings_.hyper[kEpsilon],
           /*amsgrad=*/false, /*maximize=*/false, divisor, skip);
     }
   }
 
   DevicePasses passes_;
   std::vector<at::Tensor> counts_;
-  at::Tensor l2_;  // These three have an entry for each member.
+  at::Tensor l2_;  // These three have an entry for each parameter.
   at::Tensor decay_;
-  at::Tensor rate_knobs_;
+  at::Tensor rate_indices_;
   std::vector<uint8_t> given_on_host_;
   at::Tensor given_;
 };
 
 }  // namespace
 
-std::unique_ptr<Level> device_level(const OptimizerType& type, const NamedTensors& parameters,
-                                    const OptimizerShard& share) {
-  return std::make_unique<DeviceLevel>(type, parameters, share);
+std::unique_ptr<OptimizerBase> device_optimizer(const OptimizerType& type,
+                                                const NamedTensors& parameters,
+                                                const OptimizerShard& shard) {
+  return std::make_unique<DeviceOptimizer>(type, parameters, shard);
 }
 
 }  // namespace lockstep

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "optim/blocks.h"
-#include "optim/level.h"
+#include "optim/optimizer_base.h"
 #include "optim/update_kernel.h"
 
 namespace lockstep {
@@ -13,16 +13,17 @@ double& value_in(const at::Tensor& scalar) {
   return *scalar.data_ptr<double>();
 }
 
-double host_value(const Knob& knob) {
-  return knob.learned ? knob.value_of(value_in(knob.raw)) : knob.start;
+double host_value(const Hyperparameter& hyper) {
+  return hyper.learned ? hyper.value_of(value_in(hyper.raw)) : hyper.start;
 }
 
-class HostLevel final : public Level {
+class CpuOptimizer final : public OptimizerBase {
  public:
-  HostLevel(const OptimizerType& type, const NamedTensors& parameters, const OptimizerShard& share)
-      : Level(type, parameters, share, host_level) {
-    for (const Knob& knob : knobs_) {
-      if (knob.learned) hypergradients_.push_back(at::zeros_like(knob.raw));
+  CpuOptimizer(const OptimizerType& type, const NamedTensors& parameters,
+               const OptimizerShard& shard)
+      : OptimizerBase(type, parameters, shard, cpu_optimizer) {
+    for (const Hyperparameter& hyper : hyperparameters_) {
+      if (hyper.learned) hypergradients_.push_back(at::zeros_like(hyper.raw));
     }
   }
 
@@ -30,10 +31,10 @@ class HostLevel final : public Level {
             const GradientCheck& check) override {
     if (*check.skip.const_data_ptr<bool>()) return;
     const double scale = value_in(check.scale);
-    if (tuner_) tune(gradients, scale);
-    for (size_t i = 0; i < members_.size(); ++i) {
+    if (hyperoptimizer_) step_hyperparameters(gradients, scale);
+    for (size_t i = 0; i < parameters_.size(); ++i) {
       if (gradients[i].defined()) flat_.counts().data_ptr<float>()[i] += 1;
-      if (tuner_) last_factor(i) = gradients[i].defined() ? factor : NAN;
+      if (hyperoptimizer_) last_factor(i) = gradients[i].defined() ? factor : NAN;
     }
     const std::vector<RuleSettings> settings = settings_of([&](size_t) { return factor; }, scale);
     const std::vector<Block> blocks = blocks_of(gradients);
@@ -48,7 +49,9 @@ class HostLevel final : public Level {
   }
 
  private:
-  double& last_factor(size_t member) const { return last_factors_.data_ptr<double>()[member]; }
+  double& last_factor(size_t parameter) const {
+    return last_factors_.data_ptr<double>()[parameter];
+  }
 
   template <class T>
   RuleState<T*> arrays_of(const Block& block) const {
@@ -64,32 +67,33 @@ class HostLevel final : public Level {
     RuleSettings common = settings_;
     common.gradient_scale = gradient_scale;
     for (size_t hyper = 0; hyper < kHyperCount; ++hyper)
-      common.hyper[hyper] = host_value(knobs_[hyper]);
-    std::vector<RuleSettings> all(members_.size(), common);
+      common.hyper[hyper] = host_value(hyperparameters_[hyper]);
+    std::vector<RuleSettings> all(parameters_.size(), common);
     for (size_t i = 0; i < all.size(); ++i) {
-      all[i].hyper[kRate] = host_value(knobs_[members_[i].rate_knob]) * factor_of(i);
-      all[i].l2 = members_[i].l2;
-      all[i].decay = members_[i].decay;
+      all[i].hyper[kRate] = host_value(hyperparameters_[parameters_[i].rate_index]) * factor_of(i);
+      all[i].l2 = parameters_[i].l2;
+      all[i].decay = parameters_[i].decay;
       all[i].count = flat_.counts().const_data_ptr<float>()[i];
     }
     return all;
   }
 
-  // For each parameter, its gradient times the slopes of its last update.
-  std::vector<Slopes<double>> slope_products(const std::vector<at::Tensor>& gradients) const {
+  // Multiplies each parameter's gradient by the derivatives of its last update.
+  std::vector<Derivatives<double>> hypergradient_terms(
+      const std::vector<at::Tensor>& gradients) const {
     const std::vector<RuleSettings> settings =
         settings_of([&](size_t i) { return last_factor(i); });
     const std::vector<Block> blocks = blocks_of(gradients);
-    std::vector<Slopes<double>> parts(blocks.size());
+    std::vector<Derivatives<double>> parts(blocks.size());
     for_each_block(blocks.size(), [&](size_t index) {
       const Block& block = blocks[index];
-      AT_DISPATCH_FLOATING_TYPES(gradients[block.tensor].scalar_type(), "slopes", [&] {
-        parts[index] = kernels::slope_products(
+      AT_DISPATCH_FLOATING_TYPES(gradients[block.tensor].scalar_type(), "derivatives", [&] {
+        parts[index] = kernels::hypergradient_terms(
             settings[block.tensor], arrays_of<scalar_t>(block),
             gradients[block.tensor].const_data_ptr<scalar_t>() + block.begin, block.count);
       });
     });
-    std::vector<Slopes<double>> products(gradients.size());
+    std::vector<Derivatives<double>> products(gradients.size());
     for (size_t index = 0; index < blocks.size(); ++index) {
       for (size_t h = 0; h < kHyperCount; ++h) products[blocks[index].tensor][h] += parts[index][h];
     }
@@ -99,41 +103,43 @@ class HostLevel final : public Level {
   }
 
   // The hyperparameters still have the values that the last update used.
-  void tune(std::vector<at::Tensor> gradients, double scale) {
-    for (size_t i = 0; i < members_.size(); ++i) {
+  void step_hyperparameters(std::vector<at::Tensor> gradients, double scale) {
+    for (size_t i = 0; i < parameters_.size(); ++i) {
       if (std::isnan(last_factor(i))) gradients[i].reset();
     }
-    const std::vector<Slopes<double>> products = slope_products(gradients);
-    std::vector<double> totals(knobs_.size());
-    for (size_t i = 0; i < members_.size(); ++i) {
+    const std::vector<Derivatives<double>> products = hypergradient_terms(gradients);
+    std::vector<double> totals(hyperparameters_.size());
+    for (size_t i = 0; i < parameters_.size(); ++i) {
       if (!gradients[i].defined()) continue;
-      totals[members_[i].rate_knob] += products[i][kRate] * last_factor(i);
+      totals[parameters_[i].rate_index] += products[i][kRate] * last_factor(i);
       for (const Hyper hyper : {kFirstDecay, kSecondDecay, kEpsilon})
         totals[hyper] += products[i][hyper];
     }
-    for (size_t k = 0, next = 0; k < knobs_.size(); ++k) {
-      if (!knobs_[k].learned) continue;
+    for (size_t k = 0, next = 0; k < hyperparameters_.size(); ++k) {
+      if (!hyperparameters_[k].learned) continue;
       value_in(hypergradients_[next++]) =
-          knobs_[k].by_raw(totals[k] * scale, host_value(knobs_[k]));
+          hyperparameters_[k].by_raw(totals[k] * scale, host_value(hyperparameters_[k]));
     }
     const bool overflowed = !std::ranges::all_of(
         hypergradients_, [](const at::Tensor& g) { return std::isfinite(value_in(g)); });
-    if (!overflowed) tuner_->step(hypergradients_, 1, open_gate_);
-    for (const Knob& knob : knobs_) {
-      if (knob.learned)
-        value_in(knob.raw) = std::min(std::max(value_in(knob.raw), knob.range[0]), knob.range[1]);
+    if (!overflowed) hyperoptimizer_->step(hypergradients_, 1, no_clipping_);
+    for (const Hyperparameter& hyper : hyperparameters_) {
+      if (hyper.learned)
+        value_in(hyper.raw) =
+            std::min(std::max(value_in(hyper.raw), hyper.range[0]), hyper.range[1]);
     }
   }
 
   std::vector<at::Tensor> hypergradients_;
-  GradientCheck open_gate_ = check_gradients({}, {}, at::kCPU);
+  GradientCheck no_clipping_ = check_gradients({}, {}, at::kCPU);
 };
 
 }  // namespace
 
-std::unique_ptr<Level> host_level(const OptimizerType& type, const NamedTensors& parameters,
-                                  const OptimizerShard& share) {
-  return std::make_unique<HostLevel>(type, parameters, share);
+std::unique_ptr<OptimizerBase> cpu_optimizer(const OptimizerType& type,
+                                             const NamedTensors& parameters,
+                                             const OptimizerShard& shard) {
+  return std::make_unique<CpuOptimizer>(type, parameters, shard);
 }
 
 }  // namespace lockstep
