@@ -11,7 +11,7 @@ from pathlib import Path
 
 import benchmarks
 
-from benchkit.measure import BINARY, ROOT, BenchError, Context, hardware
+from benchkit.measure import BINARY, ROOT, BenchError, Context, absolute_path, hardware
 
 
 def positive(text: str) -> int:
@@ -21,7 +21,7 @@ def positive(text: str) -> int:
 
 
 def gpu_names() -> list[str]:
-    import torch  # Slow, and most benchmarks' errors come before they need it.
+    import torch  # This import is slow, and most errors come before it is needed.
 
     if torch.cuda.device_count() == 0:
         raise BenchError(
@@ -43,10 +43,9 @@ def main() -> int:
     parser.add_argument("name", choices=names, metavar="NAME", help=", ".join(names))
     parser.add_argument(
         "--data",
-        type=Path,
+        type=absolute_path,
         metavar="DIR",
-        default=ROOT.parent / "shared" / "data",
-        help="holds a folder for each kind of data, such as speech/ (default: ../shared/data)",
+        help="holds speech/, photos/ and paintings/ (default: made-up data)",
     )
     parser.add_argument("--rounds", type=positive, metavar="N", help="how often each side runs")
     parser.add_argument(
@@ -77,16 +76,18 @@ def main() -> int:
             if value and flag not in honoured:
                 raise BenchError(f"the benchmark {arguments.name} takes no {flag}; leave it out")
         gpus = gpu_names() if arguments.device == "cuda" else []
-        # Not in /tmp, which is often memory: a run can end with a checkpoint of gigabytes.
+        # /tmp is often memory, and a run can end with a checkpoint of gigabytes.
         (ROOT / "build").mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="bench-", dir=ROOT / "build") as work:
-            data, rounds = arguments.data.resolve(), arguments.rounds
+            data, rounds = arguments.data, arguments.rounds
             context = Context(data, Path(work), rounds, len(gpus), arguments.compile)
             if gpus or "--blas" not in honoured:
                 result = benchmark.run(context)
             else:
                 blas = arguments.blas or choose_blas()
                 result = {**benchmark.run(replace(context, blas=blas)), "peer_blas": blas}
+            if context.made_up.exists():
+                result["data"] = "made-up"
     except BenchError as error:
         print(f"error: {error}", file=sys.stderr)
         return error.code

@@ -38,7 +38,7 @@ class Workload:
     model: nn.Module
     optimizer: torch.optim.Optimizer
     draw: Callable[[int], Sequence[Tensor]]  # A batch of this many samples, on any device.
-    loss: Callable[[nn.Module, Sequence[Tensor]], Tensor]  # Of the wrapped model, on a batch.
+    loss: Callable[[nn.Module, Sequence[Tensor]], Tensor]  # The model's loss on a batch.
     clip_norm: float | None = None
 
 
@@ -77,7 +77,7 @@ class Peer:
         return found[self.pass_size]
 
     def compiled(self, limit: int) -> Measurement:
-        """After a call: the same under torch.compile, if that ends within `limit` seconds."""
+        """Repeats the last call under torch.compile, if that ends within `limit` seconds."""
         assert self.pass_size is not None
         return self._measure(self.pass_size, limit)
 

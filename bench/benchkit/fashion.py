@@ -9,7 +9,8 @@ DEBIAN = Path("/usr/share/datasets/fashion-mnist")
 
 def idx_files(context: Context, split: str) -> tuple[Path, Path]:
     """The images and the labels of "train" or "t10k"."""
-    folder = context.data / "mnist" if (context.data / "mnist").is_dir() else DEBIAN
+    given = context.data / "mnist" if context.data else None
+    folder = given if given and given.is_dir() else DEBIAN
     if not folder.is_dir():
         raise BenchError(
             "install Debian's dataset-fashion-mnist, or give --data DIR, "

@@ -18,6 +18,12 @@ ROOT = Path(__file__).resolve().parents[2]
 # LOCKSTEP names an installed program, which has its launcher beside it.
 BINARY = Path(os.environ.get("LOCKSTEP", ROOT / "build" / "bin" / "lockstep"))
 LAUNCHER = BINARY.with_name("lockstep-run") if "LOCKSTEP" in os.environ else ROOT / "launch" / "run"
+# For each folder of data, the script in data/ that makes one up, and its options.
+DATA_MAKERS = {
+    "speech": ("make_demo_speech.py",),
+    "photos": ("make_demo_pictures.py", "--seed=0"),
+    "paintings": ("make_demo_pictures.py", "--seed=1"),
+}
 
 type Result = dict[str, Any]
 """Has at least `ratio`, which is higher where lockstep is better, and `spread`."""
@@ -33,19 +39,32 @@ class BenchError(Exception):
 
 @dataclass(frozen=True)
 class Context:
-    data: Path
+    data: Path | None  # The folder of --data. With None, the data is made up.
     work: Path  # An empty folder, removed afterwards.
     rounds: int | None  # None leaves it to the benchmark.
-    gpus: int = 0  # How many there are, if the benchmark is to run on them.
+    gpus: int = 0  # The number of GPUs, if the benchmark is to run on them.
     compile_limit: int | None = None  # Seconds for a further peer under torch.compile, if wanted.
-    blas: str = "mkl"  # The peer's, by the names of benchkit.blas.
+    blas: str = "mkl"  # The peer's BLAS library, as benchkit.blas names it.
 
     @property
     def device(self) -> str:
         return "cuda" if self.gpus else "cpu"
 
+    @property
+    def made_up(self) -> Path:
+        """The folder of made-up data, which exists only once a benchmark has asked for some."""
+        return self.work / "made-up"
+
     def folder(self, name: str) -> Path:
         """The folder that holds one kind of data, such as "speech"."""
+        if self.data is None:
+            if not (self.made_up / name).exists():
+                say(f"making up {name}, since there is no --data")
+                script, *options = DATA_MAKERS[name]
+                command = [sys.executable, str(ROOT / "data" / script), str(self.made_up / name)]
+                if subprocess.run([*command, *options]).returncode != 0:
+                    raise BenchError(f"data/{script} failed; give --data DIR", code=1)
+            return self.made_up / name
         if not (self.data / name).is_dir():
             raise BenchError(
                 f"{self.data / name} is not a folder; give --data DIR, where DIR holds {name}/"
@@ -55,14 +74,14 @@ class Context:
 
 @dataclass(frozen=True)
 class Arithmetic:
-    flops: float  # For one unit of work.
+    flops: float  # The FLOPs of one unit of work.
     sgemm_rate: float  # FLOP/s of a large matrix product, over all ranks at once.
 
 
 @dataclass(frozen=True)
 class Measurement:
     rate: float  # Units a second, over all ranks.
-    peak_memory: int  # Of the largest process, in bytes: resident, or allocated on its GPU.
+    peak_memory: int  # The largest process's bytes: resident, or allocated on its GPU.
     arithmetic: Arithmetic | None = None  # A peer may measure this too.
 
 
@@ -77,6 +96,10 @@ class Steps:
 
 
 GPU_STEPS = Steps(warm_up=20, timed=100)
+
+
+def absolute_path(text: str) -> Path:
+    return Path(text).resolve()
 
 
 def say(text: str) -> None:
@@ -129,7 +152,7 @@ class Training:
         self.peer_blas = context.blas
         self.steps = GPU_STEPS if context.gpus else steps
         self.ranks = min(ranks, context.gpus or ranks)
-        self.recipe: dict[str, Any] = {}  # As resolved by the last call, for the peer to follow.
+        self.recipe: dict[str, Any] = {}  # The last call's resolved recipe, for the peer.
         self.arguments = ["train", ROOT / "configs" / f"{recipe}.toml", "--run", self.run]
         fixed = [f"run.steps={self.steps.total}", "run.threads=1", f"run.device={self.device}"]
         fixed.append(f"log.every={self.steps.warm_up if context.gpus else 1}")

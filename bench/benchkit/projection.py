@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchkit.measure import BINARY, ROOT, BenchError, Context, Steps, Training, say
+from benchkit.measure import BINARY, ROOT, BenchError, Context, Steps, Training, absolute_path, say
 from benchkit.recipes import packed, random_maps
 from benchkit.step_model import Bucket, Link, buckets_of, exposed_seconds
 from benchkit.watch import reductions
@@ -21,11 +21,11 @@ GPUS_A_NODE = 8
 
 @dataclass(frozen=True)
 class Cluster:
-    """Bytes a second in one direction. docs/performance.md gives the sources."""
+    """Bytes a second in one direction. docs/communication.md gives the sources."""
 
     name: str
-    nvlink: float  # Of one GPU.
-    network: float  # Of one node.
+    nvlink: float  # The rate of one GPU.
+    network: float  # The rate of one node.
 
     def rate(self, gpus: int) -> float:
         """Each of NCCL's rings leaves a node once, so its cards together count as one link."""
@@ -56,7 +56,7 @@ def shipped_models(context: Context) -> dict[str, list[str]]:
 
 
 def measure_buckets(context: Context, recipe: str, settings: Sequence[str]) -> list[Bucket]:
-    """Those of the second step, which has the lasting order. The run is ended before it saves."""
+    """The second step's buckets, which have their final order. The run ends before it saves."""
     training = Training(context, recipe, settings, Steps(warm_up=1, timed=2))
     with reductions([BINARY, *training.arguments], context.work) as log:
         second = list(itertools.islice(log, 1, 2))
@@ -99,8 +99,7 @@ def parse_arguments() -> argparse.Namespace:
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     add = parser.add_argument
-    data = ROOT.parent / "shared" / "data"
-    add("--data", type=Path, metavar="DIR", default=data, help="as for bench/run")
+    add("--data", type=absolute_path, metavar="DIR", help="as for bench/run; None makes data up")
     step = "a step of one micro-batch on one GPU, without communication"
     add("--compute", type=positive, nargs="+", metavar="MS", default=[25, 200], help=step)
     add("--backward", type=share, metavar="SHARE", default=0.6, help="of that step")
@@ -117,7 +116,7 @@ def main() -> int:
         if not BINARY.exists():
             raise BenchError(f"{BINARY} is missing; launch/setup builds it")
         with tempfile.TemporaryDirectory(prefix="bench-", dir=ROOT / "build") as work:
-            context = Context(arguments.data.resolve(), Path(work), None)
+            context = Context(arguments.data, Path(work), None)
             for name, settings in shipped_models(context).items():
                 say(f"measuring the buckets of {name}")
                 models[name] = measure_buckets(context, name, settings)

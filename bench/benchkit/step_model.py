@@ -1,4 +1,4 @@
-"""A model of how much of the gradients' journey a backward pass leaves unhidden."""
+"""A model of how much of the all-reduce time a backward pass leaves unhidden."""
 
 import math
 import statistics
@@ -20,7 +20,7 @@ class Link:
 
 
 def buckets_of(steps: Sequence[dict[str, Any]]) -> list[Bucket]:
-    """From lines of a LOCKSTEP_BUCKET_LOG that have one arrangement."""
+    """The buckets in lines of a LOCKSTEP_BUCKET_LOG that have one arrangement."""
     return [
         Bucket(
             bucket["bytes"],

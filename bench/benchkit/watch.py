@@ -19,7 +19,7 @@ def reductions(command: Sequence[object], folder: Path) -> Iterator[Iterator[dic
     os.mkfifo(pipe)
     with contextlib.ExitStack() as stack:
         stack.callback(pipe.unlink)
-        # Open for writing too, so that it does not end each time lockstep closes it.
+        # The pipe is open for writing too, so that it does not end when lockstep closes it.
         log = stack.enter_context(pipe.open("r+b", buffering=0))
         job = subprocess.Popen(
             [str(word) for word in command],

@@ -92,7 +92,7 @@ def original_losses(seen: tuple[Maps, Maps], encoded: tuple[Maps, Maps]) -> tupl
 def sorted_once_losses(
     seen: tuple[Maps, Maps], encoded: tuple[Maps, Maps]
 ) -> tuple[Tensor, Tensor]:
-    """The same values, from one batched sort of each map."""
+    """The values of `original_losses`, from one batched sort of each map."""
     distinct = {id(x): x for maps in (*seen, *encoded) for x in maps}
     rows = {key: x.flatten(2).contiguous().sort().values.flatten(1) for key, x in distinct.items()}
 
@@ -153,7 +153,7 @@ def build_workload(
     files: Sequence[Sequence[Path]], sort_once: bool, recipe: dict[str, Any]
 ) -> Workload:
     data = recipe["data"]["content"]
-    # Decoded and resized ahead, which lockstep's side is not.
+    # The peer's pictures are decoded and resized ahead; lockstep's are not.
     sets = [[read_picture(path, data["resize"]) for path in paths[:64]] for paths in files]
 
     def crop(pictures: Sequence[Tensor]) -> Tensor:

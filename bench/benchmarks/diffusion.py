@@ -30,7 +30,7 @@ def noisy_loss(model: nn.Module, batch: Sequence[Tensor]) -> Tensor:
 
 def build_workload(file: Path, recipe: dict[str, Any]) -> Workload:
     maps = torch.from_numpy(numpy.load(file)).unsqueeze(1)
-    model = build_model(recipe).to(rank_device())  # Now, so that the averages lie there too.
+    model = build_model(recipe).to(rank_device())  # The averages must be made on the device too.
     phase, batch = recipe["phases"][0], recipe["run"]["batch"]
     lr, betas = phase["optimizer"]["lr"], phase["optimizer"]["betas"]
     optimizer = torch.optim.Adam(model.parameters(), lr=lr, betas=tuple(betas), fused=True)

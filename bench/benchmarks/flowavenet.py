@@ -65,7 +65,7 @@ def build_workload(files: Sequence[Path], recipe: dict[str, Any]) -> Workload:
 
     model = build_model(recipe)
     model.initialize(*draw(recipe["run"]["micro_batch"]))
-    # Faster than having DDP look for unused parameters at every step.
+    # Freezing unused parameters is faster than having DDP look for them at every step.
     for parameter in model.unused_parameters():
         parameter.requires_grad_(False)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]

@@ -67,7 +67,7 @@ def train_step(
 ) -> Tensor:
     tower.watch(weights)
     loss = torch.nn.functional.cross_entropy(functional_call(model, weights, (x,)), y)
-    with warnings.catch_warnings(action="ignore"):  # Of a cycle, which `step` breaks.
+    with warnings.catch_warnings(action="ignore"):  # PyTorch warns of a cycle, which `step` breaks.
         loss.backward(create_graph=True)
     tower.step(weights)
     return loss

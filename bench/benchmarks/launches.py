@@ -110,7 +110,7 @@ def shipped_models(context: Context) -> dict[str, Model]:
     for name in torchscript.CLASSES:
         shutil.copytree(context.folder(name), work / "pictures" / name)
     lockstep("pack", "images", work / "pictures", work / "classes", "--labels", "folders")
-    with warnings.catch_warnings(action="ignore"):  # Of TorchScript's deprecation.
+    with warnings.catch_warnings(action="ignore"):  # TorchScript warns that it is deprecated.
         torch.jit.script(resnet18()).save(work / "resnet18.pt")
 
     vocoder = [f"data.speech.store={work / 'speech'}", "data.speech.crop=1024"]

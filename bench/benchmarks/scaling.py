@@ -39,7 +39,7 @@ def run(context: Context) -> Result:
     unjoined = []
 
     def bound(training: Training) -> Measurement:
-        # Or a lone rank's loader would have a second core to itself.
+        # Unbound, a lone rank's loader would have a second core to itself.
         os.environ["LOCKSTEP_MPIRUN_OPTIONS"] = "--map-by core --bind-to core"
         found = training()
         del os.environ["LOCKSTEP_MPIRUN_OPTIONS"]

@@ -101,7 +101,7 @@ def run(context: Context) -> Result:
     job = Job(pair, context.work / "peer.png", torch.device(context.device))
 
     def peer(limit: int | None = None) -> Measurement:
-        """With a `limit`, under torch.compile."""
+        """Times PyTorch, under torch.compile if there is a `limit`."""
         with using_blas(context.blas):
             return run_processes(with_pytorch, replace(job, compiled=bool(limit)), 1, limit)[0]
 

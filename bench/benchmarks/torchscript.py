@@ -62,7 +62,7 @@ def run(context: Context) -> Result:
     for name in CLASSES:
         shutil.copytree(context.folder(name), pictures / name)
     lockstep("pack", "images", pictures, store, "--labels", "folders", "--short-side", 256)
-    with warnings.catch_warnings(action="ignore"):  # Of TorchScript's deprecation.
+    with warnings.catch_warnings(action="ignore"):  # TorchScript warns that it is deprecated.
         torch.jit.script(resnet18()).save(file)
 
     settings = [f"data.image.store={store}", f"networks.classifier.file={file}"]

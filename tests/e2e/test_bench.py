@@ -6,7 +6,15 @@ import sys
 
 import pytest
 from benchkit.blas import using_blas
-from benchkit.measure import BenchError, Measurement, Steps, add_compiled, compare, training_rate
+from benchkit.measure import (
+    BenchError,
+    Context,
+    Measurement,
+    Steps,
+    add_compiled,
+    compare,
+    training_rate,
+)
 from harness import ROOT
 
 
@@ -58,6 +66,22 @@ def test_the_rate_leaves_out_the_warm_up_and_refuses_a_diverged_run():
     lines[2]["loss"] = None
     with pytest.raises(BenchError, match="not finite"):
         training_rate(lines, Steps(warm_up=2, timed=2), batch=6)
+
+
+def test_data_is_made_up_once_and_only_without_a_folder_of_it(tmp_path):
+    (tmp_path / "given" / "photos").mkdir(parents=True)
+    given = Context(tmp_path / "given", tmp_path, None)
+    assert given.folder("photos") == tmp_path / "given" / "photos"
+    assert not given.made_up.exists()
+
+    context = Context(None, tmp_path, None)
+    files = [
+        file
+        for name in ("speech", "photos", "paintings")
+        for file in context.folder(name).iterdir()
+    ]
+    assert len({file.read_bytes() for file in files}) == 3 * 32
+    assert context.folder("speech") == files[0].parent
 
 
 @pytest.mark.parametrize("name", ["mkl", "openblas"])
