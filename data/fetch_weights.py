@@ -16,7 +16,7 @@ from typing import NoReturn
 
 ROOT = Path(__file__).resolve().parents[1]
 REPOSITORIES = {"resnet18": "timm/resnet18.a1_in1k", "vgg19": "timm/vgg19.tv_in1k"}
-LONGEST_HEADER = 100_000_000  # The format's own limit.
+LONGEST_HEADER = 100_000_000  # The format limits its header to this size.
 
 
 def stop(message: str, code: int) -> NoReturn:

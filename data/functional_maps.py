@@ -55,7 +55,7 @@ def laplacian_basis(mesh: Mesh, size: int, unit_area: bool = False) -> Basis:
     weights = sparse.coo_array((halves.ravel(), edges), shape=(count, count))
     weights = weights + weights.T
     stiffness = (sparse.diags_array(weights.sum(1)) - weights).tocsc()
-    start = np.random.default_rng(0).random(count)  # Fixed, so that a second run gives the same.
+    start = np.random.default_rng(0).random(count)  # A fixed start makes the result repeatable.
     mass = sparse.diags_array(areas).tocsc()
     values, vectors = eigsh(stiffness, size, mass, sigma=-0.01 / areas.sum(), v0=start)
     order = values.argsort()

@@ -96,7 +96,7 @@ def main() -> None:
     if arguments.folder.exists():
         parser.error(f"{arguments.folder} exists already")
 
-    # Renamed at the end, so that an interrupted run leaves no half-made set.
+    # The folder is renamed at the end, so that an interrupted run leaves no half-made set.
     parent = arguments.folder.parent
     parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".making-", dir=parent) as aside:

@@ -51,7 +51,7 @@ def find_lockstep() -> str:
 def pack(
     kind: str, source: Path, store: Path, defaults: Mapping[str, str | Path], extra: list[str]
 ) -> NoReturn:
-    """Becomes `lockstep pack`. An option in `extra` replaces its default."""
+    """Replaces this process with `lockstep pack`. An option in `extra` replaces its default."""
     given = {word.split("=")[0] for word in extra}
     options = [f"{name}={value}" for name, value in defaults.items() if name not in given]
     places = [str(source.absolute()), str(store.absolute())]

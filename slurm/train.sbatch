@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Trains until the run is finished, over as many allocations as that takes. See docs/slurm.md.
+# Trains until the run is finished, over as many allocations as that takes. See docs/clusters.md.
 #
 #   sbatch [OPTIONS] slurm/train.sbatch RECIPE RUN [ARGS...]
 #   sbatch [OPTIONS] --array=0-N slurm/train.sbatch RECIPE RUNS --sweep FILE [ARGS...]
@@ -9,7 +9,7 @@
 # LOCKSTEP_SITE names a file to source first (modules, variables), LOCKSTEP_WRAPPER a command to
 # put before the program (a container), and LOCKSTEP_BINARY the program, if it is not found.
 # LOCKSTEP_LAUNCHER is srun or mpirun, and LOCKSTEP_SRUN_OPTIONS gives srun further options.
-# LOCKSTEP_MAX_TRIES is the number of tries in a row that may end with no new checkpoint.
+# LOCKSTEP_MAX_TRIES is the number of attempts in a row that may end with no new checkpoint.
 #
 #SBATCH --job-name=lockstep
 #SBATCH --time=04:00:00
@@ -120,7 +120,7 @@ choose_launcher() {
       place=$(dirname -- "$(realpath -m -- "$(type -P -- "$binary" || echo "$binary")")")
       launcher=$(type -P -- "$place/lockstep-run" || type -P -- "$place/../../launch/run" ||
         type -P lockstep-run) || refuse "neither launch/run nor lockstep-run is found for $binary"
-      # Through env, so that launch/run takes none of the wrapper's options for its own.
+      # With env in front, launch/run takes none of the wrapper's options for its own.
       start=("$launcher" -n "$ranks" --program ${wrapper[0]:+env})
       ;;
     *) refuse "LOCKSTEP_LAUNCHER must be srun or mpirun, not '$launcher'" ;;
@@ -136,7 +136,7 @@ newest_step() {
   echo "$step"
 }
 
-# In the background, since bash holds back its traps while a command is in the foreground.
+# The ranks run in the background, since bash holds back its traps during a foreground command.
 train() {
   local child code signalled
   "${start[@]}" train "$recipe" --run "$run" "${arguments[@]}" </dev/null &
@@ -157,20 +157,20 @@ train() {
 
 # finish WHY: ends the job for good, with the run's exit code.
 finish() {
-  rm -f -- "$tries_file"
+  rm -f -- "$attempts_file"
   say "exit code $code at checkpoint $step; not requeued: $1"
   exit "$code"
 }
 
-# The file holds the furthest step that this job has saved, and the tries that have ended since.
-count_try() {
-  local furthest=$first_step tries=0
-  [[ ! -s $tries_file ]] || read -r furthest tries <"$tries_file"
-  if ((step > furthest)); then furthest=$step tries=0; else ((++tries)); fi
-  ((tries < max_tries)) ||
-    finish "$tries tries in a row made no new checkpoint (LOCKSTEP_MAX_TRIES)"
-  if ! { mkdir -p -- "$run" && echo "$furthest $tries" >"$tries_file"; }; then
-    finish "the tries cannot be counted in $run"
+# The file holds the furthest step that this job has saved, and the attempts that have ended since.
+count_attempt() {
+  local furthest=$first_step attempts=0
+  [[ ! -s $attempts_file ]] || read -r furthest attempts <"$attempts_file"
+  if ((step > furthest)); then furthest=$step attempts=0; else ((++attempts)); fi
+  ((attempts < max_attempts)) ||
+    finish "$attempts attempts in a row made no new checkpoint (LOCKSTEP_MAX_TRIES)"
+  if ! { mkdir -p -- "$run" && echo "$furthest $attempts" >"$attempts_file"; }; then
+    finish "the attempts cannot be counted in $run"
   fi
 }
 
@@ -186,7 +186,7 @@ requeue_if_wanted() {
     '') finish "Slurm does not answer; submit the job again" ;;
     *) finish "the job was cancelled, or Slurm itself is requeuing it" ;;
   esac
-  count_try
+  count_attempt
   say "exit code $code at checkpoint $step; requeuing job $job"
   scontrol requeue "$job" || finish "Slurm refused; submit the job again"
 }
@@ -209,9 +209,9 @@ if [[ -n $sweep ]]; then
 elif [[ -n ${SLURM_ARRAY_JOB_ID:-} ]]; then
   refuse "the tasks of an array would share $run; give each its own with --sweep FILE"
 fi
-max_tries=${LOCKSTEP_MAX_TRIES:-3}
-[[ $max_tries =~ ^[1-9][0-9]*$ ]] ||
-  refuse "LOCKSTEP_MAX_TRIES must be a positive number, not '$max_tries'"
+max_attempts=${LOCKSTEP_MAX_TRIES:-3}
+[[ $max_attempts =~ ^[1-9][0-9]*$ ]] ||
+  refuse "LOCKSTEP_MAX_TRIES must be a positive number, not '$max_attempts'"
 read -ra wrapper <<<"${LOCKSTEP_WRAPPER:-}"
 binary=$(find_binary) ||
   refuse "lockstep is not found; submit an installed script or a built checkout's, or set LOCKSTEP_BINARY"
@@ -222,9 +222,9 @@ choose_launcher
 end=$(ask_slurm %e)
 [[ ! $end =~ ^[0-9]+$ ]] || export SLURM_JOB_END_TIME=$end
 
-tries_file=$run/.tries-$job
+attempts_file=$run/.tries-$job
 first_step=$(newest_step)
-say "job $job, try $((${SLURM_RESTART_COUNT:-0} + 1)), on $SLURM_JOB_NODELIST: $run"
+say "job $job, attempt $((${SLURM_RESTART_COUNT:-0} + 1)), on $SLURM_JOB_NODELIST: $run"
 train
 code=$?
 step=$(newest_step)

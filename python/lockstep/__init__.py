@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from lockstep.exports import ExportInfo, load_export, read_export_info
     from lockstep.store import StoreDataset
 else:
-    # Imported on first use, so that `--help` does not wait for PyTorch.
+    # The names are imported on first use, so that `--help` does not wait for PyTorch.
     _HOMES = {
         "ExportInfo": "exports",
         "StoreDataset": "store",

@@ -19,7 +19,7 @@ WeightNorm = Literal["keep", "hook", "parametrized"]
 Tensors = dict[str, Tensor]
 
 MAIN_ENTRIES = ("state_dict", "model_state_dict")
-WRAPPERS = ("module.", "_orig_mod.")  # DataParallel's or DDP's, and torch.compile's.
+WRAPPERS = ("module.", "_orig_mod.")  # DataParallel, DDP and torch.compile add these to keys.
 
 
 @dataclass
@@ -75,7 +75,7 @@ def _state_dicts(value: object, path: str = "") -> dict[str, object]:
 
 
 def _entry_at(value: object, key: str) -> object:
-    """A name may itself hold dots."""
+    """The entry at a dotted path, where a name may itself hold dots."""
     entries = {str(name): entry for name, entry in _entries(value).items()}
     if key in entries:
         return entries[key]

@@ -35,7 +35,8 @@ CLASSES: dict[str, tuple[Callable[..., nn.Module], set[str]]] = {
     "srgan_discriminator": (srgan.Discriminator, set()),
     "srgan_generator": (srgan.Generator, {"tile"}),
 }
-COMMON_KEYS = {"type", "weights", "freeze", "ema", "recompute"}  # None is a class's argument.
+# The classes take none of these as arguments.
+COMMON_KEYS = {"type", "weights", "freeze", "ema", "recompute"}
 LISTS = {"shape", "sizes", "taps", "upsample"}  # A recipe may give one value for a list of one.
 
 
@@ -132,7 +133,7 @@ def load_export(path: str | os.PathLike[str], model: nn.Module | None = None) ->
     info = read_export_info(path)
     weights = load_file(path)
     if model is None:
-        with torch.random.fork_rng(devices=[]):  # Its first weights are thrown away.
+        with torch.random.fork_rng(devices=[]):  # The new module's random weights are discarded.
             model = build_network(info.network)
         if any(tensor.dtype == torch.float64 for tensor in weights.values()):
             model.double()

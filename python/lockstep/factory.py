@@ -1,4 +1,4 @@
-"""Builds the module and the example that `lockstep-py script` is told of in words."""
+"""Builds the module and the example that `lockstep-py script` is given on its command line."""
 
 import importlib
 import re

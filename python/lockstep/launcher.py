@@ -60,14 +60,14 @@ def _become(program: str, arguments: Sequence[str]) -> NoReturn:
 
 
 def start(program: str, arguments: Sequence[str]) -> NoReturn:
-    """Becomes a program that was built with the wheel, named by its path below `ENGINE`."""
+    """Replaces this process with one of the wheel's programs, named by its path below `ENGINE`."""
     folders = [os.path.join(_matching_pytorch().prefix, "lib")]
     if site := _site_mpi():
-        folders.append(site[1])  # Second, since it may be a system's folder, with anything in it.
+        # The site's folder comes second, since it may be a system's, with anything in it.
+        folders.append(site[1])
     else:
-        folders.insert(
-            0, os.path.join(ENGINE, "mpi", "lib")
-        )  # First, since conda's may hold an MPI.
+        # The wheel's MPI comes first, since conda's folder may hold another.
+        folders.insert(0, os.path.join(ENGINE, "mpi", "lib"))
     if inherited := os.environ.get("LD_LIBRARY_PATH"):
         folders.append(inherited)
     os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(folders)
@@ -80,7 +80,8 @@ def main() -> NoReturn:
 
 def run() -> NoReturn:
     """Each rank starts through the command `lockstep`, and so finds its libraries on any host."""
-    _matching_pytorch()  # Here, so that a mismatch is reported once and not by every rank.
+    # PyTorch is checked here, so that a mismatch is reported once and not by every rank.
+    _matching_pytorch()
     if site := _site_mpi():
         options = os.environ.get("LOCKSTEP_MPIRUN_OPTIONS", "")
         os.environ["LOCKSTEP_MPIRUN_OPTIONS"] = f"-x LOCKSTEP_MPI {options}"

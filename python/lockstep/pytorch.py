@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 
 class PyTorch(NamedTuple):
-    build: str  # Such as 2.11.0+cu130. A program runs only on the build that it was compiled for.
-    cuda: str  # Such as 13.0, or empty.
-    prefix: str  # Holds lib/libtorch.so and include/.
+    # The build, such as 2.11.0+cu130. A program runs only on the build that it was compiled for.
+    build: str
+    cuda: str  # CUDA's version, such as 13.0, or empty.
+    prefix: str  # The folder that holds lib/libtorch.so and include/.
 
 
 def find_pytorch() -> PyTorch | None:
-    """The one that `import torch` would load."""
+    """The PyTorch that `import torch` would load."""
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
         return None

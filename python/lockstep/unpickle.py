@@ -72,9 +72,9 @@ def load_pickled(path: Path) -> tuple[object, list[str]]:
                 torch.serialization.safe_globals(allowed),
                 warnings.catch_warnings(action="ignore"),
             ):
-                # Mapped, so that an optimiser's state is never read.
+                # The file is mapped, so that an optimiser's state is never read.
                 return torch.load(path, "cpu", weights_only=True, mmap=is_zip), list(stand_ins)
-        except Exception as error:  # A damaged pickle can raise any kind.
+        except Exception as error:  # A damaged pickle can raise any kind of error.
             found = re.search(r"GLOBAL (\S+) was not an allowed global", str(error))
             refused = found[1] if found and isinstance(error, pickle.UnpicklingError) else None
             if refused is None or refused in stand_ins or len(stand_ins) > MOST_CLASSES:

@@ -22,7 +22,7 @@ MEAN = torch.tensor([0.485, 0.456, 0.406], dtype=torch.float64).view(3, 1, 1)
 DEVIATION = torch.tensor([0.229, 0.224, 0.225], dtype=torch.float64).view(3, 1, 1)
 
 
-@functools.cache  # Or each call on a GPU would wait for two copies.
+@functools.cache  # Without the cache, each call on a GPU would wait for two copies.
 def _levels(device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     with torch.inference_mode(False):
         return MEAN.to(device, dtype), DEVIATION.to(device, dtype)

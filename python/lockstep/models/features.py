@@ -48,7 +48,7 @@ class StoredNorm(nn.Module):
 
 
 class ResidualBlock(nn.Module):
-    """Without its last ReLU."""
+    """ResNet's basic block, without its last ReLU."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()

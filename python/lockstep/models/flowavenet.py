@@ -208,7 +208,7 @@ class FloWaveNet(nn.Module):
             if block.prior is not None:
                 z, aside = z.chunk(2, 1)
                 noise.append(aside)
-        if self.swaps % 2:  # Where the forward pass leaves it.
+        if self.swaps % 2:  # Decoding starts from the condition as the forward pass leaves it.
             condition = _swap(condition)
         for block in reversed(self._blocks()):
             if block.prior is not None:
@@ -237,7 +237,7 @@ class FloWaveNet(nn.Module):
                 hook.remove()
 
     def unused_parameters(self) -> list[nn.Parameter]:
-        """Those of each WaveNet's last residual convolution, whose output nothing reads."""
+        """The parameters of each WaveNet's last residual convolution, which nothing reads."""
         lasts = [module.res_blocks[-1] for module in self.modules() if isinstance(module, WaveNet)]
         return [p for layer in lasts for p in layer.get_submodule("res_conv").parameters()]
 

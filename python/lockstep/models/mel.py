@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-SLANEY_STEP = math.log(6.4) / 27  # His scale is linear up to 1 kHz, which is 15 mel.
+SLANEY_STEP = math.log(6.4) / 27  # Slaney's scale is linear up to 1 kHz, which is 15 mel.
 
 
 def _mel(hertz: float, htk: bool) -> float:
@@ -78,7 +78,7 @@ class MelSpectrogram(nn.Module):
 
     @classmethod
     def from_table(cls, table: Mapping[str, Any]) -> Self:
-        """From an injector's table in an export's metadata."""
+        """Builds the transform from an injector's table in an export's metadata."""
         return cls(**{key: table[key] for key in inspect.signature(cls).parameters if key in table})
 
     def forward(self, audio: Tensor) -> Tensor:

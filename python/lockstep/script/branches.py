@@ -34,7 +34,7 @@ class _Conversion:
     """A place where the user's code turns a tensor into a Python value."""
 
     place: str
-    sizes: tuple[int, ...] | None  # All that the value follows from; None if there is more.
+    sizes: tuple[int, ...] | None  # The sizes that decide the value; None if data does too.
 
 
 def lost_branches(module: nn.Module, calls: Calls) -> list[str]:
@@ -189,7 +189,7 @@ def _checking_lines(source: str) -> set[int]:
     """The lines of conditions whose other branch only raises."""
     try:
         tree = ast.parse(source)
-    except SyntaxError:  # Such as a notebook's cell with a magic command.
+    except SyntaxError:  # A notebook's cell with a magic command does not parse.
         return set()
     lines: set[int] = set()
     for node in ast.walk(tree):
@@ -199,5 +199,6 @@ def _checking_lines(source: str) -> set[int]:
         ):
             lines.update(range(node.test.lineno, (node.test.end_lineno or 0) + 1))
         elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("torch._assert", "_assert"):
-            lines.update(range(node.lineno, (node.end_lineno or 0) + 1))  # Its message too.
+            # An assert's message counts too.
+            lines.update(range(node.lineno, (node.end_lineno or 0) + 1))
     return lines

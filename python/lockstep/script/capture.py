@@ -54,7 +54,8 @@ def record(module: nn.Module, calls: Calls, training: bool) -> torch.jit.ScriptM
         for name, child in parent._modules.items():
             if child in scripted:
                 parent._modules[name] = scripted[child]
-    examples = tree_map_only(torch.Tensor, torch.clone, dict(calls))  # The module may change them.
+    # The module may change its arguments.
+    examples = tree_map_only(torch.Tensor, torch.clone, dict(calls))
     return torch.jit.trace_module(module.train(training), examples, check_trace=False, strict=False)
 
 
@@ -84,7 +85,7 @@ def _layers_with_modes(module: nn.Module) -> Iterator[tuple[str, str]]:
 
 
 def _calls_with_modes(method: Any) -> Iterator[str]:
-    """Such as `F.dropout`, each with its line. A scripted part has no constant for its mode."""
+    """The calls with a fixed mode, such as a traced `F.dropout`, each with its line."""
     graph = method.inlined_graph
     for node in graph.nodes():
         kind, inputs = node.kind().removeprefix("aten::"), list(node.inputs())

@@ -53,7 +53,7 @@ def _compare_call(
             if not label:
                 raise
             eager.load_state_dict(loaded.state_dict(), strict=False)
-            continue  # Such as batch norm on one value.
+            continue  # The module refuses this input, as batch norm does one value.
         found = observe(loaded, method, arguments, training)
         for what, value in expected.items():
             if what not in found and what.startswith("the result"):
@@ -76,7 +76,7 @@ def _nudge_weights(eager: nn.Module, loaded: nn.Module) -> None:
     twins = dict(loaded.named_parameters(remove_duplicate=False))
     for name, parameter in eager.named_parameters(remove_duplicate=False):
         if parameter.requires_grad:
-            # Not in place, since a constant of the trace may share the memory.
+            # The data is not changed in place, since a constant of the trace may share the memory.
             parameter.data = parameter.data * (1 + 0.1 * torch.rand_like(parameter))
             twins[name].data = parameter.data.clone()
 
@@ -98,7 +98,8 @@ def observe(module: nn.Module, method: str, example: tuple[Any, ...], training: 
     leaves = {
         f"input {i}": x.requires_grad_() for i, x in enumerate(inputs) if x.is_floating_point()
     }
-    arguments = tree_map_only(Tensor, torch.clone, arguments)  # Which the module may overwrite.
+    # The module may overwrite its inputs.
+    arguments = tree_map_only(Tensor, torch.clone, arguments)
     named = dict(module.named_parameters(remove_duplicate=False))
     leaves |= {f"'{name}'": value for name, value in named.items() if value.requires_grad}
 

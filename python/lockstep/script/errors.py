@@ -14,7 +14,7 @@ def describe(error: Exception) -> str:
     places = [i for i, line in enumerate(lines) if line.lstrip().startswith('File "')]
     if not marks or not places or places[0] > marks[0]:
         return f"{type(error).__name__}: {' '.join(lines[:3])}"
-    if "TorchScript interpreter" in lines[0]:  # It ran, and the cause comes last.
+    if "TorchScript interpreter" in lines[0]:  # In an error at run time, the cause comes last.
         cause, place, mark = lines[-1], places[-1], marks[-1]
     else:
         cause, place, mark = " ".join(lines[: min(places[0], 3)]), places[0], marks[0]

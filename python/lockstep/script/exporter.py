@@ -30,7 +30,7 @@ class Exported:
     file: Path
     traced: bool
     methods: tuple[str, ...]
-    difference: float  # The largest found between the file and the eager module, relative.
+    difference: float  # The largest relative difference between the file and the eager module.
 
     def __str__(self) -> str:
         how = "traced" if self.traced else "scripted"
@@ -84,7 +84,7 @@ def export(
             try:
                 archive, difference = way(module, calls, tolerance)
                 break
-            except Exception as error:  # TorchScript raises many kinds.
+            except Exception as error:  # TorchScript raises many kinds of error.
                 failures.append(f"{name}: {describe(error)}")
         else:
             reasons = "\n  ".join(failures)
@@ -133,12 +133,12 @@ def _unwrapped(module: nn.Module) -> nn.Module:
         return _unwrapped(module.module)
     if isinstance(module, torch.jit.ScriptModule):
         raise ExportError("this module is TorchScript already; save it with torch.jit.save")
-    compiled = getattr(module, "_orig_mod", None)  # By torch.compile.
+    compiled = getattr(module, "_orig_mod", None)  # torch.compile wraps a module so.
     return module if compiled is None else _unwrapped(compiled)
 
 
 def _refuse_gradient_hooks(module: nn.Module) -> None:
-    """Copies of the module lack them too, so no comparison would miss them."""
+    """Copies of the module lose gradient hooks too, so no comparison would notice the loss."""
     for name, parameter in module.named_parameters():
         if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
             raise ExportError(
@@ -148,7 +148,7 @@ def _refuse_gradient_hooks(module: nn.Module) -> None:
 
 
 def _try_examples(module: nn.Module, calls: capture.Calls) -> None:
-    """So that a mistake in an example is not blamed on TorchScript."""
+    """Runs the eager module first, so that a wrong example is not blamed on TorchScript."""
     for name, example in calls.items():
         if not callable(getattr(type(module), name, None)):
             raise ExportError(f"{type(module).__name__} has no method '{name}'")
@@ -177,7 +177,7 @@ def _is_torchscript(file: Path) -> bool:
 
 
 def _write(file: Path, archive: bytes) -> None:
-    """Aside and then renamed, since a job may be reading the old file."""
+    """Writes a temporary file and renames it, since a job may be reading the old file."""
     if file.exists() and file.stat().st_size > 0 and not _is_torchscript(file):
         raise ExportError(f"{file} exists and is no TorchScript file; choose another name")
     file.parent.mkdir(parents=True, exist_ok=True)

@@ -31,7 +31,7 @@ def divide_by_spectral_norm(
             u.copy_(nn.functional.normalize(fixed.mv(v), dim=0, eps=eps))
         else:
             v.copy_(nn.functional.normalize(fixed.t().mv(u), dim=0, eps=eps))
-    # Copies, since a second call changes the vectors before this one's backward pass.
+    # The vectors are copied, since a second call changes them before this one's backward pass.
     return weight / u.clone().dot(matrix.mv(v.clone()))
 
 

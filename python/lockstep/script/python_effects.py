@@ -27,7 +27,7 @@ _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 def python_effects(module: nn.Module, calls: Calls) -> list[str]:
     """Runs a copy in both modes. Returns a sentence for each thing that a trace would lose."""
     module = clone(module)
-    rewrite_norms(module)  # Their hooks store each weight on its layer.
+    rewrite_norms(module)  # The norms' hooks store each weight on its layer.
     read = _watch_reads(module)
     start, changed = _state_of(module), set[str]()
     with _noting_draws() as draws:
