@@ -112,7 +112,7 @@ void declare_values(DataOptions& data, Options& o) {
       .on_resume(OnResume::kFree);  // A resume compares the lists that were in effect.
 }
 
-void declare_statements(DataOptions& data, Options& o) {
+void declare_expectations(DataOptions& data, Options& o) {
   o.add("kind", data.kind, "The kind of store that the recipe expects.")
       .one_of({"audio", "image", "array"})
       .on_resume(OnResume::kFree);
@@ -268,7 +268,7 @@ void DataOptions::declare(Options& options) {
   declare_selection(*this, options);
   declare_geometry(*this, options);
   declare_values(*this, options);
-  declare_statements(*this, options);
+  declare_expectations(*this, options);
 }
 
 void DataOptions::validate() const {

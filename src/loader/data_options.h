@@ -11,8 +11,8 @@
 
 namespace lockstep {
 
-/// What `validation` holds out: a share of the items, those that a text file names, or nothing in
-/// favour of another store.
+/// What `validation` holds out: a share of the items, those that a text file names, or else the
+/// whole of another store.
 struct ValidationOption {
   double share = 0;
   fs::path path;  ///< A file of names or a store's folder.
@@ -24,8 +24,8 @@ struct ValidationOption {
 
 /// What `resize` does: 286, [512, 384] or { short_side = [286, 512] }.
 struct ResizeOption {
-  std::vector<int64_t> short_side;  ///< Empty, or the least and the most.
-  std::vector<int64_t> size;        ///< Empty, or the height and the width.
+  std::vector<int64_t> short_side;  ///< The least and the most short side, or empty.
+  std::vector<int64_t> size;        ///< The height and the width, or empty.
 
   static std::string type_name() { return "size"; }
   void read(Node& node, const Place& place);
@@ -60,7 +60,7 @@ struct DataOptions {
   fs::path store;
   std::string cache = "none";
 
-  // Which items.
+  // These choose the items.
   ValidationOption validation;
   int64_t split_seed = 0;
   fs::path exclude;
@@ -69,7 +69,7 @@ struct DataOptions {
   Fraction ratio;
   bool share_crop = true;
 
-  // Which part of each.
+  // These choose the part of an item that becomes a sample.
   std::vector<int64_t> crop;
   int64_t align = 1;
   std::optional<int64_t> axis;
@@ -81,14 +81,15 @@ struct DataOptions {
   bool fast_decode = true;
   std::vector<int64_t> reshape;
 
-  // Its values.
+  // These transform a sample's values.
   std::optional<double> peak;
   Fraction scale;
   std::optional<Normalize> normalize;
   std::string dtype = "auto";
-  std::vector<std::string> class_names;  ///< By number; empty for the store's own numbering.
+  std::vector<std::string>
+      class_names;  ///< The names by label; empty for the store's own numbering.
 
-  // Statements that are checked against the store.
+  // These are expectations, which are checked against the store.
   std::string kind;
   std::optional<int64_t> sample_rate;
   std::optional<std::vector<int64_t>> shape;
@@ -97,8 +98,8 @@ struct DataOptions {
   void declare(Options& options);
   void validate() const;
 
-  /// Whether samples are anything but whole items.
-  bool cuts() const { return !crop.empty() || resize || flip; }
+  /// Whether samples are cropped, resized or flipped.
+  bool has_transforms() const { return !crop.empty() || resize || flip; }
   bool changes_values() const { return peak || scale.value != 1 || normalize; }
   SizeRatio size_ratio() const;
   /// The stated kind, or the one that the other options leave no doubt of.
@@ -109,7 +110,7 @@ struct DataOptions {
 
 using DataTables = std::map<std::string, DataOptions>;
 
-/// The rules that span tables: key names, and what `paired_with` and `ratio` demand.
+/// Checks the rules that span tables: key names, and what `paired_with` and `ratio` demand.
 void check_data_tables(const DataTables& tables);
 
 /// Runs `action`, and puts the table's name before any `InputError` from it.

@@ -9,15 +9,15 @@
 
 #include "core/checksum.h"
 #include "core/text.h"
-#include "loader/sample_list.h"
+#include "loader/sampler.h"
 #include "loader/selection.h"
 
 namespace lockstep {
 namespace {
 
-using Columns = std::vector<SampleList::Column>;
+using Columns = std::vector<Sampler::Column>;
 
-std::string identity_of(const SampleList::Column& column) {
+std::string identity_of(const Sampler::Column& column) {
   Checksum sum;
   sum.add(column.store->manifest().identity);
   sum.add(column.items.data(), column.items.size() * sizeof(int64_t));
@@ -56,10 +56,10 @@ TableRecord record_of_stores(const DataOptions& options, const StoreSettings& tr
                             : std::strtoll(side->second.c_str(), nullptr, 10)};
 }
 
-SampleList::Column training_column(const std::string& key, const DataOptions& options,
-                                   const std::shared_ptr<const Store>& store,
-                                   std::vector<int64_t> items) {
-  SampleList::Column column{key, &options, store, std::move(items), store->has_labels()};
+Sampler::Column training_column(const std::string& key, const DataOptions& options,
+                                const std::shared_ptr<const Store>& store,
+                                std::vector<int64_t> items) {
+  Sampler::Column column{key, &options, store, std::move(items), store->has_labels()};
   if (options.class_names.empty()) return column;
   if (store->manifest().settings.label_names.empty()) {
     fail_option("class_names", "needs labels with names, but {} has {}", store->folder().string(),
@@ -78,8 +78,8 @@ SampleList::Column training_column(const std::string& key, const DataOptions& op
 /// A table that is paired with no other, and those that are paired with it.
 struct TableGroup {
   std::vector<std::string> keys;
-  std::optional<SampleList> training;
-  std::optional<SampleList> validation;
+  std::optional<Sampler> training;
+  std::optional<Sampler> validation;
   int64_t excluded = 0;
 };
 
@@ -104,9 +104,9 @@ struct DataSet::State {
     return store;
   }
 
-  SampleList::Column validation_column(const SampleList::Column& training) {
-    SampleList::Column column{training.key, training.options,  training.store,
-                              {},           training.labelled, training.label_map};
+  Sampler::Column validation_column(const Sampler::Column& training) {
+    Sampler::Column column{training.key, training.options,  training.store,
+                           {},           training.labelled, training.label_map};
     if (!validates_on_store(*training.options)) return column;
     column.store = open(training.options->validation.path);
     check_validation_store(*training.store, *column.store);
@@ -160,9 +160,9 @@ struct DataSet::State {
       if (entry.second.paired_with != leader) continue;
       in_data_table(entry.first, [&] { add_partner(entry.first, training, held); });
     }
-    // Taken before short items are dropped, so that a resume may accept a new crop.
+    // Identities are taken before short items are dropped, so that a resume may change the crop.
     for (size_t i = 0; i < training.size(); ++i) {
-      const SampleList::Column& column = training[i];
+      const Sampler::Column& column = training[i];
       group.keys.push_back(column.key);
       identities[column.key] = identity_of(column);
       const Store& validated = *(held.empty() ? column : held[i]).store;
@@ -214,17 +214,13 @@ TableRecord read_table_record(const DataOptions& options) {
 
 DataSet::DataSet(const DataTables& tables) {
   check_data_tables(tables);
-  auto state = std::make_unique<State>();
+  auto state = std::make_shared<State>();
   state->tables = tables;
   for (const auto& [key, options] : tables) {
     if (options.paired_with.empty()) state->add_group(key);
   }
   state_ = std::move(state);
 }
-
-DataSet::DataSet(DataSet&&) noexcept = default;
-DataSet& DataSet::operator=(DataSet&&) noexcept = default;
-DataSet::~DataSet() = default;
 
 std::vector<std::string> DataSet::keys() const {
   std::vector<std::string> keys;
@@ -286,7 +282,7 @@ MicroBatch DataSet::training(int64_t seed, int64_t first_position, int64_t sampl
                              bool pin) const {
   MicroBatch batch{.samples = samples};
   for (const TableGroup& group : state_->groups) {
-    group.training->add_random(batch, seed, first_position, pin);
+    group.training->sample_random(batch, seed, first_position, pin);
   }
   return batch;
 }
@@ -300,7 +296,7 @@ MicroBatch DataSet::validation(int64_t index, int64_t micro_batch) const {
   MicroBatch batch{.samples = std::min(micro_batch, state_->validation_samples() - first)};
   if (index < 0 || batch.samples <= 0) fail("there is no validation micro-batch {}", index);
   for (const TableGroup& group : state_->groups) {
-    (group.validation ? *group.validation : *group.training).add_fixed(batch, first);
+    (group.validation ? *group.validation : *group.training).sample_fixed(batch, first);
   }
   return batch;
 }

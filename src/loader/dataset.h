@@ -19,8 +19,8 @@ struct MicroBatch {
   ///   KEY_length   int64 [B], the length before padding; audio, and arrays that have an axis
   ///   KEY_label    int64 [B], where the store has labels
   NamedTensors tensors;
-  std::map<std::string, int64_t> sample_rates;  ///< Of the audio keys.
-  std::vector<std::string> items;               ///< "key: name", for messages.
+  std::map<std::string, int64_t> sample_rates;  ///< The rate of each audio key.
+  std::vector<std::string> items;               ///< Each sample's "key: name", for messages.
   int64_t samples = 0;
   /// For each key that holds padding: by padded dimension, each sample's size before padding.
   std::map<std::string, std::map<int64_t, std::vector<int64_t>>> true_lengths;
@@ -32,9 +32,6 @@ class DataSet {
  public:
   /// Opens, splits, pairs and checks the stores; throws `InputError`. There may be no tables.
   explicit DataSet(const DataTables& tables);
-  DataSet(DataSet&&) noexcept;
-  DataSet& operator=(DataSet&&) noexcept;
-  ~DataSet();
 
   /// The names of a micro-batch's tensors.
   std::vector<std::string> keys() const;
@@ -43,11 +40,11 @@ class DataSet {
   std::map<std::string, std::string> identities() const;
   /// For each table, what a checkpoint keeps of its stores.
   const TableRecords& records() const;
-  /// One epoch: the training items of the largest table.
+  /// The length of an epoch: the training items of the largest table.
   int64_t training_items() const;
-  /// A line for each table.
+  /// Describes each table's samples and items in a line.
   std::string describe() const;
-  /// Of an audio table.
+  /// The sample rate of `key`, if it is an audio table.
   std::optional<int64_t> sample_rate(const std::string& key) const;
   /// For a KEY_label, the two least and the two greatest labels of the training items and of the
   /// validation items, each with the first item that has it. Empty for any other key.
@@ -56,25 +53,25 @@ class DataSet {
   /// Loads the stores that say cache = "memory". `Loader` calls it.
   void fill_caches() const;
 
-  /// The samples from `first_position`, which is step * batch + index * micro_batch. With `pin`,
-  /// in page-locked memory, which needs CUDA.
+  /// Collates the samples from `first_position`, which is step * batch + index * micro_batch. With
+  /// `pin` they are in pinned memory, which needs CUDA.
   MicroBatch training(int64_t seed, int64_t first_position, int64_t samples,
                       bool pin = false) const;
 
-  /// Fixed groups that hold each held-out sample once, audio in consecutive crops; the last may be
-  /// short. None if no table has `validation`.
+  /// Validation's micro-batches hold each held-out sample once, audio in consecutive crops, and the
+  /// last may be short. There are none if no table has `validation`.
   int64_t validation_micro_batches(int64_t micro_batch) const;
   MicroBatch validation(int64_t index, int64_t micro_batch) const;
 
  private:
   struct State;
-  std::unique_ptr<const State> state_;
+  std::shared_ptr<const State> state_;
 };
 
-/// What the manifests of a table's stores say of it. It has no hash of the held-out items.
+/// Reads a table's record from its stores' manifests, which give no hash of the held-out items.
 TableRecord read_table_record(const DataOptions& options);
 
-/// Noise in the shapes that the recipe alone implies; an `InputError` says what it leaves unknown.
+/// Makes noise in the shapes that the recipe alone implies; an `InputError` names an unknown one.
 MicroBatch example_micro_batch(const DataTables& tables, int64_t samples);
 
 /// Every key that the tables could give, whatever their stores hold.

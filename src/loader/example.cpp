@@ -11,13 +11,13 @@
 namespace lockstep {
 namespace {
 
-// Stand-ins for lengths that the recipe leaves open. Each suits the usual strides and hops.
+// These stand in for lengths that the recipe leaves open. Each suits the usual strides and hops.
 constexpr int64_t kExampleSamples = 8192;
 constexpr int64_t kExampleFrames = 32;
 
 struct ExampleShape {
   std::vector<int64_t> shape;
-  CutAxes axes = CutAxes::kNone;
+  CropAxes axes = CropAxes::kNone;
   int64_t first_axis = 0;
 };
 
@@ -27,10 +27,10 @@ ExampleShape stated_shape(const DataOptions& options, const DataOptions* leader)
     fail_input("without its store, the kind of data is unknown; state `kind`");
   }
   if (kind == StoreKind::kAudio) {
-    return {options.shape.value_or(std::vector<int64_t>{1, -1}), CutAxes::kSequence, 1};
+    return {options.shape.value_or(std::vector<int64_t>{1, -1}), CropAxes::kSequence, 1};
   }
   if (kind == StoreKind::kImage) {
-    return {options.shape.value_or(std::vector<int64_t>{3, -1, -1}), CutAxes::kPlane, 1};
+    return {options.shape.value_or(std::vector<int64_t>{3, -1, -1}), CropAxes::kPlane, 1};
   }
   if (!options.shape && options.reshape.empty()) {
     fail_input("without its store, the arrays' shape is unknown; state `shape`");
@@ -40,16 +40,16 @@ ExampleShape stated_shape(const DataOptions& options, const DataOptions* leader)
   const int64_t open = std::ranges::find(example.shape, -1) - example.shape.begin();
   example.axes =
       leader != nullptr ? stated_shape(*leader, nullptr).axes : array_axes_of(options, open < rank);
-  if (example.axes == CutAxes::kPlane) example.first_axis = rank - 2;
-  if (example.axes == CutAxes::kSequence) {
+  if (example.axes == CropAxes::kPlane) example.first_axis = rank - 2;
+  if (example.axes == CropAxes::kSequence) {
     example.first_axis = options.axis.value_or(open < rank ? open : -1);
     if (example.first_axis < 0) example.first_axis += rank;
   }
   return example;
 }
 
-/// The lengths along the axes that are cut; -1 where the recipe does not say.
-std::vector<int64_t> cut_lengths(const DataOptions& options, const ExampleShape& example) {
+/// The lengths along the axes that are cropped; -1 where the recipe does not say.
+std::vector<int64_t> crop_lengths(const DataOptions& options, const ExampleShape& example) {
   const auto count = static_cast<int64_t>(example.axes);
   if (example.first_axis < 0 || example.first_axis + count > std::ssize(example.shape)) {
     fail_option("shape", "{} lacks the axes that are cropped", format_shape(example.shape));
@@ -71,12 +71,12 @@ void add_example(MicroBatch& batch, const std::string& key, const DataTables& ta
   const DataOptions& options = tables.at(key);
   const DataOptions* leader =
       options.paired_with.empty() ? nullptr : &tables.at(options.paired_with);
-  const bool shares = leader != nullptr && options.share_crop && leader->cuts();
+  const bool shares = leader != nullptr && options.share_crop && leader->has_transforms();
   const bool is_audio = options.implied_kind() == StoreKind::kAudio;
   ExampleShape example = stated_shape(options, shares ? leader : nullptr);
-  std::vector<int64_t> lengths = cut_lengths(options, example);
+  std::vector<int64_t> lengths = crop_lengths(options, example);
   if (shares) {
-    const std::vector<int64_t> lead = cut_lengths(*leader, stated_shape(*leader, nullptr));
+    const std::vector<int64_t> lead = crop_lengths(*leader, stated_shape(*leader, nullptr));
     if (lead.size() != lengths.size()) {
       fail_input("cannot share the crop of data.{}; say share_crop = false", options.paired_with);
     }
@@ -84,7 +84,7 @@ void add_example(MicroBatch& batch, const std::string& key, const DataTables& ta
     std::ranges::transform(lead, lengths.begin(),
                            [&](int64_t n) { return n < 0 ? n : ratio.of(n); });
   }
-  if (example.axes == CutAxes::kSequence && lengths.front() < 0) {
+  if (example.axes == CropAxes::kSequence && lengths.front() < 0) {
     const int64_t length = is_audio ? kExampleSamples : kExampleFrames;
     lengths.front() = (length + options.align - 1) / options.align * options.align;
   }
@@ -98,7 +98,7 @@ void add_example(MicroBatch& batch, const std::string& key, const DataTables& ta
   const at::ScalarType dtype = ValueRule(options, StoreKind::kArray).dtype(Encoding::kFloat32);
   const at::Tensor noise = uniform_noise(Key(0).fold(key), shape, at::kFloat);
   batch.tensors.push_back({key, (is_audio ? noise - 0.5 : noise).to(dtype)});
-  if (example.axes == CutAxes::kSequence) {
+  if (example.axes == CropAxes::kSequence) {
     batch.tensors.push_back(
         {key + "_length", at::full({batch.samples}, lengths.front(), at::kLong)});
   }

@@ -44,7 +44,7 @@ at::Tensor tensor_of_numbers(PackedItem item, StoreKind kind, const DataOptions&
 
 // The middle of a picture of this size, as validation takes it.
 Pick validation_pick(const PictureCrop& crop, PixelSize size) {
-  CutRule rule = cut_rule_of(crop.leader, CutAxes::kPlane);
+  CropRule rule = crop_rule_of(crop.leader, CropAxes::kPlane);
   rule.multiple = crop.multiple;
   rule.align = std::lcm(rule.align, crop.multiple);
   const auto of_leader = [&](int64_t length) {
@@ -52,14 +52,14 @@ Pick validation_pick(const PictureCrop& crop, PixelSize size) {
   };
   const PixelSize used{of_leader(size.height), of_leader(size.width)};
   if (used.height == 0 || used.width == 0) fail_input("it is too small for the table's `ratio`");
-  return scaled_pick({0, used, centre_cut(rule, used)}, 0, crop.ratio, CutAxes::kPlane);
+  return scaled_pick({0, used, centre_crop(rule, used)}, 0, crop.ratio, CropAxes::kPlane);
 }
 
 // Brings [..., H, W] up to the size of the crop, as the table's `short_items` says.
 at::Tensor fill_crop(const at::Tensor& tensor, const PictureCrop& crop, double pad_value) {
   const std::vector<int64_t>& sides = crop.leader.crop;
   if (sides.empty()) return tensor;
-  const PixelSize full = scaled_size({sides.front(), sides.back()}, crop.ratio, CutAxes::kPlane);
+  const PixelSize full = scaled_size({sides.front(), sides.back()}, crop.ratio, CropAxes::kPlane);
   const PixelSize found{tensor.size(-2), tensor.size(-1)};
   if (found == full) return tensor;
   if (crop.leader.short_items == "pad") {
@@ -81,7 +81,7 @@ at::Tensor fill_crop(const at::Tensor& tensor, const PictureCrop& crop, double p
 at::Tensor crop_array(const at::Tensor& tensor, const PictureCrop& crop, double pad_value) {
   if (crop.leader.crop.size() != 2) return tensor;
   if (tensor.dim() < 3) fail_input("it has too few axes to crop");
-  const PixelWindow window = validation_pick(crop, {tensor.size(-2), tensor.size(-1)}).cut.window;
+  const PixelWindow window = validation_pick(crop, {tensor.size(-2), tensor.size(-1)}).crop.window;
   return fill_crop(tensor.narrow(-2, window.top, window.height)
                        .narrow(-1, window.left, window.width)
                        .contiguous(),
@@ -95,18 +95,18 @@ at::Tensor tensor_of_image(const fs::path& file, Image image, const DataOptions&
   PixelSize size{image.height, image.width};
   const bool shrunk =
       crop && crop->short_side > 0 && std::min(size.height, size.width) > crop->short_side;
-  if (shrunk) {  // As `pack` does.
+  if (shrunk) {  // The picture is shrunk as `pack` would have stored it.
     const PixelSize stored = with_short_side(size, crop->short_side);
     image.pixels = resize_rgb(image.pixels.data(), size, stored, ResizeFilter::kBicubic);
     size = stored;
   }
   const Pick pick =
       crop ? validation_pick(*crop, size) : Pick{0, size, {size, {0, 0, size.height, size.width}}};
-  const PixelWindow& window = pick.cut.window;
+  const PixelWindow& window = pick.crop.window;
   const WindowRequest request{
       .picture = size,
       .used = pick.used,
-      .size = pick.cut.size,
+      .size = pick.crop.size,
       .window = window,
       .filter = options.filter == "bicubic" ? ResizeFilter::kBicubic : ResizeFilter::kBilinear,
       .shrink_in_decoder = options.fast_decode,
@@ -141,7 +141,9 @@ PictureCrop::PictureCrop(const DataTables& tables, const std::string& key,
   const auto leader_of = [&](const std::string& name) {
     const DataOptions& table = tables.at(name);
     const auto other = tables.find(table.paired_with);
-    return other != tables.end() && table.share_crop && other->second.cuts() ? other->first : name;
+    return other != tables.end() && table.share_crop && other->second.has_transforms()
+               ? other->first
+               : name;
   };
   const std::string leading = leader_of(key);
   leader = tables.at(leading);

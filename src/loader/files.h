@@ -10,7 +10,7 @@ namespace lockstep {
 
 struct LoadedFile {
   at::Tensor tensor;        ///< Audio [1, 1, T]; an image [1, 3, H, W]; an array [1, ...].
-  int64_t sample_rate = 0;  ///< Of audio.
+  int64_t sample_rate = 0;  ///< The rate of audio; otherwise 0.
 };
 
 /// How validation resizes and crops the pictures of one table. Arrays count as pictures where the
@@ -28,7 +28,7 @@ struct PictureCrop {
 /// Decodes one file as a sample of a table with these options would be: `peak`, `scale`,
 /// `normalize`, `reshape` and `dtype` apply. It stays whole unless it is a picture and `crop` is
 /// given. Audio is resampled to `sample_rate`, if given. Throws an `InputError` that names the
-/// file. Any thread.
+/// file. It is thread-safe.
 LoadedFile load_file(const fs::path& file, StoreKind kind, const DataOptions& options = {},
                      std::optional<int64_t> sample_rate = std::nullopt,
                      const std::optional<PictureCrop>& crop = std::nullopt);

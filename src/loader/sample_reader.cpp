@@ -1,7 +1,8 @@
 #include "loader/sample_reader.h"
 
+#include <c10/util/accumulate.h>
+
 #include <algorithm>
-#include <numeric>
 
 #include "core/tensor/value.h"
 #include "media/image_window.h"
@@ -10,10 +11,7 @@
 namespace lockstep {
 namespace {
 
-int64_t product_of(std::span<const int64_t> lengths) {
-  return std::reduce(lengths.begin(), lengths.end(), int64_t{1}, std::multiplies());
-}
-
+// Each thread keeps one scratch buffer, so that reading a sample allocates nothing.
 std::vector<uint8_t>& thread_read_buffer() {
   thread_local std::vector<uint8_t> buffer;
   return buffer;
@@ -36,7 +34,7 @@ void fill_outside(T* sample, int64_t planes, PixelSize size, PixelSize filled, b
 }  // namespace
 
 SampleReader::SampleReader(std::shared_ptr<const Store> store, const DataOptions& options,
-                           std::span<const int64_t> items, std::optional<CutAxes> array_axes)
+                           std::span<const int64_t> items, std::optional<CropAxes> array_axes)
     : store_(std::move(store)),
       values_(options, store_->kind()),
       pad_value_(options.pad_value),
@@ -56,7 +54,7 @@ SampleReader::SampleReader(std::shared_ptr<const Store> store, const DataOptions
   }
   dtype_ = values_.dtype(store_->encoding(items.front()));
   for (const int64_t item : items) {
-    check_statements(options, item);
+    check_expectations(options, item);
     if (values_.dtype(store_->encoding(item)) != dtype_) dtype_ = c10::kFloat;
   }
 
@@ -64,17 +62,17 @@ SampleReader::SampleReader(std::shared_ptr<const Store> store, const DataOptions
   if (settings.kind == StoreKind::kArray) {
     choose_array_axes(options, items, array_axes);
   } else {
-    axes_ = settings.kind == StoreKind::kAudio ? CutAxes::kSequence : CutAxes::kPlane;
+    axes_ = settings.kind == StoreKind::kAudio ? CropAxes::kSequence : CropAxes::kPlane;
     first_axis_ = 1;
   }
   const int64_t end_axis = first_axis_ + static_cast<int64_t>(axes_);
-  before_ = product_of(std::span(shape_).first(first_axis_));
-  after_ = product_of(std::span(shape_).subspan(end_axis));
+  before_ = c10::multiply_integers(std::span(shape_).first(first_axis_));
+  after_ = c10::multiply_integers(std::span(shape_).subspan(end_axis));
   const int64_t channel_axis = first_axis_ > 0 ? 0 : end_axis;
   values_.check_channels(channel_axis < std::ssize(shape_) ? shape_[channel_axis] : 1);
 }
 
-void SampleReader::check_statements(const DataOptions& options, int64_t item) const {
+void SampleReader::check_expectations(const DataOptions& options, int64_t item) const {
   const int64_t label = store_->label(item);
   if (options.classes && label == kNoLabel) {
     fail_option("classes", "needs labels, but {} in {} has none; pack the store with --labels",
@@ -94,7 +92,7 @@ void SampleReader::check_statements(const DataOptions& options, int64_t item) co
 }
 
 void SampleReader::choose_array_axes(const DataOptions& options, std::span<const int64_t> items,
-                                     std::optional<CutAxes> wanted) {
+                                     std::optional<CropAxes> wanted) {
   const auto rank = std::ssize(shape_);
   std::vector<int64_t> differing(rank, -1);  // For each axis, an item that differs along it.
   const auto fail_unlike = [&](int64_t item) {
@@ -115,48 +113,48 @@ void SampleReader::choose_array_axes(const DataOptions& options, std::span<const
   const auto count = static_cast<int64_t>(axes_);
   if (rank < count)
     fail_input("arrays of shape {} have too few axes to crop", format_shape(shape_));
-  if (options.flip && axes_ != CutAxes::kPlane) {
+  if (options.flip && axes_ != CropAxes::kPlane) {
     fail_option("flip", "of arrays needs a crop of two lengths, or none");
   }
-  if (axes_ == CutAxes::kSequence) {
+  if (axes_ == CropAxes::kSequence) {
     first_axis_ = options.axis.value_or(varying < rank ? varying : -1);
     if (first_axis_ < -rank || first_axis_ >= rank) {
       fail_option("axis", "is {}, but the arrays are {}", first_axis_, format_shape(shape_));
     }
     if (first_axis_ < 0) first_axis_ += rank;
-  } else if (axes_ == CutAxes::kPlane) {
+  } else if (axes_ == CropAxes::kPlane) {
     first_axis_ = rank - 2;
   }
   for (int64_t axis = 0; axis < rank; ++axis) {
-    const bool is_cut = axis >= first_axis_ && axis < first_axis_ + count;
-    if (!is_cut && differing[axis] >= 0) fail_unlike(differing[axis]);
+    const bool is_cropped = axis >= first_axis_ && axis < first_axis_ + count;
+    if (!is_cropped && differing[axis] >= 0) fail_unlike(differing[axis]);
   }
 }
 
-CutAxes array_axes_of(const DataOptions& options, bool lengths_vary) {
-  if (options.crop.size() == 1 || options.axis) return CutAxes::kSequence;
-  if (options.crop.size() == 2 || options.flip) return CutAxes::kPlane;
-  return lengths_vary ? CutAxes::kSequence : CutAxes::kNone;
+CropAxes array_axes_of(const DataOptions& options, bool lengths_vary) {
+  if (options.crop.size() == 1 || options.axis) return CropAxes::kSequence;
+  if (options.crop.size() == 2 || options.flip) return CropAxes::kPlane;
+  return lengths_vary ? CropAxes::kSequence : CropAxes::kNone;
 }
 
-PixelSize scaled_size(PixelSize size, SizeRatio ratio, CutAxes axes) {
-  return {axes == CutAxes::kPlane ? ratio.of(size.height) : 1, ratio.of(size.width)};
+PixelSize scaled_size(PixelSize size, SizeRatio ratio, CropAxes axes) {
+  return {axes == CropAxes::kPlane ? ratio.of(size.height) : 1, ratio.of(size.width)};
 }
 
-Pick scaled_pick(const Pick& lead, int64_t item, SizeRatio ratio, CutAxes axes) {
-  const PixelWindow& window = lead.cut.window;
+Pick scaled_pick(const Pick& lead, int64_t item, SizeRatio ratio, CropAxes axes) {
+  const PixelWindow& window = lead.crop.window;
   const PixelSize size = scaled_size({window.height, window.width}, ratio, axes);
   return {item,
           scaled_size(lead.used, ratio, axes),
-          {scaled_size(lead.cut.size, ratio, axes),
+          {scaled_size(lead.crop.size, ratio, axes),
            {ratio.of(window.top), ratio.of(window.left), size.height, size.width},
-           lead.cut.flip}};
+           lead.crop.flip}};
 }
 
-CutRule cut_rule_of(const DataOptions& options, CutAxes axes) {
-  CutRule rule{.align = options.align, .flip = options.flip};
+CropRule crop_rule_of(const DataOptions& options, CropAxes axes) {
+  CropRule rule{.align = options.align, .flip = options.flip};
   if (!options.crop.empty()) {
-    rule.crop = {axes == CutAxes::kPlane ? options.crop.front() : 1, options.crop.back()};
+    rule.crop = {axes == CropAxes::kPlane ? options.crop.front() : 1, options.crop.back()};
   }
   if (!options.resize) return rule;
   const std::vector<int64_t>& size = options.resize->size;
@@ -166,16 +164,16 @@ CutRule cut_rule_of(const DataOptions& options, CutAxes axes) {
 }
 
 PixelSize SampleReader::extent(int64_t item) const {
-  if (axes_ == CutAxes::kNone) return {1, 1};
+  if (axes_ == CropAxes::kNone) return {1, 1};
   const std::vector<int64_t> shape = values_.reshaped(store_->shape(item));
-  if (axes_ == CutAxes::kSequence) return {1, shape[first_axis_]};
+  if (axes_ == CropAxes::kSequence) return {1, shape[first_axis_]};
   return {shape[first_axis_], shape[first_axis_ + 1]};
 }
 
 std::vector<int64_t> SampleReader::sample_shape(PixelSize size) const {
   std::vector<int64_t> shape = shape_;
-  if (axes_ == CutAxes::kSequence) shape[first_axis_] = size.width;
-  if (axes_ == CutAxes::kPlane) {
+  if (axes_ == CropAxes::kSequence) shape[first_axis_] = size.width;
+  if (axes_ == CropAxes::kPlane) {
     shape[first_axis_] = size.height;
     shape[first_axis_ + 1] = size.width;
   }
@@ -185,7 +183,8 @@ std::vector<int64_t> SampleReader::sample_shape(PixelSize size) const {
 at::Tensor SampleReader::read(std::span<const Pick> picks, PixelSize size, bool repeat,
                               bool pin) const {
   std::vector<int64_t> shape = sample_shape(size);
-  const int64_t sample_bytes = product_of(shape) * static_cast<int64_t>(c10::elementSize(dtype_));
+  const int64_t sample_bytes =
+      c10::multiply_integers(shape) * static_cast<int64_t>(c10::elementSize(dtype_));
   shape.insert(shape.begin(), std::ssize(picks));
   at::Tensor batch = tensors_.empty(shape, dtype_, pin);
   auto* sample = static_cast<char*>(batch.data_ptr());
@@ -209,10 +208,10 @@ at::Tensor SampleReader::read(std::span<const Pick> picks, PixelSize size, bool 
   return batch;
 }
 
-// How many of the first picks to read at once. Small arrays in their stored order share blocks, and
-// would each cost two system calls and a checksum of more than themselves.
+// Returns how many of the first picks to read at once. Small arrays in their stored order share
+// blocks, and would each cost two system calls and a checksum of more than themselves.
 int64_t SampleReader::neighbours(std::span<const Pick> picks) const {
-  constexpr uint64_t kMostBytes = 128 << 10;  // Stays in the cache.
+  constexpr uint64_t kMostBytes = 128 << 10;  // This much stays in the processor's cache.
   if (store_->kind() != StoreKind::kArray) return 1;
   const auto follows = [&](int64_t i) {
     return picks[i].item == picks[0].item + i &&
@@ -226,7 +225,7 @@ int64_t SampleReader::neighbours(std::span<const Pick> picks) const {
 void SampleReader::read_numbers(const Pick& pick, PixelSize size, const uint8_t* stored,
                                 void* sample) const {
   const PixelSize whole = extent(pick.item);
-  const PixelWindow& window = pick.cut.window;
+  const PixelWindow& window = pick.crop.window;
   const int64_t run = window.width * after_;
   if (run * window.height * before_ == 0) return;
   const Encoding encoding = store_->encoding(pick.item);
@@ -258,9 +257,9 @@ void SampleReader::read_numbers(const Pick& pick, PixelSize size, const uint8_t*
 }
 
 void SampleReader::read_image(const Pick& pick, PixelSize size, float* sample) const {
-  if (pick.cut.window.height * pick.cut.window.width == 0) return;
-  const WindowRequest request{extent(pick.item), pick.used, pick.cut.size, pick.cut.window,
-                              pick.cut.flip,     filter_,   fast_decode_,  values_.levels()};
+  if (pick.crop.window.height * pick.crop.window.width == 0) return;
+  const WindowRequest request{extent(pick.item), pick.used, pick.crop.size, pick.crop.window,
+                              pick.crop.flip,    filter_,   fast_decode_,   values_.levels()};
   const Planes planes{sample, size.width, size.height * size.width};
   const std::span<const uint8_t> bytes = store_->read(pick.item, thread_read_buffer());
   if (store_->encoding(pick.item) == Encoding::kUint8) {
@@ -275,11 +274,11 @@ void SampleReader::read_image(const Pick& pick, PixelSize size, float* sample) c
 }
 
 void SampleReader::finish(const Pick& pick, PixelSize size, bool repeat, void* sample) const {
-  const PixelSize filled{pick.cut.window.height, pick.cut.window.width * after_};
+  const PixelSize filled{pick.crop.window.height, pick.crop.window.width * after_};
   const PixelSize full{size.height, size.width * after_};
   const auto finish_as = [&]<class T>(T* values) {
     // Images were mirrored as they were written.
-    if (pick.cut.flip && store_->kind() == StoreKind::kArray) {
+    if (pick.crop.flip && store_->kind() == StoreKind::kArray) {
       for (int64_t row = 0; row < before_ * full.height; ++row) {
         std::reverse(values + (row * full.width), values + (row * full.width) + filled.width);
       }

@@ -12,50 +12,51 @@
 
 namespace lockstep {
 
-/// Along how many axes items are cut and padded: none, time, or height and width.
-enum class CutAxes : uint8_t { kNone, kSequence, kPlane };
+/// Along how many axes items are cropped and padded: none, time, or height and width.
+enum class CropAxes : uint8_t { kNone, kSequence, kPlane };
 
-/// Those of a table of arrays that shares no other's crop.
-CutAxes array_axes_of(const DataOptions& options, bool lengths_vary);
+/// The cropped axes of a table of arrays that shares no other's crop.
+CropAxes array_axes_of(const DataOptions& options, bool lengths_vary);
 
-/// One sample to read.
+/// Where one sample comes from: an item, and a crop of it.
 struct Pick {
   int64_t item;
-  PixelSize used;  ///< The part of the item, from its origin, that `cut.size` stands for.
-  Cut cut;
+  PixelSize used;  ///< The part of the item, from its origin, that `crop.size` stands for.
+  Crop crop;
 };
 
 /// What a table's `resize`, `crop`, `align` and `flip` say.
-CutRule cut_rule_of(const DataOptions& options, CutAxes axes);
+CropRule crop_rule_of(const DataOptions& options, CropAxes axes);
 
 /// The size, and the sample of `item`, in a paired table that shares another's crop at `ratio`.
-PixelSize scaled_size(PixelSize size, SizeRatio ratio, CutAxes axes);
-Pick scaled_pick(const Pick& lead, int64_t item, SizeRatio ratio, CutAxes axes);
+PixelSize scaled_size(PixelSize size, SizeRatio ratio, CropAxes axes);
+Pick scaled_pick(const Pick& lead, int64_t item, SizeRatio ratio, CropAxes axes);
 
-/// Turns the items of one store into tensors, as one table's options say. Any thread.
+/// Turns the items of one store into tensors, as one table's options say. It is thread-safe.
 class SampleReader {
  public:
-  /// Checks the options against the `items` in use, and throws `InputError`. Arrays are cut along
-  /// `array_axes` if that is given, and otherwise as their options and shapes suggest.
+  /// Checks the options against the `items` in use, and throws `InputError`. Arrays are cropped
+  /// along `array_axes` if that is given, and otherwise as their options and shapes suggest.
   SampleReader(std::shared_ptr<const Store> store, const DataOptions& options,
-               std::span<const int64_t> items, std::optional<CutAxes> array_axes);
+               std::span<const int64_t> items, std::optional<CropAxes> array_axes);
 
   const Store& store() const { return *store_; }
-  CutAxes axes() const { return axes_; }
+  CropAxes axes() const { return axes_; }
   int64_t first_axis() const { return first_axis_; }
   c10::ScalarType dtype() const { return dtype_; }
-  /// An item's size along the axes that are cut. A sequence is one row high.
+  /// An item's size along the axes that are cropped. A sequence is one row high.
   PixelSize extent(int64_t item) const;
   /// One sample's shape, if it has that size along those axes.
   std::vector<int64_t> sample_shape(PixelSize size) const;
 
-  /// [picks, ...]. Samples smaller than `size` are padded, or with `repeat` tiled.
+  /// Reads the samples into one [B, ...] tensor. Those smaller than `size` are padded or, with
+  /// `repeat`, tiled.
   at::Tensor read(std::span<const Pick> picks, PixelSize size, bool repeat, bool pin) const;
 
  private:
-  void check_statements(const DataOptions& options, int64_t item) const;
+  void check_expectations(const DataOptions& options, int64_t item) const;
   void choose_array_axes(const DataOptions& options, std::span<const int64_t> items,
-                         std::optional<CutAxes> wanted);
+                         std::optional<CropAxes> wanted);
   int64_t neighbours(std::span<const Pick> picks) const;
   /// `stored` is the whole item if that has been read, and otherwise null.
   void read_numbers(const Pick& pick, PixelSize size, const uint8_t* stored, void* sample) const;
@@ -70,10 +71,10 @@ class SampleReader {
   bool fast_decode_;
   TensorPool tensors_;
 
-  // A sample is [before_, height, width, after_]: the axes that are cut, and those around them.
-  CutAxes axes_ = CutAxes::kNone;
-  std::vector<int64_t> shape_;  ///< Of the first item.
-  int64_t first_axis_ = 0;      ///< The first that is cut.
+  // A sample is [before_, height, width, after_]: the axes that are cropped, and those around them.
+  CropAxes axes_ = CropAxes::kNone;
+  std::vector<int64_t> shape_;  ///< The first item's shape.
+  int64_t first_axis_ = 0;      ///< The first axis that is cropped.
   int64_t before_ = 1;
   int64_t after_ = 1;
 };

@@ -20,7 +20,7 @@ class ValueRule {
     double gain;
     double offset;
   };
-  /// `peak` is the whole item's.
+  /// The map for one channel of an item whose largest magnitude, uncropped, is `peak`.
   Affine affine(Encoding encoding, float peak, int64_t channel) const;
   ChannelLevels levels() const;
 
@@ -44,7 +44,7 @@ class ValueRule {
   std::vector<int64_t> reshape_;
 };
 
-/// As the `dtype` option spells it.
+/// A type's name, as the `dtype` option spells it.
 std::string_view dtype_name(c10::ScalarType dtype);
 
 /// Converts the stored numbers of one item into one sample, run by run.

@@ -64,13 +64,13 @@ std::vector<int64_t> find_partners(const Store& leader, std::span<const int64_t>
   std::ranges::stable_sort(by_stem, {}, stem);
 
   std::vector<int64_t> partners;
-  std::vector<int64_t> lonely;
+  std::vector<int64_t> unpaired;
   for (const int64_t item : items) {
     const std::string_view name = leader.name(item);
     const auto found = std::ranges::equal_range(by_stem, stem_of(name), {}, stem);
     const auto same = std::ranges::find(found, name, [&](int64_t i) { return partner.name(i); });
     if (found.empty()) {
-      lonely.push_back(item);
+      unpaired.push_back(item);
     } else if (found.size() == 1 || same != found.end()) {
       partners.push_back(same != found.end() ? *same : found.front());
     } else {
@@ -78,13 +78,13 @@ std::vector<int64_t> find_partners(const Store& leader, std::span<const int64_t>
                  partner.folder().string(), partner.name(found[0]), partner.name(found[1]));
     }
   }
-  if (lonely.empty()) return partners;
+  if (unpaired.empty()) return partners;
   fail_input(
       "{} of {} has no partner: {} holds no item named {} with any extension{}; add it, or list "
       "the item in the other table's `exclude`",
-      leader.name(lonely.front()), leader.folder().string(), partner.folder().string(),
-      stem_of(leader.name(lonely.front())),
-      lonely.size() > 1 ? fmt::format(" (nor have {} more)", lonely.size() - 1) : "");
+      leader.name(unpaired.front()), leader.folder().string(), partner.folder().string(),
+      stem_of(leader.name(unpaired.front())),
+      unpaired.size() > 1 ? fmt::format(" (nor have {} more)", unpaired.size() - 1) : "");
 }
 
 std::vector<int64_t> match_labels(const Store& store, const std::vector<std::string>& classes,

@@ -9,10 +9,10 @@
 /// Which items of a store a table uses. These throw `InputError`.
 namespace lockstep {
 
-/// Sorted items of one store.
+/// One store's items for training and for validation, each sorted.
 struct Split {
   std::vector<int64_t> training;
-  std::vector<int64_t> validation;  ///< Empty if another store serves for that.
+  std::vector<int64_t> validation;  ///< The held-out items; none if another store validates.
   int64_t excluded = 0;
 };
 

@@ -14,11 +14,11 @@ struct SpeedTrial {
 };
 
 struct LoaderSpeed {
-  std::string data;  ///< As `DataSet::describe` gives it.
+  std::string data;  ///< The text of `DataSet::describe`.
   int64_t samples = 0;
   double seconds = 0;
-  double cpu_seconds = 0;   ///< Of the whole process.
-  int64_t peak_memory = 0;  ///< Its resident bytes.
+  double cpu_seconds = 0;   ///< The whole process's CPU time.
+  int64_t peak_memory = 0;  ///< The process's most resident bytes.
 };
 
 /// The options of a table on `store`, from settings such as "crop=256". Throws `InputError`.

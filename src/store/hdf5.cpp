@@ -7,6 +7,7 @@
 namespace lockstep {
 namespace {
 
+// HDF5's state is process-wide, so its lock is too.
 std::recursive_mutex& hdf5_mutex() {
   // HDF5's exit handler crashes on a file that could not be closed, as on a full disk.
   [[maybe_unused]] static const herr_t no_exit_handler = H5dont_atexit();
@@ -17,7 +18,7 @@ std::recursive_mutex& hdf5_mutex() {
 }  // namespace
 
 Hdf5Lock::Hdf5Lock() : guard_(hdf5_mutex()) {
-  H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr);  // A setting of each thread.
+  H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr);  // Each thread has its own setting.
 }
 
 std::string hdf5_error_text() {

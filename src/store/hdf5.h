@@ -8,8 +8,8 @@
 
 namespace lockstep {
 
-/// Held around every use of HDF5, whose default build is not thread-safe. It nests, and turns off
-/// the library's error dumps.
+/// This lock is held around every use of HDF5, whose default build is not thread-safe. It nests,
+/// and turns off the library's error dumps.
 class Hdf5Lock {
  public:
   Hdf5Lock();
@@ -47,7 +47,7 @@ class Hdf5Id {
   hid_t id_;
 };
 
-/// File access without locks, which fail on many cluster file systems.
+/// Returns the properties of file access without locks, which fail on many cluster file systems.
 Hdf5Id hdf5_unlocked_access();
 
 }  // namespace lockstep

@@ -8,16 +8,17 @@
 /// What `lockstep inspect` does with a store. All throw `InputError`.
 namespace lockstep {
 
-/// Counts, hours or sizes, statistics, labels and rejects, for a person.
+/// Describes a store's counts, hours or sizes, statistics, labels and rejects for a person.
 std::string store_report(const Store& store);
-/// The same as one JSON object, with every reject.
+/// Describes a store as one JSON object, with every reject.
 std::string store_report_json(const Store& store);
 
 /// Checks every byte of every shard, and the manifest against them. The error names all that are
 /// damaged.
 void verify_store(const fs::path& folder);
 
-/// Writes one decoded item: audio as WAV, an image as PNG, or any of the three as NPY.
+/// Writes one decoded item: audio as WAV, an image as PNG, or any of the three as NPY. It
+/// replaces only a file that it wrote itself, which it knows by a comment inside.
 void extract_item(const Store& store, std::string_view name, const fs::path& file);
 
 }  // namespace lockstep

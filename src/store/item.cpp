@@ -11,27 +11,11 @@ namespace {
 
 constexpr std::array<std::string_view, 3> kKindNames = {"audio", "image", "array"};
 
-struct EncodingFacts {
-  std::string_view name;
-  int64_t size;
-};
-// In the order of the enumeration.
-constexpr std::array<EncodingFacts, 16> kEncodings = {{{"bool", 1},
-                                                       {"uint8", 1},
-                                                       {"int8", 1},
-                                                       {"uint16", 2},
-                                                       {"int16", 2},
-                                                       {"uint32", 4},
-                                                       {"int32", 4},
-                                                       {"uint64", 8},
-                                                       {"int64", 8},
-                                                       {"float16", 2},
-                                                       {"float32", 4},
-                                                       {"float64", 8},
-                                                       {"jpeg", 0},
-                                                       {"png", 0},
-                                                       {"webp", 0},
-                                                       {"bmp", 0}}};
+// Both tables are in the order of `Encoding`.
+constexpr std::array<std::string_view, 16> kEncodingNames = {
+    "bool",  "uint8",   "int8",    "uint16",  "int16", "uint32", "int32", "uint64",
+    "int64", "float16", "float32", "float64", "jpeg",  "png",    "webp",  "bmp"};
+constexpr std::array<int64_t, 16> kEncodingSizes = {1, 1, 1, 2, 2, 4, 4, 8, 8, 2, 4, 8, 0, 0, 0, 0};
 
 Moments divided(Moments moments, double divisor) {
   return {moments.count, moments.sum / divisor, moments.sum_of_squares / (divisor * divisor),
@@ -59,17 +43,17 @@ std::optional<StoreKind> store_kind_named(std::string_view name) {
 }
 
 std::string_view name_of(Encoding encoding) {
-  return kEncodings.at(static_cast<size_t>(encoding)).name;
+  return kEncodingNames.at(static_cast<size_t>(encoding));
 }
 
 std::optional<Encoding> encoding_named(std::string_view name) {
-  const auto* found = std::ranges::find(kEncodings, name, &EncodingFacts::name);
-  if (found == kEncodings.end()) return std::nullopt;
-  return static_cast<Encoding>(found - kEncodings.begin());
+  const auto* found = std::ranges::find(kEncodingNames, name);
+  if (found == kEncodingNames.end()) return std::nullopt;
+  return static_cast<Encoding>(found - kEncodingNames.begin());
 }
 
 int64_t element_size(Encoding encoding) {
-  return kEncodings.at(static_cast<size_t>(encoding)).size;
+  return kEncodingSizes.at(static_cast<size_t>(encoding));
 }
 
 void Moments::merge(const Moments& other) {

@@ -15,7 +15,7 @@ inline constexpr int kStoreVersion = 1;
 
 enum class StoreKind : uint8_t { kAudio, kImage, kArray };
 
-/// "audio", "image" or "array".
+/// A kind's name: "audio", "image" or "array".
 std::string_view name_of(StoreKind kind);
 std::optional<StoreKind> store_kind_named(std::string_view name);
 
@@ -45,10 +45,10 @@ enum class Encoding : uint8_t {
 /// NumPy's name for a number ("int16"), else "jpeg", "png", "webp" or "bmp". Shards hold these.
 std::string_view name_of(Encoding encoding);
 std::optional<Encoding> encoding_named(std::string_view name);
-/// Bytes in one number; 0 for an image file.
+/// The bytes in one number, or 0 for an image file.
 int64_t element_size(Encoding encoding);
 
-/// Enough to give the range, mean and deviation of some numbers.
+/// The sums from which the range, mean and standard deviation of some numbers follow.
 struct Moments {
   int64_t count = 0;
   double sum = 0;
@@ -61,7 +61,7 @@ struct Moments {
   double deviation() const;
 };
 
-/// Merges channel by channel.
+/// Adds `more` to `total`, channel by channel.
 void merge_moments(std::vector<Moments>& total, const std::vector<Moments>& more);
 
 inline constexpr int64_t kNoLabel = -1;
@@ -70,19 +70,19 @@ inline constexpr int64_t kNoLabel = -1;
 struct PackedItem {
   std::string name;  ///< Its path below the source, with "/" between folders. Unique in the store.
   Encoding encoding = Encoding::kUint8;
-  /// Of the decoded item: audio [1, samples]; image [3, height, width], upright; an array's own.
+  /// The decoded shape: audio [1, samples]; image [3, height, width], upright; an array's own.
   std::vector<int64_t> shape;
   int64_t label = kNoLabel;
   std::string bytes;
 
-  // Set by `measure` or `measure_pixels`, on the scale of the loader's tensors.
+  // `measure` or `measure_pixels` sets these, on the scale of the loader's tensors.
   float peak = 0;                ///< The largest magnitude.
-  std::vector<Moments> moments;  ///< One for each channel of an image, else one.
+  std::vector<Moments> moments;  ///< An image has moments for each channel.
 };
 
-/// Sets the peak and moments of audio or an array from its bytes. Any thread.
+/// Sets the peak and moments of audio or an array from its bytes.
 void measure(PackedItem& item, StoreKind kind);
-/// Sets those of an image from its decoded, interleaved RGB pixels. Any thread.
+/// Sets the peak and moments of an image from its decoded, interleaved RGB pixels.
 void measure_pixels(PackedItem& item, std::span<const uint8_t> rgb);
 
 /// A source file or row that was left out.

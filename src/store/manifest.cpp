@@ -258,14 +258,6 @@ Manifest read_manifest(const fs::path& store) {
   }
 }
 
-bool looks_like_store(const fs::path& folder) {
-  if (has_shards(folder)) return true;
-  if (type_of_path(folder / kManifestName) != fs::file_type::regular) return false;
-  if (InputFile(folder / kManifestName).size() > kMaxStoreManifestBytes) return false;
-  return read_file(folder / kManifestName).find(fmt::format("\"{}\"", kFormatName)) !=
-         std::string::npos;
-}
-
 std::string to_json(const ShardSummary& summary) {
   StoreJson json = common_fields(summary.origin, summary.items, summary.moments);
   json["fingerprint"] = summary.origin.fingerprint;

@@ -12,14 +12,14 @@ namespace lockstep {
 
 inline constexpr std::string_view kManifestName = "manifest.json";
 
-/// "shard-00012.h5".
+/// A shard's file name, such as "shard-00012.h5".
 std::string shard_name(int64_t number);
 
 /// What all the shards of a store have in common.
 struct StoreSettings {
   StoreKind kind = StoreKind::kAudio;
-  int64_t sample_rate = 0;  ///< Of audio; 0 otherwise, and in a shard that has no items.
-  std::vector<std::string> label_names;        ///< By label; empty if labels are bare numbers.
+  int64_t sample_rate = 0;  ///< The rate of audio; otherwise 0, as in a shard of no items.
+  std::vector<std::string> label_names;        ///< The names by label; empty for bare numbers.
   std::map<std::string, std::string> options;  ///< The options of `pack` that shape the contents.
 
   bool operator==(const StoreSettings&) const = default;
@@ -29,7 +29,7 @@ struct StoreSettings {
 /// settings alone, so that the shard's bytes do.
 struct ShardOrigin {
   StoreSettings settings;
-  std::string fingerprint;  ///< Of the sources that the shard was made from; only `pack` reads it.
+  std::string fingerprint;  ///< A hash of the shard's sources; only `pack` reads it.
   std::vector<Reject> rejected;
   /// Counts for `inspect`, summed over the shards: {"source rate 44100 Hz", 12}, {"downmixed", 3}.
   std::map<std::string, int64_t> tallies;
@@ -39,14 +39,14 @@ struct ShardOrigin {
 struct ShardSummary {
   ShardOrigin origin;
   int64_t items = 0;
-  uint64_t bytes = 0;    ///< In its `bytes` dataset.
+  uint64_t bytes = 0;    ///< The size of its `bytes` dataset.
   uint64_t content = 0;  ///< A hash of its items, in order.
   std::vector<Moments> moments;
 
-  // Not in the shard's copy, but found on reading it.
+  // These are not in the shard's copy, but are found on reading it.
   std::string file;  ///< Its name in the store's folder.
   uint64_t file_size = 0;
-  uint64_t checksum = 0;  ///< Of all that the block checksums do not cover.
+  uint64_t checksum = 0;  ///< The checksum of all that the block checksums do not cover.
 };
 
 struct Manifest {
@@ -77,13 +77,10 @@ uint64_t join_contents(uint64_t before, uint64_t after, int64_t items_after);
 /// caller may add rejects and tallies that belong to no shard, such as stray files.
 Manifest make_manifest(const std::vector<ShardSummary>& shards);
 
-/// Atomic and durable. It makes the folder a store, so it is written last.
+/// Writes the manifest atomically and durably. It makes the folder a store, so it is written last.
 void write_manifest(const fs::path& store, const Manifest& manifest);
 /// A missing folder, an unfinished store, damage or a newer version is an `InputError`.
 Manifest read_manifest(const fs::path& store);
-
-/// Whether the folder has a store's manifest or any shard, as opposed to a run or a checkpoint.
-bool looks_like_store(const fs::path& folder);
 
 /// The JSON text in a shard's `summary` dataset, and back.
 std::string to_json(const ShardSummary& summary);

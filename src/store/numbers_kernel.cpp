@@ -43,74 +43,66 @@ template <class In, class Out>
 }
 
 template <class Out>
-[[gnu::always_inline]] inline bool convert_any(Encoding encoding, const void* in, int64_t count,
+[[gnu::always_inline]] inline void convert_any(Encoding encoding, const void* in, int64_t count,
                                                Out* out, Out gain, Out offset) {
   switch (encoding) {
     case Encoding::kBool:
     case Encoding::kUint8:
-      convert_run<uint8_t>(in, count, out, gain, offset);
-      return true;
+      return convert_run<uint8_t>(in, count, out, gain, offset);
     case Encoding::kInt8:
-      convert_run<int8_t>(in, count, out, gain, offset);
-      return true;
+      return convert_run<int8_t>(in, count, out, gain, offset);
     case Encoding::kUint16:
-      convert_run<uint16_t>(in, count, out, gain, offset);
-      return true;
+      return convert_run<uint16_t>(in, count, out, gain, offset);
     case Encoding::kInt16:
-      convert_run<int16_t>(in, count, out, gain, offset);
-      return true;
+      return convert_run<int16_t>(in, count, out, gain, offset);
     case Encoding::kUint32:
-      convert_run<uint32_t>(in, count, out, gain, offset);
-      return true;
+      return convert_run<uint32_t>(in, count, out, gain, offset);
     case Encoding::kInt32:
-      convert_run<int32_t>(in, count, out, gain, offset);
-      return true;
+      return convert_run<int32_t>(in, count, out, gain, offset);
     case Encoding::kUint64:
-      convert_run<uint64_t>(in, count, out, gain, offset);
-      return true;
+      return convert_run<uint64_t>(in, count, out, gain, offset);
     case Encoding::kInt64:
-      convert_run<int64_t>(in, count, out, gain, offset);
-      return true;
+      return convert_run<int64_t>(in, count, out, gain, offset);
     case Encoding::kFloat16:
-      convert_run<Half>(in, count, out, gain, offset);
-      return true;
+      return convert_run<Half>(in, count, out, gain, offset);
     case Encoding::kFloat32:
-      convert_run<float>(in, count, out, gain, offset);
-      return true;
+      return convert_run<float>(in, count, out, gain, offset);
     case Encoding::kFloat64:
-      convert_run<double>(in, count, out, gain, offset);
-      return true;
+      return convert_run<double>(in, count, out, gain, offset);
     default:
-      return false;
+      return;  // The callers have refused image files.
   }
 }
 
 #if defined(__x86_64__)
 [[gnu::target_clones("avx2", "default")]]
 #endif
-bool convert_floats(Encoding encoding, const void* in, int64_t count, float* out, float gain,
+void convert_floats(Encoding encoding, const void* in, int64_t count, float* out, float gain,
                     float offset) {
-  return convert_any(encoding, in, count, out, gain, offset);
+  convert_any(encoding, in, count, out, gain, offset);
 }
 
-void require_numbers(bool converted, Encoding encoding) {
-  if (!converted) fail("a {} item holds no plain numbers", name_of(encoding));
+void require_numbers(Encoding encoding) {
+  if (encoding > Encoding::kFloat64) fail("a {} item holds no plain numbers", name_of(encoding));
 }
 
 }  // namespace
 
 void convert_numbers(Encoding encoding, const void* stored, int64_t count, float* out, float gain,
                      float offset) {
-  require_numbers(convert_floats(encoding, stored, count, out, gain, offset), encoding);
+  require_numbers(encoding);
+  convert_floats(encoding, stored, count, out, gain, offset);
 }
 
 void convert_numbers(Encoding encoding, const void* stored, int64_t count, double* out, double gain,
                      double offset) {
-  require_numbers(convert_any(encoding, stored, count, out, gain, offset), encoding);
+  require_numbers(encoding);
+  convert_any(encoding, stored, count, out, gain, offset);
 }
 
 void convert_numbers(Encoding encoding, const void* stored, int64_t count, int64_t* out) {
-  require_numbers(convert_any<int64_t>(encoding, stored, count, out, 1, 0), encoding);
+  require_numbers(encoding);
+  convert_any<int64_t>(encoding, stored, count, out, 1, 0);
 }
 
 }  // namespace lockstep

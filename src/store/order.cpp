@@ -8,9 +8,9 @@ namespace lockstep {
 namespace {
 
 /// The crop at the item's origin, clipped to it.
-Cut first_cut(const CutRule& rule, PixelSize size) {
-  const PixelSize crop = rule.crop.value_or(size);
-  return {size, {0, 0, std::min(crop.height, size.height), std::min(crop.width, size.width)}};
+Crop first_crop(const CropRule& rule, PixelSize size) {
+  const PixelSize full = rule.crop.value_or(size);
+  return {size, {0, 0, std::min(full.height, size.height), std::min(full.width, size.width)}};
 }
 
 }  // namespace
@@ -48,7 +48,7 @@ std::vector<int64_t> held_out(std::span<const std::string_view> names, double sh
   return positions;
 }
 
-PixelSize CutRule::resized(PixelSize item, int64_t side) const {
+PixelSize CropRule::resized(PixelSize item, int64_t side) const {
   if (size) return *size;
   if (short_side.empty()) return item;
   const PixelSize scaled = with_short_side(item, side);
@@ -56,41 +56,41 @@ PixelSize CutRule::resized(PixelSize item, int64_t side) const {
   return {rounded(scaled.height) * multiple, rounded(scaled.width) * multiple};
 }
 
-PixelSize CutRule::smallest(PixelSize item) const {
+PixelSize CropRule::smallest(PixelSize item) const {
   return resized(item, short_side.empty() ? 0 : short_side.front());
 }
 
-Cut random_cut(const CutRule& rule, PixelSize item, Key key) {
-  // Always four draws, so that turning one option on moves nothing else.
+Crop random_crop(const CropRule& rule, PixelSize item, Key key) {
+  // There are always four draws, so that turning one option on moves nothing else.
   Random random(key);
   const bool ranged = !rule.short_side.empty();
   const int64_t side =
       random.integer(ranged ? rule.short_side.front() : 0, ranged ? rule.short_side.back() : 0);
-  Cut cut = first_cut(rule, rule.resized(item, side));
+  Crop crop = first_crop(rule, rule.resized(item, side));
   const auto start = [&](int64_t slack) {
     return random.integer(0, slack / rule.align) * rule.align;
   };
-  cut.window.top = start(cut.size.height - cut.window.height);
-  cut.window.left = start(cut.size.width - cut.window.width);
-  cut.flip = random.integer(0, 1) == 1 && rule.flip;
-  return cut;
+  crop.window.top = start(crop.size.height - crop.window.height);
+  crop.window.left = start(crop.size.width - crop.window.width);
+  crop.flip = random.integer(0, 1) == 1 && rule.flip;
+  return crop;
 }
 
-Cut centre_cut(const CutRule& rule, PixelSize item) {
-  Cut cut = first_cut(rule, rule.smallest(item));
-  cut.window.top = (cut.size.height - cut.window.height) / 2 / rule.align * rule.align;
-  cut.window.left = (cut.size.width - cut.window.width) / 2 / rule.align * rule.align;
-  return cut;
+Crop centre_crop(const CropRule& rule, PixelSize item) {
+  Crop crop = first_crop(rule, rule.smallest(item));
+  crop.window.top = (crop.size.height - crop.window.height) / 2 / rule.align * rule.align;
+  crop.window.left = (crop.size.width - crop.window.width) / 2 / rule.align * rule.align;
+  return crop;
 }
 
-int64_t consecutive_cuts(const CutRule& rule, PixelSize item) {
+int64_t consecutive_crops(const CropRule& rule, PixelSize item) {
   return rule.crop ? std::max<int64_t>(item.width / rule.crop->width, 1) : 1;
 }
 
-Cut consecutive_cut(const CutRule& rule, PixelSize item, int64_t index) {
-  Cut cut = first_cut(rule, item);
-  cut.window.left = index * cut.window.width;
-  return cut;
+Crop consecutive_crop(const CropRule& rule, PixelSize item, int64_t index) {
+  Crop crop = first_crop(rule, item);
+  crop.window.left = index * crop.window.width;
+  return crop;
 }
 
 }  // namespace lockstep

@@ -28,8 +28,8 @@ std::vector<int64_t> held_out(std::span<const std::string_view> names, double sh
                               int64_t split_seed);
 
 /// How a table takes samples from its items. A sequence counts as a picture one row high.
-struct CutRule {
-  std::vector<int64_t> short_side;  ///< Empty, or the least and the most.
+struct CropRule {
+  std::vector<int64_t> short_side;  ///< The least and the most short side, or empty.
   std::optional<PixelSize> size;    ///< What every item is resized to.
   std::optional<PixelSize> crop;
   int64_t align = 1;     ///< Crops start at its multiples.
@@ -38,25 +38,25 @@ struct CutRule {
 
   /// An item's size once resized, with `side` as its short side if the rule has a range.
   PixelSize resized(PixelSize item, int64_t side) const;
-  /// The least that it can be, which validation uses.
+  /// An item's least size once resized, which validation uses.
   PixelSize smallest(PixelSize item) const;
 };
 
 /// One sample of an item: resized, cropped, then mirrored.
-struct Cut {
+struct Crop {
   PixelSize size;
-  PixelWindow window;  ///< Inside `size`, so smaller than the crop where the item is.
+  PixelWindow window;  ///< The window lies inside `size`, so a small item clips it.
   bool flip = false;
 
-  bool operator==(const Cut&) const = default;
+  bool operator==(const Crop&) const = default;
 };
 
-/// Every aligned start inside the item is as likely as any other.
-Cut random_cut(const CutRule& rule, PixelSize item, Key key);
-/// The middle of a picture.
-Cut centre_cut(const CutRule& rule, PixelSize item);
+/// Draws a crop. Every aligned start inside the item is as likely as any other.
+Crop random_crop(const CropRule& rule, PixelSize item, Key key);
+/// Takes the middle of a picture.
+Crop centre_crop(const CropRule& rule, PixelSize item);
 /// How many whole crops a sequence holds end to end, and at least one.
-int64_t consecutive_cuts(const CutRule& rule, PixelSize item);
-Cut consecutive_cut(const CutRule& rule, PixelSize item, int64_t index);
+int64_t consecutive_crops(const CropRule& rule, PixelSize item);
+Crop consecutive_crop(const CropRule& rule, PixelSize item, int64_t index);
 
 }  // namespace lockstep

@@ -111,7 +111,7 @@ ShardIndex read_index(hid_t file, size_t items) {
 
 void check_items(const ShardIndex& index, uint64_t bytes) {
   for (size_t item = 0; item < index.names.size(); ++item) {
-    const int64_t width = element_size(index.encodings[item]);  // 0 for an image file.
+    const int64_t width = element_size(index.encodings[item]);  // It is 0 for an image file.
     const auto size = bytes_of_shape(std::max<int64_t>(width, 1), index.shapes[item]);
     const bool is_inside =
         index.offsets[item] <= bytes && index.sizes[item] <= bytes - index.offsets[item];

@@ -51,15 +51,15 @@ struct ShardIndex {
 /// Whether lockstep wrote this file as a shard, be it sound or not.
 bool has_shard_seal(const fs::path& file);
 
-// These check the seal first, and throw an `InputError` that names the shard if it is missing,
-// damaged or of a newer version. A file system that keeps failing is a `FileSystemError`. Any
-// thread.
+// The next three are thread-safe. They check the seal first, and throw an `InputError` that names
+// the shard if it is missing, damaged or of a newer version. A file system that keeps failing is a
+// `FileSystemError`.
 
-/// Does not read the items' bytes, so it is quick enough to rebuild a manifest with.
+/// Reads a summary without the items' bytes, which is quick enough to rebuild a manifest with.
 ShardSummary read_shard_summary(const fs::path& file);
-/// Also checks that this is the shard that the manifest lists.
+/// Reads the index, and checks that this is the shard that the manifest lists.
 ShardIndex read_shard_index(const fs::path& store, const Manifest::Shard& shard);
-/// Checks that, and every byte of the file.
+/// Checks the shard against the manifest, and every byte against its checksum.
 void verify_shard(const fs::path& store, const Manifest::Shard& shard);
 
 /// Opens a shard and compares its size and seal with the manifest's, which costs one small read.

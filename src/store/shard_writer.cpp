@@ -72,7 +72,7 @@ Hdf5Id string_type(size_t width) {
   return type;
 }
 
-/// The rows end to end, each padded to the longest, and that width.
+/// Returns the rows end to end, each padded to the longest, and that width.
 template <class Row, class Element>
 std::pair<std::vector<Element>, size_t> padded_rows(const std::vector<Row>& rows, Element filler) {
   size_t width = 1;
@@ -182,7 +182,7 @@ ShardWriter::ShardWriter(fs::path file) : state_(std::make_unique<State>()) {
   state.path = std::move(file);
   fs::path aside;
   state.descriptor = retried_call("write", state.path, [&] {
-    // Random, since process ids repeat between the hosts that share a disk.
+    // The name is random, since process ids repeat between the hosts that share a disk.
     aside = state.path.parent_path() / fmt::format(".writing-{}-{:08x}{:08x}",
                                                    state.path.stem().string(),
                                                    std::random_device()(), std::random_device()());
@@ -242,7 +242,7 @@ ShardSummary ShardWriter::commit(ShardOrigin origin) {
   state.aside.clear();
   sync_path(fs::absolute(state.path).parent_path());
 
-  // Read back from its text, so that a fresh shard and a kept one give the same manifest.
+  // The summary is parsed from its text, so that a fresh shard and a kept one give one manifest.
   ShardSummary summary = parse_shard_summary(json);
   summary.file = state.path.filename().string();
   summary.file_size = written.size();

@@ -19,7 +19,7 @@ class ShardWriter {
   ShardWriter& operator=(const ShardWriter&) = delete;
   ~ShardWriter();
 
-  /// `item` has been measured.
+  /// Appends an item, whose peak and moments must have been measured.
   void add(const PackedItem& item);
   /// Returns once the shard is durable. A shard may have no items.
   ShardSummary commit(ShardOrigin origin);

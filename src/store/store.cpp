@@ -19,9 +19,9 @@
 namespace lockstep {
 namespace {
 
-/// For all stores together: half of the process's limit of files, since a run has sockets and logs
-/// too. The soft limit is raised first, because Slurm passes on a login shell's 1,024, and every
-/// sample from a closed shard costs an open on the metadata server.
+/// All stores together may use half of the process's limit of files, since a run has sockets and
+/// logs too. The soft limit is raised first, because Slurm passes on a login shell's 1,024, and
+/// every sample from a closed shard costs an open on the metadata server.
 size_t most_open_shards() {
   constexpr rlim_t kEnough = 131'072;
   rlimit limit{};
@@ -31,9 +31,10 @@ size_t most_open_shards() {
   return std::min(limit.rlim_cur, kEnough) / 2;
 }
 
+// The limit of open files is the process's, so the count is process-wide too.
 std::atomic<size_t> open_shards = 0;
 
-/// The node's memory, or the job's share of it if a control group sets one.
+/// The node's memory, or the job's limit if a control group sets one.
 uint64_t memory_allowance() {
   auto bytes = static_cast<uint64_t>(::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE));
   std::ifstream groups("/proc/self/cgroup");
@@ -71,7 +72,7 @@ class ShardMapping {
 
   const uint8_t* data() const { return static_cast<const uint8_t*>(data_); }
 
-  /// Reads all of it in. False if the pages could not be locked, and so may leave again.
+  /// Reads the file in. Returns false if the pages could not be locked, and so may be evicted.
   bool load() const {
     if (::mlock(data_, size_) == 0) return true;
     ::madvise(data_, size_, MADV_WILLNEED);
@@ -102,7 +103,7 @@ class Store::Files {
 
   const std::deque<ShardMapping>& mappings() const { return mappings_; }
 
-  /// Whole blocks from `first_block`, verified.
+  /// Reads and verifies whole blocks from `first_block`.
   const uint8_t* read(uint32_t shard, uint64_t first_block, uint64_t size,
                       std::vector<uint8_t>& buffer) {
     const uint64_t start = ShardLayout::kBytesStart + (first_block * ShardLayout::kBlock);
@@ -129,7 +130,7 @@ class Store::Files {
       const std::scoped_lock lock(mutex_);
       if (open_[shard]) return open_[shard];
     }
-    // Outside the lock, since a network file system may take milliseconds to open or close.
+    // Files open and close outside the lock, since a network file system may take milliseconds.
     std::shared_ptr<const InputFile> file = open_shard(folder_, manifest_.shards[shard]);
     std::shared_ptr<const InputFile> closing;
     const std::scoped_lock lock(mutex_);

@@ -38,7 +38,7 @@ class Store {
   float peak(int64_t item) const { return items_[item].peak; }
   uint64_t byte_size(int64_t item) const;
 
-  /// Bytes `offset` to `offset + size` of an item, verified: damage is an `InputError` that names
+  /// Reads and verifies `size` bytes of an item from `offset`; damage is an `InputError` that names
   /// the shard. The result lies in `buffer`, which only grows, or in a mapping.
   std::span<const uint8_t> read(int64_t item, uint64_t offset, uint64_t size,
                                 std::vector<uint8_t>& buffer) const;
@@ -48,7 +48,7 @@ class Store {
 
   /// How many of the `count` items from `first` lie in its shard, within `bytes` of its start.
   int64_t neighbours(int64_t first, int64_t count, uint64_t bytes) const;
-  /// As `read`, for that many whole items, one after another.
+  /// Reads and verifies `count` consecutive whole items of one shard at once.
   std::span<const uint8_t> read_neighbours(int64_t first, int64_t count,
                                            std::vector<uint8_t>& buffer) const;
 
@@ -58,11 +58,11 @@ class Store {
 
  private:
   struct Item {
-    uint64_t offset;    ///< In its shard. It ends where the next item starts.
-    uint64_t name_end;  ///< In `names_`.
+    uint64_t offset;    ///< Its start in its shard. It ends where the next item starts.
+    uint64_t name_end;  ///< The end of its name in `names_`.
     int64_t label;
     uint32_t shard;
-    uint32_t shape_start;  ///< In `shapes_`; neighbours of one shape share it.
+    uint32_t shape_start;  ///< Its place in `shapes_`, which like neighbours have in common.
     float peak;
     uint8_t axes;
     Encoding encoding;

@@ -31,7 +31,7 @@ class LoaderThreads : public DataFixture {
     write_store(folder_ / store, StoreKind::kImage, items, 3);
   }
 
-  /// A store keeps a sixteenth of the limit open, so shards are closed under other threads' reads.
+  /// Stores keep only part of the limit open, so shards are closed under other threads' reads.
   DataSet open_with_few_files(std::string_view toml) const {
     rlimit usual{};
     ::getrlimit(RLIMIT_NOFILE, &usual);

@@ -35,9 +35,9 @@ std::vector<std::string> numbered_names(int64_t count, std::string_view extensio
   return names;
 }
 
-std::vector<int64_t> numbers_of(const Cut& cut) {
-  return {cut.size.height,   cut.size.width,   cut.window.top,  cut.window.left,
-          cut.window.height, cut.window.width, cut.flip ? 1 : 0};
+std::vector<int64_t> numbers_of(const Crop& crop) {
+  return {crop.size.height,   crop.size.width,   crop.window.top,  crop.window.left,
+          crop.window.height, crop.window.width, crop.flip ? 1 : 0};
 }
 
 // Runs that are under way depend on these numbers: see kRandomVersion before changing one.
@@ -47,12 +47,12 @@ TEST(Order, TestVectors) {
               ElementsAre(1092377, 207214, 211683));
   EXPECT_THAT(held_names(numbered_names(40, ".wav"), 0.1, 0),
               ElementsAre("a/03", "a/14", "a/34", "a/36"));
-  EXPECT_THAT(numbers_of(random_cut({.crop = PixelSize{1, 15872}, .align = 256}, {1, 212'893},
-                                    sample_key(1, "speech", 3))),
+  EXPECT_THAT(numbers_of(random_crop({.crop = PixelSize{1, 15872}, .align = 256}, {1, 212'893},
+                                     sample_key(1, "speech", 3))),
               ElementsAre(1, 212893, 0, 169216, 1, 15872, 0));
   EXPECT_THAT(
-      numbers_of(random_cut({.short_side = {286, 512}, .crop = PixelSize{256, 256}, .flip = true},
-                            {480, 640}, sample_key(1, "content", 12))),
+      numbers_of(random_crop({.short_side = {286, 512}, .crop = PixelSize{256, 256}, .flip = true},
+                             {480, 640}, sample_key(1, "content", 12))),
       ElementsAre(373, 497, 13, 86, 256, 256, 1));
 }
 
@@ -89,12 +89,12 @@ TEST(Order, StemsLoseOnlyAnExtension) {
 }
 
 TEST(Order, CropsReachEveryAlignedStartAndNoOther) {
-  const CutRule rule{.crop = PixelSize{1, 8}, .align = 4};
+  const CropRule rule{.crop = PixelSize{1, 8}, .align = 4};
   std::map<int64_t, int> starts;
   for (int64_t position = 0; position < 4000; ++position) {
-    const Cut cut = random_cut(rule, {1, 23}, sample_key(0, "a", position));
-    ++starts[cut.window.left];
-    ASSERT_FALSE(cut.flip);
+    const Crop crop = random_crop(rule, {1, 23}, sample_key(0, "a", position));
+    ++starts[crop.window.left];
+    ASSERT_FALSE(crop.flip);
   }
   const auto a_quarter = ::testing::AllOf(::testing::Gt(880), ::testing::Lt(1120));
   EXPECT_THAT(starts, ElementsAre(Pair(0, a_quarter), Pair(4, a_quarter), Pair(8, a_quarter),
@@ -105,13 +105,14 @@ TEST(Order, WindowsStayInsideTheResizedItem) {
   EXPECT_TRUE(rc::check([](int64_t seed) {
     const auto length = rc::gen::inRange<int64_t>(1, 400);
     const int64_t least = *length;
-    const CutRule rule{.short_side = {least, least + *length}, .crop = PixelSize{*length, *length}};
-    const Cut cut = random_cut(rule, {*length, *length}, Key(seed));
-    const int64_t side = std::min(cut.size.height, cut.size.width);
+    const CropRule rule{.short_side = {least, least + *length},
+                        .crop = PixelSize{*length, *length}};
+    const Crop crop = random_crop(rule, {*length, *length}, Key(seed));
+    const int64_t side = std::min(crop.size.height, crop.size.width);
     RC_ASSERT(side >= rule.short_side[0] && side <= rule.short_side[1]);
-    RC_ASSERT(cut.window.height == std::min(rule.crop->height, cut.size.height));
-    RC_ASSERT(cut.window.top >= 0 && cut.window.top + cut.window.height <= cut.size.height);
-    RC_ASSERT(cut.window.left >= 0 && cut.window.left + cut.window.width <= cut.size.width);
+    RC_ASSERT(crop.window.height == std::min(rule.crop->height, crop.size.height));
+    RC_ASSERT(crop.window.top >= 0 && crop.window.top + crop.window.height <= crop.size.height);
+    RC_ASSERT(crop.window.left >= 0 && crop.window.left + crop.window.width <= crop.size.width);
   }));
 }
 

@@ -12,7 +12,7 @@
 namespace lockstep {
 namespace {
 
-// The samples as 16-bit integers, or "" if that would change any.
+// Returns the samples as 16-bit integers, or "" if that would change any.
 std::string exactly_as_int16(const std::vector<float>& samples) {
   std::string bytes(samples.size() * sizeof(int16_t), '\0');
   for (size_t i = 0; i < samples.size(); ++i) {
@@ -172,6 +172,17 @@ void Converter::finish(const SourceFile& file, int64_t row, Converted& entry) co
     entry = {Reject{.reason = why_unlabelled(file.first_entry + row, options_, source_)}};
   }
   if (auto* reject = std::get_if<Reject>(&entry.result)) reject->name = source_.name_of(file, row);
+}
+
+ConvertedBatches prefetch_batches(const PackOptions& options, const Source& source,
+                                  std::span<const EntryRange> batches) {
+  // Rows are only copied, and every further reader of a compressed file would unpack all of it.
+  return {{.count = std::ssize(batches),
+           .threads = options.rows ? 1 : options.threads,
+           .depth = 3 * options.threads},
+          [batches, converter = Converter(options, source)](int64_t index) mutable {
+            return converter.convert(batches[index]);
+          }};
 }
 
 }  // namespace lockstep

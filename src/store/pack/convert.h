@@ -1,10 +1,12 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <string>
 #include <variant>
 #include <vector>
 
+#include "core/ordered_prefetcher.h"
 #include "store/pack/plan.h"
 
 namespace lockstep {
@@ -15,11 +17,12 @@ struct Stray {};
 /// What became of one entry.
 struct Converted {
   std::variant<Stray, Reject, PackedItem> result;
-  int64_t sample_rate = 0;           ///< Of an audio item.
+  int64_t sample_rate = 0;           ///< The rate of an audio item.
   std::vector<std::string> tallies;  ///< What `inspect` counts it among.
 };
 
-/// Decodes entries in full and makes items of them. One belongs to each thread.
+/// Decodes entries in full and makes items of them. Each thread needs its own, which may be a copy
+/// of one that has not been used.
 class Converter {
  public:
   Converter(const PackOptions& options, const Source& source)
@@ -36,9 +39,15 @@ class Converter {
 
   const PackOptions& options_;
   const Source& source_;
-  // Kept open, since a compressed file can only be read onwards.
+  // The last array stays open, since a compressed file can only be read onwards.
   const SourceFile* open_file_ = nullptr;
-  std::unique_ptr<ArrayReader> open_array_;
+  std::shared_ptr<ArrayReader> open_array_;
 };
+
+using ConvertedBatches = OrderedPrefetcher<std::vector<Converted>>;
+
+/// Converts `batches` ahead of time on `options.threads` threads. The arguments must outlive it.
+ConvertedBatches prefetch_batches(const PackOptions& options, const Source& source,
+                                  std::span<const EntryRange> batches);
 
 }  // namespace lockstep

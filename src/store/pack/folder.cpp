@@ -41,7 +41,7 @@ std::set<int64_t> shard_numbers(const fs::path& folder, std::string_view prefix 
       file.parent_path().string(), file.filename().string());
 }
 
-// Empty if there is none.
+// Returns the source record in `file`, or "" if there is none.
 std::string read_record(const fs::path& file) {
   std::string text = path_exists(file) ? read_file(file) : "";
   if (!text.empty() && !is_source_record(text)) refuse_foreign(file);
@@ -53,7 +53,7 @@ bool is_own_shard(const fs::path& folder, int64_t shard, int64_t recorded) {
   return shard < recorded || has_shard_seal(folder / shard_name(shard));
 }
 
-// Nothing if it is damaged or of a newer version.
+// Returns nothing if the manifest is damaged or of a newer version.
 std::optional<Manifest> read_own_manifest(const fs::path& folder) {
   try {
     return read_manifest(folder);
@@ -70,7 +70,7 @@ bool lists_staged_shards(const Manifest& manifest) {
       manifest.shards, [](const auto& shard) { return shard.file.starts_with(kStagedPrefix); });
 }
 
-// What a killed pack was writing. In a job array, a recent one may be another task's.
+// Removes the files that a killed pack was writing. A recent one may be another array task's.
 void remove_leftovers(const fs::path& folder, bool others_may_write) {
   const auto limit = fs::file_time_type::clock::now() - std::chrono::hours(1);
   for (const std::string& name : names_in_folder(folder)) {
@@ -99,7 +99,7 @@ void begin_staging(const fs::path& folder, const std::string& record) {
       remove_file(folder / staged_name(shard));
     }
   }
-  sync_path(folder);  // Or a power cut could leave the new record with the old shards.
+  sync_path(folder);  // Otherwise a power cut could leave the new record with the old shards.
   write_file(folder / kStagedRecordName, record);
 }
 
@@ -129,7 +129,7 @@ void place_staged_shards(const fs::path& folder, Manifest& manifest) {
     if (!is_listed && is_own_shard(folder, shard, recorded))
       remove_file(folder / shard_name(shard));
   }
-  sync_path(folder);  // Or a power cut could leave the new record with the old shards.
+  sync_path(folder);  // Otherwise a power cut could leave the new record with the old shards.
   const std::string record = read_record(folder / kStagedRecordName);
   write_file(folder / kRecordName, record);
   for (int64_t shard = 0; shard < std::ssize(manifest.shards); ++shard) {
@@ -140,7 +140,7 @@ void place_staged_shards(const fs::path& folder, Manifest& manifest) {
   sync_path(folder);
 }
 
-// The manifest on disk lists the staged shards.
+// Finishes an overwrite whose manifest on disk already lists the staged shards.
 void complete_replacement(const fs::path& folder, Manifest& manifest) {
   place_staged_shards(folder, manifest);
   write_manifest(folder, manifest);
@@ -156,25 +156,25 @@ void complete_replacement(const fs::path& folder, Manifest& manifest) {
 
 }  // namespace
 
-StoreFolder::StoreFolder(const PackOptions& options, const PackTeam& team, const Source& source,
+StoreFolder::StoreFolder(const PackOptions& options, const PackTeam& group, const Source& source,
                          const PackPlan& plan)
     : folder_(options.store) {
-  if (team.leads()) prepare(options, team, source_record(source, plan));
+  if (group.leads()) prepare(options, group, source_record(source, plan));
   const std::string state =
-      team.broadcast(fmt::format("{:d}{:d}{}", was_finished_, is_staging_, is_current_));
+      group.broadcast(fmt::format("{:d}{:d}{}", was_finished_, is_staging_, is_current_));
   was_finished_ = state[0] == '1';
   is_staging_ = state[1] == '1';
   is_current_ = state.substr(2);
 }
 
-void StoreFolder::prepare(const PackOptions& options, const PackTeam& team,
+void StoreFolder::prepare(const PackOptions& options, const PackTeam& group,
                           const std::string& record) {
   is_new_ = !path_exists(folder_);
   make_folder(folder_);
   was_finished_ = path_exists(folder_ / kManifestName);
   std::optional<Manifest> manifest = was_finished_ ? read_own_manifest(folder_) : std::nullopt;
   if (manifest && lists_staged_shards(*manifest)) {
-    if (team.independent) refuse_in_job_array(folder_, "its last --overwrite was interrupted");
+    if (group.independent) refuse_in_job_array(folder_, "its last --overwrite was interrupted");
     complete_replacement(folder_, *manifest);
   }
 
@@ -189,12 +189,12 @@ void StoreFolder::prepare(const PackOptions& options, const PackTeam& team,
     if (!is_own && shard < planned) refuse_foreign(folder_ / shard_name(shard));
     has_shards = has_shards || is_own;
   }
-  remove_leftovers(folder_, team.independent);
+  remove_leftovers(folder_, group.independent);
 
   if (before != record && has_shards) {
     const std::string change = before.empty() ? fmt::format("its {} file is missing", kRecordName)
                                               : describe_change(before, record);
-    if (team.independent) refuse_in_job_array(folder_, change);
+    if (group.independent) refuse_in_job_array(folder_, change);
     if (!options.overwrite && (was_finished_ || before.empty())) {
       fail_input(
           "{} does not match this pack: {}. Add --overwrite to bring it up to date, or name a new "
@@ -205,8 +205,8 @@ void StoreFolder::prepare(const PackOptions& options, const PackTeam& team,
               folder_.string(), change);
   }
   // An overwrite also tries unreadable files again, which may change a shard whose source has not.
-  is_staging_ =
-      has_shards && (before != record || (was_finished_ && options.overwrite && !team.independent));
+  is_staging_ = has_shards &&
+                (before != record || (was_finished_ && options.overwrite && !group.independent));
   if (is_staging_) {
     is_current_ = matching_shards(before, record);
     begin_staging(folder_, record);
@@ -235,7 +235,7 @@ void StoreFolder::adopt_shards(Manifest& manifest) const {
 void StoreFolder::publish(Manifest& manifest) const {
   write_manifest(folder_, manifest);
   if (is_staging_ && was_finished_) return complete_replacement(folder_, manifest);
-  remove_staged(folder_);  // Of an overwrite that was given up.
+  remove_staged(folder_);  // An overwrite that was given up may have left some.
 }
 
 void StoreFolder::discard() const {

@@ -14,9 +14,9 @@ namespace lockstep {
 /// still: the old one or the new.
 class StoreFolder {
  public:
-  /// Collective: the leader readies the folder. A finished store that `plan` would change is an
-  /// `InputError` without `overwrite`, and so is a foreign file in the way.
-  StoreFolder(const PackOptions& options, const PackTeam& team, const Source& source,
+  /// This is collective: the leader readies the folder. A finished store that `plan` would change
+  /// is an `InputError` without `overwrite`, and so is a foreign file in the way.
+  StoreFolder(const PackOptions& options, const PackTeam& group, const Source& source,
               const PackPlan& plan);
 
   /// Where this shard is to be written.
@@ -36,13 +36,13 @@ class StoreFolder {
   void discard() const;
 
  private:
-  void prepare(const PackOptions& options, const PackTeam& team, const std::string& record);
+  void prepare(const PackOptions& options, const PackTeam& group, const std::string& record);
 
   fs::path folder_;
   bool is_new_ = false;
   bool was_finished_ = false;
   bool is_staging_ = false;
-  /// By shard, while staging: '1' where the one in place was made from the present source.
+  /// While staging, it has a '1' for each shard in place that was made from the present source.
   std::string is_current_;
 };
 

@@ -16,7 +16,7 @@ std::vector<std::string> datasets_of(hid_t file) {
   std::vector<std::string> names;
   const auto note = [](hid_t group, const char* name, const H5L_info_t* /*link*/, void* out) {
     const hid_t object = H5Oopen(group, name, H5P_DEFAULT);
-    if (object < 0) return hdf5_machine_fault() != 0 ? -1 : 0;  // Else a dangling link.
+    if (object < 0) return hdf5_machine_fault() != 0 ? -1 : 0;  // A dangling link is skipped.
     if (H5Iget_type(object) == H5I_DATASET) {
       static_cast<std::vector<std::string>*>(out)->emplace_back(name);
     }
@@ -36,7 +36,7 @@ std::optional<ElementType> hdf5_element_type(hid_t type) {
       // Two bytes with another exponent are bfloat16, which float32 holds exactly.
       return element_type_coded(
           fmt::format("f{}", size == 2 && H5Tget_ebias(type) != 15 ? 4 : size));
-    case H5T_ENUM:  // As h5py writes booleans.
+    case H5T_ENUM:  // h5py writes booleans as an enum.
       if (size == 1 && H5Tget_nmembers(type) == 2 && H5Tget_member_index(type, "TRUE") >= 0) {
         return ElementType::kBool;
       }
@@ -100,7 +100,7 @@ class Hdf5ArrayReader : public ArrayReader {
   }
 
   void open() {
-    // Room for a row's chunks, or each would be unpacked again for every read.
+    // The cache holds a row's chunks, or each would be unpacked again for every read.
     constexpr size_t kCacheSlots = 10'007;
     constexpr size_t kCacheBytes = 256U << 20U;
     const Hdf5Id access = hdf5_unlocked_access();
@@ -135,7 +135,7 @@ class Hdf5ArrayReader : public ArrayReader {
       hdf5_checked(H5Tset_order(little_endian, H5T_ORDER_LE));
       return little_endian;
     }
-    // In the order of `ElementType`; the two types above have no entry that is used.
+    // The table is in the order of `ElementType`; its entries for bool and float16 are unused.
     const std::array<hid_t, 12> types = {
         H5T_STD_U8LE,  H5T_STD_U8LE,  H5T_STD_I8LE,  H5T_STD_U16LE, H5T_STD_I16LE,  H5T_STD_U32LE,
         H5T_STD_I32LE, H5T_STD_U64LE, H5T_STD_I64LE, H5T_STD_U16LE, H5T_IEEE_F32LE, H5T_IEEE_F64LE};

@@ -18,7 +18,7 @@ std::set<std::string> spelling_keys(std::initializer_list<std::string_view> word
   return keys;
 }
 
-// What spreadsheets, pandas and databases write for a gap or a failed formula, and nobody else.
+// Only spreadsheets, pandas and databases write these, for a gap or a failed formula.
 bool surely_marks_a_gap(std::string_view text) {
   static const std::set<std::string> kMarks =
       spelling_keys({"N/A", "#N/A", "#N/A N/A", "#NA", "#NV", "<NA>", "<null>", "\\N", "#REF!",
@@ -116,8 +116,7 @@ LabelClasses classes_of_table(LabelPlaces labels, const PackOptions& options) {
   if (const auto number = std::ranges::find_if(labels, is_number); number != labels.end()) {
     fail_input(
         "{0}: the label '{1}' is a word, but '{2}' ({3}) is a number. If one marks a missing "
-        "label, "
-        "say so, as in --missing-label='{1}'; if all are names of classes, {4}",
+        "label, say so, as in --missing-label='{1}'; if all are names of classes, {4}",
         word->second, word->first, number->first, number->second, kVerbatimAdvice);
   }
   if (const auto gap = std::ranges::find_if(labels, may_be_gap); gap != labels.end()) {

@@ -13,15 +13,15 @@ namespace lockstep {
 using LabelPlaces = std::map<std::string, std::string>;
 
 struct LabelClasses {
-  std::map<std::string, int64_t> numbers;  ///< By text; a mark of a missing value has none.
-  std::vector<std::string> names;          ///< By number; empty where the labels are numbers.
+  std::map<std::string, int64_t> numbers;  ///< The label of each text but the marks of a gap.
+  std::vector<std::string> names;          ///< The names by label; empty for bare numbers.
 };
 
-// Both throw an `InputError` that names the two readings of a doubtful label.
+// The next two throw an `InputError` that names the two readings of a doubtful label.
 
-/// Whole numbers are kept, and words are numbered in order.
+/// Numbers a table's labels: whole numbers are kept, and words are numbered in order.
 LabelClasses classes_of_table(LabelPlaces labels, const PackOptions& options);
-/// All are names, and are numbered in order, as torchvision's ImageFolder does.
+/// Numbers the folders' names in order, as torchvision's ImageFolder does.
 LabelClasses classes_of_folders(LabelPlaces folders, const PackOptions& options);
 
 }  // namespace lockstep

@@ -113,12 +113,11 @@ std::vector<int64_t> labels_by_entry(const std::vector<double>& values, const Fi
   return labels;
 }
 
-// By position. A damaged file keeps its place; a stray has none.
+// An array labels the items by position. A damaged file keeps its place; a stray has none.
 void label_from_array(const PackOptions& options, Source& source) {
   const std::vector<double> values = read_label_array(options);
   FileOrder files;
   int64_t items = 0;
-  const int64_t entries = source.entries;
   for (const SourceFile& file : source.files) {
     if (file.rows == 0 && !is_meant_as_item(source.folder / file.name, options.kind)) continue;
     files.push_back(&file);
@@ -128,17 +127,17 @@ void label_from_array(const PackOptions& options, Source& source) {
     fail_input("{} has {} labels, but {} has {} items; each needs one", options.labels,
                format_count(std::ssize(values)), options.source.string(), format_count(items));
   }
-  source.labels = labels_by_entry(values, in_label_order(files, options.label_order), entries);
+  source.labels =
+      labels_by_entry(values, in_label_order(files, options.label_order), source.entries);
   for (const std::string_view order : {"numbers", "list"}) {
     if (!options.label_order.empty() || (order == "list" && options.files.empty())) continue;
     const FileOrder other = in_label_order(files, order);
-    if (labels_by_entry(values, other, entries) == source.labels) continue;
+    if (labels_by_entry(values, other, source.entries) == source.labels) continue;
     const auto [by_name, by_other] = std::ranges::mismatch(files, other);
     fail_input(
         "{0} holds labels by position, but the files have two orders: {1} comes before {2} by "
-        "their "
-        "names as text, and after it by {3}. Give --label-order names or --label-order {4}, or a "
-        "table of names and labels",
+        "their names as text, and after it by {3}. Give --label-order names or --label-order {4}, "
+        "or a table of names and labels",
         options.labels, (*by_name)->name, (*by_other)->name,
         order == "list" ? "--files" : "their numbers", order);
   }

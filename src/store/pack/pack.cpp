@@ -5,7 +5,7 @@
 #include "core/file_system.h"
 #include "core/log.h"
 #include "core/text.h"
-#include "store/pack/conveyor.h"
+#include "store/pack/convert.h"
 #include "store/pack/folder.h"
 #include "store/pack/report.h"
 #include "store/shard.h"
@@ -14,24 +14,24 @@
 namespace lockstep {
 namespace {
 
-// Large enough to hide the hand-over between threads, and small enough to keep them all busy.
+// A batch is large enough to hide the hand-over between threads, yet keeps them all busy.
 constexpr ShardSize kBatchSize = {.bytes = 1'000'000, .entries = 64};
 
 class Packer {
  public:
-  Packer(const PackOptions& options, const PackTeam& team)
+  Packer(const PackOptions& options, const PackTeam& group)
       : options_(options),
-        team_(team),
-        source_(find_source(options, team)),
+        group_(group),
+        source_(find_source(options, group)),
         plan_(plan_store(options, source_)),
-        folder_(options, team, source_, plan_) {}
+        folder_(options, group, source_, plan_) {}
 
   void run() {
     // A shard whose writing met a passing fault is begun again, and the finished ones are kept.
     std::vector<int64_t> missing = missing_shards();
     while (!missing.empty()) with_retries([&] { make_shards(missing); });
-    team_.barrier();
-    if (team_.leads()) finish();
+    group_.barrier();
+    if (group_.leads()) finish();
   }
 
  private:
@@ -48,18 +48,18 @@ class Packer {
   }
 
   // A mended permission changes neither a file's size nor its time, so only reading it tells.
-  bool deserves_another_try(const ShardSummary& summary) const {
-    const bool had_closed_file = std::ranges::any_of(
+  bool deserves_retry(const ShardSummary& summary) const {
+    const bool had_unreadable_file = std::ranges::any_of(
         summary.origin.rejected,
         [](const Reject& reject) { return reject.reason.starts_with("cannot read the file"); });
-    return had_closed_file && !team_.independent && (options_.overwrite || !folder_.was_finished());
+    return had_unreadable_file && !group_.independent &&
+           (options_.overwrite || !folder_.was_finished());
   }
 
   bool is_made(int64_t shard) const {
     if (!folder_.find(shard)) return false;
     try {
-      const ShardSummary summary = summary_of(shard);
-      return !deserves_another_try(summary);
+      return !deserves_retry(summary_of(shard));
     } catch (const InputError&) {
       log::warning("{} is damaged or of another store, and is made again", path_of(shard).string());
       return false;
@@ -69,7 +69,7 @@ class Packer {
   std::vector<int64_t> missing_shards() const {
     std::vector<int64_t> missing;
     int64_t kept = 0;
-    for (int64_t shard = team_.rank; shard < std::ssize(plan_.shards); shard += team_.size) {
+    for (int64_t shard = group_.rank; shard < std::ssize(plan_.shards); shard += group_.size) {
       if (is_made(shard)) {
         ++kept;
       } else {
@@ -78,7 +78,8 @@ class Packer {
     }
     if (kept > 0) {
       log::info("shards already made: {} of {}{}", format_count(kept),
-                format_count(kept + std::ssize(missing)), team_.size > 1 ? " in this share" : "");
+                format_count(kept + std::ssize(missing)),
+                group_.size > 1 ? " in this process's part" : "");
     }
     return missing;
   }
@@ -93,23 +94,23 @@ class Packer {
                         std::back_inserter(batches));
       entries += plan_.shards[shard].count;
     }
-    Conveyor conveyor(options_, source_, std::move(batches));
-    PackProgress progress(entries, options_, team_);
+    ConvertedBatches prefetcher = prefetch_batches(options_, source_, batches);
+    PackProgress progress(entries, options_, group_);
     auto next = shards.begin();
     try {
-      for (; next != shards.end(); ++next) make_shard(*next, conveyor, progress);
+      for (; next != shards.end(); ++next) make_shard(*next, prefetcher, progress);
     } catch (const TransientError&) {
       if (next == shards.begin()) throw;
     }
     shards.erase(shards.begin(), next);
   }
 
-  void make_shard(int64_t shard, Conveyor& conveyor, PackProgress& progress) {
+  void make_shard(int64_t shard, ConvertedBatches& prefetcher, PackProgress& progress) {
     ShardWriter writer(folder_.destination(shard));
     ShardOrigin origin{plan_.settings, plan_.fingerprints[shard]};
     origin.settings.sample_rate = 0;
     for (int64_t entry = plan_.shards[shard].first; entry < plan_.shards[shard].end();) {
-      const std::vector<Converted> batch = conveyor.next();
+      const std::vector<Converted> batch = prefetcher.next();
       for (const Converted& converted : batch) {
         for (const std::string& tally : converted.tallies) ++origin.tallies[tally];
         if (const auto* item = std::get_if<PackedItem>(&converted.result)) {
@@ -136,7 +137,7 @@ class Packer {
   void finish() {
     const auto count = std::ssize(plan_.shards);
     int64_t awaited = 0;
-    for (int64_t shard = 0; team_.independent && shard < count; ++shard) {
+    for (int64_t shard = 0; group_.independent && shard < count; ++shard) {
       awaited += folder_.find(shard) ? 0 : 1;
     }
     if (awaited > 0) {
@@ -151,7 +152,7 @@ class Packer {
     Manifest manifest = make_manifest(summaries);
     if (source_.skipped > 0) manifest.tallies["stray files"] += source_.skipped;
     if (manifest.items == 0) {
-      if (!team_.independent) folder_.discard();
+      if (!group_.independent) folder_.discard();
       refuse_no_items(options_, source_, manifest);
     }
     folder_.adopt_shards(manifest);
@@ -161,7 +162,7 @@ class Packer {
   }
 
   const PackOptions& options_;
-  const PackTeam& team_;
+  const PackTeam& group_;
   Source source_;
   PackPlan plan_;
   StoreFolder folder_;
@@ -170,8 +171,8 @@ class Packer {
 
 }  // namespace
 
-void pack_store(const PackOptions& options, const PackTeam& team) {
-  Packer(options, team).run();
+void pack_store(const PackOptions& options, const PackTeam& group) {
+  Packer(options, group).run();
 }
 
 }  // namespace lockstep

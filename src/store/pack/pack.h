@@ -11,10 +11,10 @@
 
 namespace lockstep {
 
-/// A shard ends once it has either.
+/// A shard ends once it reaches either limit.
 struct ShardSize {
-  int64_t bytes = 256'000'000;  ///< Of source.
-  int64_t entries = 100'000;    ///< Source files, or rows.
+  int64_t bytes = 256'000'000;  ///< The most bytes of source.
+  int64_t entries = 100'000;    ///< The most source files, or rows.
 };
 
 /// Labels come from the names of the source's first-level folders.
@@ -25,14 +25,14 @@ struct PackOptions {
   fs::path source;  ///< A folder or one file.
   fs::path store;
   fs::path files;      ///< A list of the only files to pack, or empty.
-  std::string labels;  ///< Empty, `kLabelsFromFolders`, or a file.
+  std::string labels;  ///< A file of labels, `kLabelsFromFolders`, or empty.
   std::string label_key;
   std::string name_key;  ///< The column of names in a table or list; empty leaves it to the rule.
-  std::string encoding;  ///< Of a table or list; empty for UTF-8.
-  bool verbatim_labels = false;             ///< No label is doubted.
+  std::string encoding;  ///< The encoding of a table or list; empty for UTF-8.
+  bool verbatim_labels = false;             ///< Whether labels are taken as written.
   std::vector<std::string> missing_labels;  ///< Texts that stand for no label.
   std::string empty_label;                  ///< What an empty cell stands for, if anything.
-  std::string label_order;  ///< Of an array of labels: "names", "numbers", "list", or empty.
+  std::string label_order;  ///< A label array's order: "names", "numbers", "list", or empty.
   ShardSize shard_size;
   DecodeLimits limits;
 
@@ -48,14 +48,14 @@ struct PackOptions {
   bool overwrite = false;
 };
 
-/// The processes that share one pack. Member `rank` makes the shards whose number leaves that
-/// remainder. One process is a team of one.
+/// The processes that pack one store. Member `rank` makes the shards whose number, modulo `size`,
+/// is `rank`. One process is a group of one.
 struct PackTeam {
   int64_t rank = 0;
   int64_t size = 1;
   /// The members are tasks of a job array: they cannot talk, and may start hours apart.
   bool independent = false;
-  /// Collective, unless `independent`: rank 0's bytes.
+  /// Returns rank 0's bytes. It is collective unless `independent`.
   std::function<std::string(std::string)> broadcast = std::identity();
   std::function<void()> barrier = [] {};
 
@@ -63,7 +63,7 @@ struct PackTeam {
   bool leads() const { return independent || rank == 0; }
 };
 
-/// Makes this member's missing shards, and the manifest once all are there. Collective.
-void pack_store(const PackOptions& options, const PackTeam& team = {});
+/// Makes this member's missing shards, and the manifest once all are there. It is collective.
+void pack_store(const PackOptions& options, const PackTeam& group = {});
 
 }  // namespace lockstep

@@ -74,7 +74,7 @@ std::vector<std::string_view> split_record(std::string_view text, std::string_vi
 
 std::vector<EntryRange> cut_entries(const Source& source, EntryRange range, ShardSize size) {
   std::vector<EntryRange> runs;
-  int64_t room = 0;  // In bytes.
+  int64_t room = 0;  // The bytes that the last run still takes.
   for (int64_t entry = range.first; entry < range.end();) {
     if (room <= 0 || runs.back().count == size.entries) {
       runs.push_back({entry, 0});

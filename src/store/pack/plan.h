@@ -23,7 +23,7 @@ std::vector<EntryRange> cut_entries(const Source& source, EntryRange range, Shar
 struct PackPlan {
   StoreSettings settings;
   std::vector<EntryRange> shards;
-  /// By shard: a hash of the settings and of its files' names, sizes and labels. Their times are
+  /// Each shard's hash of the settings and of its files' names, sizes and labels. Their times are
   /// left out, so that a copy of the source gives the same bytes.
   std::vector<std::string> fingerprints;
 };
@@ -37,7 +37,7 @@ bool is_source_record(std::string_view text);
 // An empty text counts as a record of no shards.
 
 int64_t shards_in_record(std::string_view record);
-/// For each shard of `now`: '1' if `before` gives it the same settings and source, else '0'.
+/// Has a '1' for each shard of `now` whose settings and source `before` matches, else a '0'.
 std::string matching_shards(std::string_view before, std::string_view now);
 /// The first difference between two records, in words.
 std::string describe_change(std::string_view before, std::string_view now);

@@ -10,7 +10,7 @@
 #include "core/error.h"
 #include "core/log.h"
 #include "core/text.h"
-#include "store/pack/conveyor.h"
+#include "store/pack/convert.h"
 
 namespace lockstep {
 namespace {
@@ -42,11 +42,11 @@ int64_t first_item_in(EntryRange range, Converter converter) {
 
 }  // namespace
 
-PackProgress::PackProgress(int64_t entries, const PackOptions& options, const PackTeam& team)
+PackProgress::PackProgress(int64_t entries, const PackOptions& options, const PackTeam& group)
     : total_(entries),
       unit_(options.rows ? "rows" : "files"),
       period_(std::chrono::milliseconds(::isatty(STDERR_FILENO) != 0 ? 200 : 10'000)) {
-  if (team.size > 1) unit_ += fmt::format(" (one share of {})", team.size);
+  if (group.size > 1) unit_ += fmt::format(" (one part of {})", group.size);
 }
 
 void PackProgress::advance(int64_t entries) {
@@ -62,19 +62,20 @@ void PackProgress::advance(int64_t entries) {
 }
 
 void refuse_mixed_rates(const PackOptions& options, const Source& source,
-                        const std::vector<EntryRange>& witnesses) {
+                        const std::vector<EntryRange>& differing) {
   // Decoding all of a large source would take as long as packing it.
   constexpr int64_t kMostSurveyed = 1000;
   std::set<int64_t> entries;
-  for (const EntryRange range : witnesses) entries.insert(first_item_in(range, {options, source}));
+  for (const EntryRange range : differing) entries.insert(first_item_in(range, {options, source}));
   for (int64_t i = 0; i < kMostSurveyed; ++i) entries.insert(i * source.entries / kMostSurveyed);
   std::vector<EntryRange> batches;
   for (const int64_t entry : entries) batches.push_back({entry, 1});
 
   std::map<int64_t, std::vector<int64_t>> entries_by_rate;
-  Conveyor conveyor(options, source, std::move(batches));
+  ConvertedBatches prefetcher = prefetch_batches(options, source, batches);
   for (const int64_t entry : entries) {
-    if (const int64_t rate = conveyor.next()[0].sample_rate) entries_by_rate[rate].push_back(entry);
+    if (const int64_t rate = prefetcher.next()[0].sample_rate)
+      entries_by_rate[rate].push_back(entry);
   }
   std::string rates;
   for (const auto& [rate, found] : entries_by_rate) {

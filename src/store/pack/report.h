@@ -8,10 +8,10 @@
 /// What `pack` tells the user.
 namespace lockstep {
 
-/// A progress line: often on a terminal, seldom in a log.
+/// Shows a progress line, often on a terminal, seldom in a log.
 class PackProgress {
  public:
-  PackProgress(int64_t entries, const PackOptions& options, const PackTeam& team);
+  PackProgress(int64_t entries, const PackOptions& options, const PackTeam& group);
   void advance(int64_t entries);
 
  private:
@@ -25,10 +25,10 @@ class PackProgress {
   Clock::time_point shown_ = start_;
 };
 
-/// Throws the `InputError` that lists the source's sample rates. `witnesses` are known to differ:
-/// each is searched for its first item.
+/// Throws the `InputError` that lists the source's sample rates. The first items of the ranges in
+/// `differing` are known to have different rates.
 [[noreturn]] void refuse_mixed_rates(const PackOptions& options, const Source& source,
-                                     const std::vector<EntryRange>& witnesses);
+                                     const std::vector<EntryRange>& differing);
 
 /// Throws the `InputError` for a source that gave no item.
 [[noreturn]] void refuse_no_items(const PackOptions& options, const Source& source,

@@ -1,47 +1,31 @@
 #include "store/pack/source.h"
 
 #include <algorithm>
-#include <cstring>
+#include <sstream>
 
 #include "core/file_system.h"
 
 namespace lockstep {
 namespace {
 
-// For ranks of one program, so in the machine's own byte order.
+// Names and problems may hold any byte but NUL, which therefore ends them.
 std::string listing_to_bytes(const Listing& listing) {
-  std::string bytes;
-  const auto number = [&](int64_t value) {
-    bytes.append(reinterpret_cast<const char*>(&value), sizeof(value));
-  };
-  number(listing.skipped);
+  std::string bytes = fmt::format("{} ", listing.skipped);
   for (const ListedFile& file : listing.files) {
-    number(file.size);
-    number(file.modified);
-    bytes += file.name + '\0' + file.problem + '\0';
+    fmt::format_to(std::back_inserter(bytes), "{} {} {}{}{}{}", file.size, file.modified, file.name,
+                   '\0', file.problem, '\0');
   }
   return bytes;
 }
 
-Listing listing_from_bytes(std::string_view bytes) {
-  const auto number = [&] {
-    int64_t value = 0;
-    std::memcpy(&value, bytes.data(), sizeof(value));
-    bytes.remove_prefix(sizeof(value));
-    return value;
-  };
-  const auto text = [&] {
-    std::string value(bytes.substr(0, bytes.find('\0')));
-    bytes.remove_prefix(value.size() + 1);
-    return value;
-  };
-  Listing listing{.skipped = number()};
-  while (!bytes.empty()) {
-    ListedFile& file = listing.files.emplace_back();
-    file.size = number();
-    file.modified = number();
-    file.name = text();
-    file.problem = text();
+Listing listing_from_bytes(std::string bytes) {
+  std::istringstream input(std::move(bytes));
+  Listing listing;
+  input >> listing.skipped;
+  for (ListedFile file; input >> file.size >> file.modified;) {
+    std::getline(input.ignore(), file.name, '\0');
+    std::getline(input, file.problem, '\0');
+    listing.files.push_back(file);
   }
   return listing;
 }
@@ -56,7 +40,7 @@ void drop_own_table(const fs::path& table, const fs::path& folder, Listing& list
   });
 }
 
-// Leaves them in the list's order.
+// Keeps the files that `--files` names, in its order.
 void keep_listed_files(const PackOptions& options, Listing& listing) {
   std::vector<std::string_view> names;
   for (const ListedFile& file : listing.files) names.push_back(file.name);
@@ -147,7 +131,7 @@ bool is_meant_as_item(const fs::path& file, StoreKind kind) {
   }
 }
 
-Source find_source(const PackOptions& options, const PackTeam& team) {
+Source find_source(const PackOptions& options, const PackTeam& group) {
   const fs::file_type type = type_of_path(options.source);
   if (type == fs::file_type::not_found || type == fs::file_type::none) {
     fail_on_path("read the source", options.source);
@@ -159,8 +143,8 @@ Source find_source(const PackOptions& options, const PackTeam& team) {
   Source source{.folder = options.source, .is_one_file = type != fs::file_type::directory};
   if (source.is_one_file) source.folder = options.source.parent_path();
 
-  Listing listing = listing_from_bytes(team.broadcast(
-      team.leads() ? listing_to_bytes(list_source(options, source.is_one_file)) : ""));
+  Listing listing = listing_from_bytes(group.broadcast(
+      group.leads() ? listing_to_bytes(list_source(options, source.is_one_file)) : ""));
   source.skipped = listing.skipped;
   source.files.reserve(listing.files.size());
   for (ListedFile& file : listing.files) {

@@ -23,7 +23,7 @@ std::string_view trim_cell(std::string_view text) {
 // Takes a quoted cell from the front of `text`, if one stands there.
 std::optional<std::string> take_quoted_cell(std::string_view& text, char separator) {
   size_t at = text.find_first_not_of(' ');
-  if (has_text_at(text, at, "=\"")) ++at;  // Keeps leading zeros from Excel.
+  if (has_text_at(text, at, "=\"")) ++at;  // ="007" keeps its leading zeros in Excel.
   if (!has_text_at(text, at, "\"")) return std::nullopt;
   std::string cell;
   for (++at;; at += 2) {
@@ -41,7 +41,7 @@ std::optional<std::string> take_quoted_cell(std::string_view& text, char separat
   return cell;
 }
 
-// By line, from 1: whether it has as many separators as most lines that have any.
+// Tells for each line, from 1, whether it has as many separators as most lines that have any.
 std::vector<bool> find_complete_lines(std::string_view text, char separator) {
   std::vector<size_t> counts(2);
   for (const char c : text) {
@@ -79,7 +79,7 @@ std::vector<CsvRow> parse_csv(std::string_view text, char separator) {
   for (int64_t line = 1; !text.empty(); ++line) {
     CsvRow row{.line = line};
     for (bool more = true; more;) {
-      // Or each space of a run would search the rest of it for a quote.
+      // Otherwise each space of a run would search the rest of it for a quote.
       if (separator == ' ') text.remove_prefix(std::min(text.find_first_not_of(' '), text.size()));
       std::string_view after_quotes = text;
       std::optional<std::string> cell = take_quoted_cell(after_quotes, separator);

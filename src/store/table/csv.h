@@ -9,7 +9,7 @@ namespace lockstep {
 
 struct CsvRow {
   int64_t line = 0;
-  std::vector<std::string> cells;  ///< Unquoted and trimmed, less the empty ones at the end.
+  std::vector<std::string> cells;  ///< The cells, unquoted and trimmed, less empty last ones.
   size_t width = 0;                ///< The number of cells, with those empty ones.
   bool starts_quoted = false;
 
@@ -18,7 +18,7 @@ struct CsvRow {
   }
 };
 
-/// The rows that are not empty. A separator of ' ' is any run of spaces, and one of '\n' makes a
+/// Returns the non-empty rows. A separator of ' ' is any run of spaces, and one of '\n' makes a
 /// line one cell. Quotes follow RFC 4180, and one that is not closed at the end of a cell is text.
 ///
 /// Tables of sentences use tabs or bars so as to need no quoting. There a quote is text too, if as

@@ -139,7 +139,7 @@ class NameColumnChoice {
     return reading.holds_numbers && table_.is_titled_index(reading.number);
   }
 
-  // There is at least one.
+  // Returns the columns that could hold the names, of which there is at least one.
   Readings possible_readings() const {
     const bool has_file_names =
         !index_.numbers_rows() && std::ranges::any_of(table_.columns, [&](const auto& column) {
@@ -196,8 +196,7 @@ class NameColumnChoice {
     if (counts && !covers_all) {
       fail_input(
           "{}: its row index counts {} rows, but the array has {}. If rows were dropped, the "
-          "labels "
-          "have shifted, so add a column of names; if the first rows are meant, {}",
+          "labels have shifted, so add a column of names; if the first rows are meant, {}",
           file(), format_count(static_cast<int64_t>(names.distinct)),
           format_count(std::ssize(index_.names())), choice);
     }
@@ -225,8 +224,7 @@ class NameColumnChoice {
       const CsvRow& row = table_.rows[*differing];
       fail_input(
           "{}:{}: this row may be for the array's row {}, by column {}, or for row {}, by '{}'. "
-          "For "
-          "the first, {}; for the second, write the numbers alone",
+          "For the first, {}; for the second, write the numbers alone",
           file(), row.line, row.cell(names.number), table_.key_of(names.number),
           base_of_name(row.cell(column.number)), row.cell(column.number),
           how_to_choose(names.number));

@@ -9,7 +9,7 @@ namespace lockstep {
 enum class TableUse : uint8_t { kList, kLabels };
 
 struct NameColumn : TableLayout::Column {
-  bool holds_numbers = false;  ///< And not names in words.
+  bool holds_numbers = false;  ///< Whether its names are numbers, and not words.
   std::set<size_t> rivals;     ///< Other columns that could have been taken for the names.
 };
 

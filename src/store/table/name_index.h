@@ -21,7 +21,7 @@ class NameIndex {
   const std::vector<std::string_view>& names() const { return names_; }
   /// Whether the items are an array's rows, whose names are numbers from 0.
   bool numbers_rows() const { return numbers_rows_; }
-  /// False for a file such as notes.txt that merely lies among the items.
+  /// Returns false for a file such as notes.txt that merely lies among the items.
   bool may_be_item(int64_t position) const;
 
   static constexpr int64_t kAmbiguous = -1;
@@ -40,11 +40,11 @@ class NameIndex {
   std::vector<std::string_view> names_;
   MediaKind kind_;
   bool numbers_rows_ = false;
-  std::vector<Stem> stems_;        // Sorted as read backwards, so that equal endings are together.
-  std::set<size_t> digit_counts_;  // Of the names that are numbers with leading zeros.
+  std::vector<Stem> stems_;        // They are sorted backwards, to keep equal endings together.
+  std::set<size_t> digit_counts_;  // The lengths of the numbers that have leading zeros.
 };
 
-/// "b" for "a/b.wav" or "a\b.wav".
+/// Returns "b" for "a/b.wav" or "a\b.wav".
 std::string_view base_of_name(std::string_view name);
 
 }  // namespace lockstep

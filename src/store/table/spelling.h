@@ -11,11 +11,11 @@ namespace lockstep {
 
 bool is_all_digits(std::string_view text);
 
-/// Equal for words that differ only in letter case or width, in the spaces, hyphens and underscores
-/// between their parts, or in quotes and full stops around them.
+/// The key is equal for words that differ only in letter case or width, in the spaces, hyphens and
+/// underscores between their parts, or in quotes and full stops around them.
 std::string spelling_key(std::string_view text);
 
-/// Equal for a Latin word with its accents as part of their letters, and with them as separate
+/// The key is equal whether a Latin word's accents are part of their letters or are separate
 /// characters, as macOS writes file names. It does not tell one accented letter from another.
 std::string accent_key(std::string_view text);
 bool has_separate_accents(std::string_view text);

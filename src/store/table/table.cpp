@@ -21,7 +21,7 @@ std::string nearest_item_hint(std::string_view written, const NameIndex& index) 
   if (index.names().size() > kMostNamesSearched) return "";
   const std::string near = nearest_name(written, {index.names().begin(), index.names().end()});
   if (near.empty()) return "";
-  // The two would look the same.
+  // Names that differ only in how their accents are encoded would look the same.
   return fmt::format("; did you mean '{}'?{}", near,
                      has_separate_accents(near) == has_separate_accents(written)
                          ? ""
@@ -153,8 +153,7 @@ void refuse_shifted_numbers(const TableLayout& table, const NameColumn& names,
     }
     fail_input(
         "{}:{}: no item is numbered {}{}, so the table may count the items in another way or "
-        "belong "
-        "to other data. If its numbers are the items' names, give --name-key '{}'",
+        "belong to other data. If its numbers are the items' names, give --name-key '{}'",
         table.file.string(), row->line, written,
         unmatched.names.empty() ? "" : fmt::format(" and no row names {}", unmatched.names[0]),
         table.key_of(names.number));

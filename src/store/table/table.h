@@ -27,7 +27,7 @@ struct TableOptions {
 /// above the first item.
 std::vector<int64_t> read_ordered_name_list(const fs::path& file, const NameIndex& index,
                                             const TableOptions& options = {});
-/// The same items, sorted.
+/// The items that a file lists, as sorted positions in `index`.
 std::vector<int64_t> read_name_list(const fs::path& file, const NameIndex& index,
                                     const TableOptions& options = {});
 

@@ -33,7 +33,7 @@ size_t count_distinct(const std::vector<std::optional<int64_t>>& items, const Na
   return std::ranges::count(seen, true);
 }
 
-// Distinct items named, then rows that both name one and have another cell.
+// A column scores by the distinct items that it names, then by such rows that have another cell.
 std::pair<size_t, size_t> score_of(const TableLayout& table, const TableLayout::Column& column) {
   size_t with_more = 0;
   for (size_t i = 0; i < table.rows.size(); ++i) {

@@ -13,17 +13,17 @@ namespace lockstep {
 struct TableLayout {
   /// One column, read as names.
   struct Column {
-    size_t number = 0;                          ///< From 0.
-    std::vector<std::optional<int64_t>> items;  ///< By row; none above `body`.
-    size_t distinct = 0;                        ///< Items named.
+    size_t number = 0;                          ///< Its position, from 0.
+    std::vector<std::optional<int64_t>> items;  ///< Each row's item; none above `body`.
+    size_t distinct = 0;                        ///< The number of items that it names.
   };
 
   fs::path file;
   char separator = ',';
   std::vector<CsvRow> rows;
-  CsvRow header;                ///< Without cells if there is none.
+  CsvRow header;                ///< The header, which has no cells if there is none.
   size_t body = 0;              ///< The first row below the header.
-  std::vector<Column> columns;  ///< The first ones only, of a very wide table.
+  std::vector<Column> columns;  ///< The columns; of a very wide table, only the first.
 
   Column match(size_t column, const NameIndex& index) const;
 

@@ -1,4 +1,4 @@
-#include "loader/sample_list.h"
+#include "loader/sampler.h"
 
 #include <ATen/ops/empty.h>
 #include <fmt/ranges.h>
@@ -9,8 +9,8 @@
 namespace lockstep {
 namespace {
 
-std::string format_extent(PixelSize size, CutAxes axes) {
-  if (axes == CutAxes::kPlane) return fmt::format("{}x{}", size.height, size.width);
+std::string format_extent(PixelSize size, CropAxes axes) {
+  if (axes == CropAxes::kPlane) return fmt::format("{}x{}", size.height, size.width);
   return fmt::format("{} long", size.width);
 }
 
@@ -30,7 +30,7 @@ at::Tensor integers_of(const std::vector<Pick>& picks, bool pin, Field field) {
   return tensor;
 }
 
-int64_t label_of(const SampleList::Column& column, int64_t item) {
+int64_t label_of(const Sampler::Column& column, int64_t item) {
   const int64_t own = column.store->label(item);
   return own < 0 || column.label_map.empty() ? own : column.label_map.at(own);
 }
@@ -41,16 +41,16 @@ void note_true_lengths(MicroBatch& batch, const std::string& key, const SampleRe
     if (std::ranges::all_of(picks, [&](const Pick& pick) { return length(pick) >= whole; })) return;
     std::ranges::transform(picks, std::back_inserter(batch.true_lengths[key][dim]), length);
   };
-  if (reader.axes() == CutAxes::kNone) return;
+  if (reader.axes() == CropAxes::kNone) return;
   int64_t dim = 1 + reader.first_axis();
-  if (reader.axes() == CutAxes::kPlane)
-    note(dim++, size.height, [](const Pick& pick) { return pick.cut.window.height; });
-  note(dim, size.width, [](const Pick& pick) { return pick.cut.window.width; });
+  if (reader.axes() == CropAxes::kPlane)
+    note(dim++, size.height, [](const Pick& pick) { return pick.crop.window.height; });
+  note(dim, size.width, [](const Pick& pick) { return pick.crop.window.width; });
 }
 
 }  // namespace
 
-SampleList::SampleList(std::vector<Column> columns, const SampleList* training) {
+Sampler::Sampler(std::vector<Column> columns, const Sampler* training) {
   const auto counterpart = [&](size_t i) {
     return training != nullptr ? &training->tables_[i] : nullptr;
   };
@@ -60,18 +60,19 @@ SampleList::SampleList(std::vector<Column> columns, const SampleList* training) 
   }
   drop_short_rows();
   for (size_t i = 0; i < tables_.size(); ++i) {
-    in_data_table(tables_[i].key, [&] { settle_size(tables_[i], counterpart(i)); });
+    in_data_table(tables_[i].key, [&] { choose_size(tables_[i], counterpart(i)); });
   }
 }
 
-void SampleList::add_table(Column column, const Table* training) {
+void Sampler::add_table(Column column, const Table* training) {
   DataOptions options = *column.options;
-  const bool shares = !tables_.empty() && options.share_crop && tables_.front().options->cuts();
-  std::optional<CutAxes> axes;
+  const bool shares =
+      !tables_.empty() && options.share_crop && tables_.front().options->has_transforms();
+  std::optional<CropAxes> axes;
   if (shares) axes = tables_.front().reader.axes();
   // A few held-out arrays may be alike by chance, so they are read as the training ones are.
   if (training != nullptr) axes = training->reader.axes();
-  if (training != nullptr && axes == CutAxes::kSequence &&
+  if (training != nullptr && axes == CropAxes::kSequence &&
       column.store->kind() == StoreKind::kArray) {
     options.axis = training->reader.first_axis();
   }
@@ -80,7 +81,7 @@ void SampleList::add_table(Column column, const Table* training) {
   Table& leader = tables_.front();
   table.repeat = (shares ? leader : table).options->short_items == "repeat";
   if (!shares) {
-    table.rule = cut_rule_of(options, table.reader.axes());
+    table.rule = crop_rule_of(options, table.reader.axes());
     table.repeat = table.repeat && table.rule.crop;
     return;
   }
@@ -98,14 +99,14 @@ void SampleList::add_table(Column column, const Table* training) {
   check_partner_sizes(table);
 }
 
-void SampleList::check_partner_sizes(const Table& table) const {
+void Sampler::check_partner_sizes(const Table& table) const {
   const Table& leader = tables_.front();
-  const CutAxes axes = leader.reader.axes();
+  const CropAxes axes = leader.reader.axes();
   const SizeRatio ratio = *table.shared;
-  // Measured in the coarser table's units. A picture's side is rounded when it is scaled; a
+  // The tolerance is in the coarser table's units. A picture's side is rounded when it is scaled; a
   // spectrogram has a few frames more or fewer, as its ends were padded or not.
   const int64_t allowed =
-      (axes == CutAxes::kPlane ? 1 : 8) * std::max(ratio.numerator, ratio.denominator);
+      (axes == CropAxes::kPlane ? 1 : 8) * std::max(ratio.numerator, ratio.denominator);
   const auto agree = [&](int64_t lead, int64_t own) {
     return std::abs((own * ratio.denominator) - (lead * ratio.numerator)) < allowed;
   };
@@ -113,7 +114,7 @@ void SampleList::check_partner_sizes(const Table& table) const {
     const PixelSize lead = leader.reader.extent(leader.items[row]);
     const PixelSize own = table.reader.extent(table.items[row]);
     if (agree(lead.width, own.width) &&
-        (axes != CutAxes::kPlane || agree(lead.height, own.height))) {
+        (axes != CropAxes::kPlane || agree(lead.height, own.height))) {
       continue;
     }
     fail_option("ratio",
@@ -125,7 +126,7 @@ void SampleList::check_partner_sizes(const Table& table) const {
   }
 }
 
-PixelSize SampleList::usable_extent(const Table& table, int64_t row) const {
+PixelSize Sampler::usable_extent(const Table& table, int64_t row) const {
   PixelSize extent = table.reader.extent(table.items[row]);
   if (&table != &tables_.front()) return extent;
   for (const Table& other : tables_) {
@@ -136,13 +137,13 @@ PixelSize SampleList::usable_extent(const Table& table, int64_t row) const {
     };
     const PixelSize partner = other.reader.extent(other.items[row]);
     trim(extent.width, partner.width);
-    if (table.reader.axes() == CutAxes::kPlane) trim(extent.height, partner.height);
+    if (table.reader.axes() == CropAxes::kPlane) trim(extent.height, partner.height);
   }
   return extent;
 }
 
-bool SampleList::is_short(const Table& table, int64_t row) const {
-  if (table.shared || !table.options->cuts()) return false;
+bool Sampler::is_short(const Table& table, int64_t row) const {
+  if (table.shared || !table.options->has_transforms()) return false;
   const PixelSize extent = usable_extent(table, row);
   if (extent.height == 0 || extent.width == 0) return true;
   const std::string& policy = table.options->short_items;
@@ -151,7 +152,7 @@ bool SampleList::is_short(const Table& table, int64_t row) const {
   return size.height < table.rule.crop->height || size.width < table.rule.crop->width;
 }
 
-void SampleList::drop_short_rows() {
+void Sampler::drop_short_rows() {
   const int64_t before = rows();
   int64_t kept = 0;
   for (int64_t row = 0; row < before; ++row) {
@@ -174,14 +175,14 @@ void SampleList::drop_short_rows() {
   dropped_ = before - kept;
 }
 
-void SampleList::settle_size(Table& table, const Table* training) const {
-  const CutAxes axes = table.reader.axes();
-  const CutRule& rule = table.rule;
+void Sampler::choose_size(Table& table, const Table* training) const {
+  const CropAxes axes = table.reader.axes();
+  const CropRule& rule = table.rule;
   if (table.shared) {
     table.size = scaled_size(*tables_.front().size, *table.shared, axes);
   } else if (rule.crop) {
     table.size = rule.crop;
-  } else if (axes != CutAxes::kSequence) {
+  } else if (axes != CropAxes::kSequence) {
     if (!rule.short_side.empty() && rule.short_side.front() != rule.short_side.back()) {
       fail_option("resize", "to a random size needs a `crop`, for samples to be of one size");
     }
@@ -197,7 +198,7 @@ void SampleList::settle_size(Table& table, const Table* training) const {
   }
   if (table.size) check_sample_size(table.reader.sample_shape(*table.size));
   if (training == nullptr) return;
-  // Any size will do along the axes that are cut.
+  // Any size will do along the axes that are cropped.
   const std::vector<int64_t> shape = table.reader.sample_shape({-1, -1});
   const std::vector<int64_t> expected = training->reader.sample_shape({-1, -1});
   if (shape != expected || table.reader.dtype() != training->reader.dtype()) {
@@ -207,14 +208,14 @@ void SampleList::settle_size(Table& table, const Table* training) const {
   }
 }
 
-void SampleList::list_keys(size_t column, std::vector<std::string>& keys) const {
+void Sampler::list_keys(size_t column, std::vector<std::string>& keys) const {
   const Table& table = tables_[column];
   keys.push_back(table.key);
-  if (table.reader.axes() == CutAxes::kSequence) keys.push_back(table.key + "_length");
+  if (table.reader.axes() == CropAxes::kSequence) keys.push_back(table.key + "_length");
   if (table.labelled) keys.push_back(table.key + "_label");
 }
 
-std::string SampleList::describe_samples(size_t column) const {
+std::string Sampler::describe_samples(size_t column) const {
   const Table& table = tables_[column];
   std::vector<std::string> lengths;
   for (const int64_t length : table.reader.sample_shape(table.size.value_or(PixelSize{1, -1}))) {
@@ -223,7 +224,7 @@ std::string SampleList::describe_samples(size_t column) const {
   return fmt::format("{} [{}]", dtype_name(table.reader.dtype()), fmt::join(lengths, ", "));
 }
 
-std::map<int64_t, std::string> SampleList::extreme_labels(const std::string& key) const {
+std::map<int64_t, std::string> Sampler::extreme_labels(const std::string& key) const {
   std::map<int64_t, std::string> named;
   for (const Table& table : tables_) {
     if (!table.labelled || key != table.key + "_label") continue;
@@ -239,8 +240,8 @@ std::map<int64_t, std::string> SampleList::extreme_labels(const std::string& key
   return named;
 }
 
-void SampleList::pick_row(int64_t row, const Cutter& cutter,
-                          std::vector<std::vector<Pick>>& picks) const {
+void Sampler::pick_row(int64_t row, const Cropper& cropper,
+                       std::vector<std::vector<Pick>>& picks) const {
   for (size_t i = 0; i < tables_.size(); ++i) {
     const Table& table = tables_[i];
     if (table.shared) {
@@ -248,28 +249,28 @@ void SampleList::pick_row(int64_t row, const Cutter& cutter,
           scaled_pick(picks.front().back(), table.items[row], *table.shared, table.reader.axes()));
     } else {
       const PixelSize extent = usable_extent(table, row);
-      picks[i].push_back({table.items[row], extent, cutter(table, extent)});
+      picks[i].push_back({table.items[row], extent, cropper(table, extent)});
     }
   }
 }
 
-void SampleList::add_tensors(MicroBatch& batch, const std::vector<std::vector<Pick>>& picks,
-                             bool pin) const {
+void Sampler::collate(MicroBatch& batch, const std::vector<std::vector<Pick>>& picks,
+                      bool pin) const {
   for (size_t i = 0; i < tables_.size(); ++i) {
     const Table& table = tables_[i];
     const Store& store = *table.store;
     int64_t longest = 0;
     for (const Pick& pick : picks[i]) {
-      longest = std::max(longest, pick.cut.window.width);
+      longest = std::max(longest, pick.crop.window.width);
       batch.items.push_back(std::string(table.key).append(": ").append(store.name(pick.item)));
     }
     const int64_t align = table.rule.align;
     const PixelSize size = table.size.value_or(PixelSize{1, (longest + align - 1) / align * align});
     batch.tensors.push_back({table.key, table.reader.read(picks[i], size, table.repeat, pin)});
     if (!table.repeat) note_true_lengths(batch, table.key, table.reader, picks[i], size);
-    if (table.reader.axes() == CutAxes::kSequence) {
+    if (table.reader.axes() == CropAxes::kSequence) {
       const auto length = [&](const Pick& p) {
-        return table.repeat ? size.width : p.cut.window.width;
+        return table.repeat ? size.width : p.crop.window.width;
       };
       batch.tensors.push_back({table.key + "_length", integers_of(picks[i], pin, length)});
     }
@@ -283,49 +284,49 @@ void SampleList::add_tensors(MicroBatch& batch, const std::vector<std::vector<Pi
   }
 }
 
-void SampleList::add_random(MicroBatch& batch, int64_t seed, int64_t first_position,
+void Sampler::sample_random(MicroBatch& batch, int64_t seed, int64_t first_position,
                             bool pin) const {
   const Table& leader = tables_.front();
   std::vector<std::vector<Pick>> picks(tables_.size());
   for (int64_t position = first_position; position < first_position + batch.samples; ++position) {
     const int64_t row =
         leader.options->shuffle ? item_at(seed, leader.key, position, rows()) : position % rows();
-    const auto cutter = [&](const Table& table, PixelSize extent) {
-      return random_cut(table.rule, extent, sample_key(seed, table.key, position));
+    const auto cropper = [&](const Table& table, PixelSize extent) {
+      return random_crop(table.rule, extent, sample_key(seed, table.key, position));
     };
-    pick_row(row, cutter, picks);
+    pick_row(row, cropper, picks);
   }
-  add_tensors(batch, picks, pin);
+  collate(batch, picks, pin);
 }
 
-int64_t SampleList::fixed_samples() const {
-  // On demand, since most lists of training items are never read in this way.
+int64_t Sampler::fixed_samples() const {
+  // They are counted on demand, since most training items are never read as fixed samples.
   std::call_once(counted_, [&] {
     const Table& leader = tables_.front();
-    const bool is_sequence = leader.reader.axes() == CutAxes::kSequence;
+    const bool is_sequence = leader.reader.axes() == CropAxes::kSequence;
     int64_t total = 0;
     for (int64_t row = 0; row < rows(); ++row) {
-      total += is_sequence ? consecutive_cuts(leader.rule, usable_extent(leader, row)) : 1;
+      total += is_sequence ? consecutive_crops(leader.rule, usable_extent(leader, row)) : 1;
       fixed_ends_.push_back(total);
     }
   });
   return fixed_ends_.back();
 }
 
-void SampleList::add_fixed(MicroBatch& batch, int64_t first) const {
+void Sampler::sample_fixed(MicroBatch& batch, int64_t first) const {
   const int64_t total = fixed_samples();
   std::vector<std::vector<Pick>> picks(tables_.size());
   for (int64_t position = first; position < first + batch.samples; ++position) {
     const int64_t sample = position % total;
     const int64_t row = std::ranges::upper_bound(fixed_ends_, sample) - fixed_ends_.begin();
     const int64_t part = sample - (row == 0 ? 0 : fixed_ends_[row - 1]);
-    const auto cutter = [&](const Table& table, PixelSize extent) {
-      const bool in_turn = &table == &tables_.front() && table.reader.axes() == CutAxes::kSequence;
-      return in_turn ? consecutive_cut(table.rule, extent, part) : centre_cut(table.rule, extent);
+    const auto cropper = [&](const Table& table, PixelSize extent) {
+      const bool in_turn = &table == &tables_.front() && table.reader.axes() == CropAxes::kSequence;
+      return in_turn ? consecutive_crop(table.rule, extent, part) : centre_crop(table.rule, extent);
     };
-    pick_row(row, cutter, picks);
+    pick_row(row, cropper, picks);
   }
-  add_tensors(batch, picks, false);
+  collate(batch, picks, false);
 }
 
 }  // namespace lockstep
