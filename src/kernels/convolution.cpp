@@ -8,7 +8,6 @@
 #include "core/tensor/parallel.h"
 #include "kernels/image_window.h"
 #include "kernels/kernel_choice.h"
-#include "kernels/winograd.h"
 
 namespace lockstep {
 namespace {

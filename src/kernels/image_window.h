@@ -1,6 +1,6 @@
 #pragma once
 
-// These helpers present tensors to the CPU's convolution kernels.
+// This header is private to the CPU's implementations of kernels/convolution.h.
 
 #include <ATen/core/Tensor.h>
 
@@ -32,5 +32,11 @@ at::Tensor channels_last(const at::Tensor& maps);
 
 /// Pads `tensor` with zeros along `dim`, up to a multiple of `kernels::kChannelUnit`.
 at::Tensor with_whole_vectors(const at::Tensor& tensor, int64_t dim);
+
+/// Implements `convolve` for a 3x3 kernel at stride 1, on float32 or float64 CPU tensors whose
+/// shapes agree. The number of threads changes only the last bits of the weight's and the bias's
+/// gradients.
+at::Tensor winograd_convolve(const std::vector<ConvolutionInput>& inputs, const at::Tensor& weight,
+                             const at::Tensor& bias, const ConvolutionStyle& style);
 
 }  // namespace lockstep

@@ -2,8 +2,6 @@
 // product for each of the 36 points) and transformed back, all within the cache. The backward pass
 // is the adjoint of each of those steps, so that padding and upsampling need no code of their own.
 
-#include "kernels/winograd.h"
-
 #include <ATen/ATen.h>
 #include <ATen/Parallel.h>
 #include <ATen/ceil_div.h>

@@ -25,12 +25,8 @@ WeightNorm::WeightNorm(const NormedParameters& parameters, at::Tensor order)
               "a weight's order must name each weight of an output once");
 }
 
-bool WeightNorm::uses_aten() const {
-  return backend_for(sources[1]) == Backend::kAten;
-}
-
 std::optional<BatchedWeight::BatchKey> WeightNorm::batch_key() {
-  if (!uses_aten()) return std::nullopt;
+  if (backend_for(sources[1]) != Backend::kAten) return std::nullopt;
   if (order_.defined() && !order_checksum_) {
     const at::Tensor order = order_.cpu().contiguous();
     order_checksum_ = checksum(order.const_data_ptr(), order.nbytes());
@@ -68,13 +64,13 @@ std::vector<BatchedWeight::SourceGradients> WeightNorm::backward_batch(
 }
 
 void WeightNorm::refresh() {
-  if (uses_aten()) return BatchedWeight::refresh();
+  if (backend_for(sources[1]) == Backend::kAten) return BatchedWeight::refresh();
   if (!value.defined()) value = at::empty(sources[1].sizes(), sources[1].options());
   weight_norm({sources[0].view({-1, 1}), as_rows(sources[1]), order_}, as_rows(value));
 }
 
 std::vector<at::Tensor> WeightNorm::backward(const at::Tensor& gradient) {
-  if (uses_aten()) return BatchedWeight::backward(gradient);
+  if (backend_for(sources[1]) == Backend::kAten) return BatchedWeight::backward(gradient);
   const auto [to_gain, to_direction] = weight_norm_backward(
       {sources[0].view({-1, 1}), as_rows(sources[1]), order_}, as_rows(gradient));
   return {to_gain.view(sources[0].sizes()), to_direction.view(sources[1].sizes())};

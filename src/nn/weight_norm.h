@@ -38,7 +38,6 @@ class WeightNorm : public BatchedWeight {
                                               const std::vector<at::Tensor>& gradients) override;
 
  private:
-  bool uses_aten() const;
   int64_t row_length() const { return sources[1].numel() / sources[1].size(0); }
   at::Tensor as_rows(const at::Tensor& weight) const { return weight.view({-1, row_length()}); }
 

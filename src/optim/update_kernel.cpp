@@ -84,34 +84,18 @@ Derivatives<double> sum_hypergradient_terms(const RuleSettings& settings,
   return totals;
 }
 
-LOCKSTEP_VECTORISED double float_squares(const float* values, int64_t count) {
-  return inner_product(values, values, count);
-}
-
-LOCKSTEP_VECTORISED void float_update(const RuleSettings& settings, RuleState<float*> state,
-                                      const float* gradient, int64_t count) {
-  update_elements(settings, state, gradient, count);
-}
-
-LOCKSTEP_VECTORISED Derivatives<double> float_hypergradient_terms(const RuleSettings& settings,
-                                                                  RuleState<float*> state,
-                                                                  const float* gradient,
-                                                                  int64_t count) {
-  return sum_hypergradient_terms(settings, state, gradient, count);
-}
-
 }  // namespace
 
-double sum_of_squares(const float* values, int64_t count) {
-  return float_squares(values, count);
+LOCKSTEP_VECTORISED double sum_of_squares(const float* values, int64_t count) {
+  return inner_product(values, values, count);
 }
 double sum_of_squares(const double* values, int64_t count) {
   return inner_product(values, values, count);
 }
 
-void update(const RuleSettings& settings, RuleState<float*> state, const float* gradient,
-            int64_t count) {
-  float_update(settings, state, gradient, count);
+LOCKSTEP_VECTORISED void update(const RuleSettings& settings, RuleState<float*> state,
+                                const float* gradient, int64_t count) {
+  update_elements(settings, state, gradient, count);
 }
 
 void update(const RuleSettings& settings, RuleState<double*> state, const double* gradient,
@@ -119,9 +103,10 @@ void update(const RuleSettings& settings, RuleState<double*> state, const double
   update_elements(settings, state, gradient, count);
 }
 
-Derivatives<double> hypergradient_terms(const RuleSettings& settings, RuleState<float*> state,
-                                        const float* gradient, int64_t count) {
-  return float_hypergradient_terms(settings, state, gradient, count);
+LOCKSTEP_VECTORISED Derivatives<double> hypergradient_terms(const RuleSettings& settings,
+                                                            RuleState<float*> state,
+                                                            const float* gradient, int64_t count) {
+  return sum_hypergradient_terms(settings, state, gradient, count);
 }
 
 Derivatives<double> hypergradient_terms(const RuleSettings& settings, RuleState<double*> state,

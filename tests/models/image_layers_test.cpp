@@ -6,9 +6,9 @@
 #include <torch/csrc/autograd/autograd.h>
 
 #include "kernels/convolution.h"
+#include "kernels/image_window.h"
 #include "kernels/kernel_choice.h"
 #include "kernels/sorting.h"
-#include "kernels/winograd.h"
 #include "models/aesfa/adaptive.h"
 #include "models/aesfa/octave.h"
 #include "support/files.h"

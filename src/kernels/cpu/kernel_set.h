@@ -11,24 +11,8 @@
 namespace lockstep::kernels {
 
 template <class Target, class T>
-constexpr ImageKernels make_image_kernels() {
-  using Winograd = WinogradLoops<Target, T>;
-  return {
-      .winograd_weights = Winograd::weights,
-      .winograd_weights_backward = Winograd::weights_backward,
-      .winograd_input = Winograd::input,
-      .winograd_input_backward = Winograd::input_backward,
-      .winograd_output = Winograd::output,
-      .winograd_output_backward = Winograd::output_backward,
-      .convolve_groups = GroupLoops<Target, T>::forward,
-      .convolve_groups_backward = GroupLoops<Target, T>::backward,
-      .sort_channels = SortLoops<Target, T>::forward,
-      .sort_channels_backward = SortLoops<Target, T>::backward,
-  };
-}
-
-template <class Target, class T>
 constexpr Kernels make_kernels() {
+  using Winograd = WinogradLoops<Target, T>;
   return {
       .pack = PackLoops<Target, T>::pack,
       .multiply = ProductLoops<Target, T>::multiply,
@@ -41,8 +25,24 @@ constexpr Kernels make_kernels() {
       .weight_norm_backward = WeightNormLoops<Target, T>::backward,
       .upsample = UpsamplingLoops<Target, T>::forward,
       .upsample_backward = UpsamplingLoops<Target, T>::backward,
-      .transformer = make_transformer_kernels<Target, T>(),
-      .image = make_image_kernels<Target, T>(),
+      .transformer = {.attend = AttentionLoops<Target, T>::forward,
+                      .attend_backward = AttentionLoops<Target, T>::backward,
+                      .modulate = ModulationLoops<Target, T>::forward,
+                      .modulate_backward = ModulationLoops<Target, T>::backward,
+                      .add_gated = BranchLoops<Target, T>::add_gated,
+                      .add_gated_backward = BranchLoops<Target, T>::add_gated_backward,
+                      .gelu = BranchLoops<Target, T>::gelu,
+                      .gelu_backward = BranchLoops<Target, T>::gelu_backward},
+      .image = {.winograd_weights = Winograd::weights,
+                .winograd_weights_backward = Winograd::weights_backward,
+                .winograd_input = Winograd::input,
+                .winograd_input_backward = Winograd::input_backward,
+                .winograd_output = Winograd::output,
+                .winograd_output_backward = Winograd::output_backward,
+                .convolve_groups = GroupLoops<Target, T>::forward,
+                .convolve_groups_backward = GroupLoops<Target, T>::backward,
+                .sort_channels = SortLoops<Target, T>::forward,
+                .sort_channels_backward = SortLoops<Target, T>::backward},
   };
 }
 

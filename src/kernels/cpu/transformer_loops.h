@@ -236,18 +236,4 @@ class BranchLoops : Simd<Target, T> {
   }
 };
 
-template <class Target, class T>
-constexpr TransformerKernels make_transformer_kernels() {
-  return {
-      .attend = AttentionLoops<Target, T>::forward,
-      .attend_backward = AttentionLoops<Target, T>::backward,
-      .modulate = ModulationLoops<Target, T>::forward,
-      .modulate_backward = ModulationLoops<Target, T>::backward,
-      .add_gated = BranchLoops<Target, T>::add_gated,
-      .add_gated_backward = BranchLoops<Target, T>::add_gated_backward,
-      .gelu = BranchLoops<Target, T>::gelu,
-      .gelu_backward = BranchLoops<Target, T>::gelu_backward,
-  };
-}
-
 }  // namespace lockstep::kernels
