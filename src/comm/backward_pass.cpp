@@ -15,8 +15,8 @@ namespace {
 using torch::autograd::AccumulateGrad;
 using torch::autograd::variable_list;
 
-// Runs before a leaf's accumulator, and leaves it nothing to accumulate. A hook after it would come
-// too late to spare the copy that the accumulator makes of a gradient it cannot keep.
+// This hook takes a leaf's gradient before its AccumulateGrad node does. A post-hook would come too
+// late to spare the copy that the node makes of a gradient that it cannot keep.
 class TakeGradient : public torch::autograd::FunctionPreHook {
  public:
   using Take = std::function<void(int, const at::Tensor&)>;

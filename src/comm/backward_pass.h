@@ -10,7 +10,7 @@
 
 namespace lockstep {
 
-/// The number of each leaf whose gradient is wanted.
+/// Maps each leaf tensor whose gradient is wanted to its index.
 using LeafNumbers = std::unordered_map<const c10::TensorImpl*, int>;
 
 /// One backward pass that hands gradients over as they are finished, and stores none in `.grad`.

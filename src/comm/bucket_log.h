@@ -12,7 +12,7 @@ class BucketLog {
  public:
   explicit BucketLog(int rank);
 
-  /// A later backward pass of the step takes the place of an earlier one.
+  /// A later backward pass of the step replaces the record of an earlier one.
   void begin_pass();
   void launched(int64_t bytes);
   void end_pass();

@@ -10,10 +10,10 @@
 namespace lockstep {
 
 /// Writes gradients into their buckets. On the CPU it does so at once, while a gradient is still
-/// cached. On a GPU it saves writes up, so that one launch serves many.
+/// cached. On a GPU it defers writes, so that one launch serves many.
 class BucketWrites {
  public:
-  /// It holds on to at most about `most_bytes` of terms.
+  /// Deferred writes keep at most about `most_bytes` of gradients alive.
   explicit BucketWrites(int64_t most_bytes) : most_bytes_(most_bytes) {}
 
   /// Adds `term` to `sum`, or copies it there. A write may depend only on those of a lower `round`
@@ -30,7 +30,8 @@ class BucketWrites {
 
   int64_t most_bytes_;
   int64_t bytes_ = 0;
-  std::map<std::tuple<int, bool, at::ScalarType>, Batch> batches_;  // By round, `adds` and type.
+  // The key is the round, whether the writes add, and their type.
+  std::map<std::tuple<int, bool, at::ScalarType>, Batch> batches_;
 };
 
 }  // namespace lockstep

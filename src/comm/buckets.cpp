@@ -13,7 +13,7 @@ namespace lockstep {
 namespace {
 
 // Every leaf is as well aligned as a tensor of its own, since a kernel's choice of algorithm, and
-// so its bits, can depend on that. The padding travels with the rest, and is never read.
+// so its bits, can depend on that. The padding is sent with the rest, and is never read.
 int64_t padded_elements(const at::Tensor& leaf) {
   const int64_t unit = (leaf.is_cpu() ? 64 : 512) / leaf.element_size();
   return (leaf.numel() + unit - 1) / unit * unit;
@@ -96,7 +96,7 @@ std::vector<Bucket> BucketMemory::place(const std::vector<int>& leaves) {
     it.leaves.push_back(index);
     it.bytes += padded_bytes(leaf);
     to_come -= padded_bytes(leaf);
-    // Only the work on later gradients can hide a bucket's journey, so the last ones shrink.
+    // An all-reduce overlaps only the work on later gradients, so the last buckets are smaller.
     if (it.bytes >= std::clamp(to_come / 4, bucket_bytes_ / 16, bucket_bytes_)) {
       buckets.push_back(lay_out(std::exchange(it, {}).leaves));
     }

@@ -9,17 +9,17 @@
 
 namespace lockstep {
 
-/// Leaves of one type that lie side by side, and are reduced in one operation.
+/// A bucket holds the gradients of leaves of one type side by side, for one all-reduce.
 struct Bucket {
   std::vector<int> leaves;
   std::vector<at::Tensor> levels;  ///< The flat memory, one tensor for each level of the stack.
-  std::vector<int64_t> owned;      ///< As in `Reduction`: each owner's leaves lie together.
+  std::vector<int64_t> owned;      ///< The length of each rank's shard, for a reduce-scatter.
 };
 
 /// The memory of a reducer: for every leaf, a stack of partial sums in the leaf's shape.
 class BucketMemory {
  public:
-  /// Allocates everything, and touches nothing. `owners` is empty, or has a rank for each leaf.
+  /// Allocates the memory, uninitialised. `owners` is empty, or has a rank for each leaf.
   BucketMemory(const NamedTensors& leaves, int levels, int64_t bucket_bytes,
                std::vector<int> owners, int ranks);
 

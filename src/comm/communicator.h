@@ -13,26 +13,26 @@
 
 namespace lockstep {
 
-/// A tensor operation under way. Dropping it abandons the result, and is safe.
+/// An asynchronous collective, like c10d's `Work`. Dropping it abandons the result, and is safe.
 class Request {
  public:
   virtual ~Request() = default;
-  /// After this the result may be read: at once on the CPU, in stream order on a GPU.
+  /// Makes the result readable: at once on the CPU, in stream order on a GPU.
   virtual void wait() = 0;
 };
 
 /// How `Communicator::all_reduce` combines the parts of all ranks.
 struct Reduction {
   SumPlan plan;
-  /// The sum is divided by this, last.
+  /// The finished sum is divided by this number.
   int64_t divisor = 1;
   /// False lets a device's own all-reduce choose the order of the additions. It needs one part a
   /// rank. Every rank gets the same bits either way.
   bool ordered = true;
-  /// Float32 parts travel as bfloat16, and their sum is rounded to it. Not with `ordered`.
+  /// Float32 parts travel as bfloat16, and their sum is rounded to it. It excludes `ordered`.
   bool compress = false;
-  /// Unless empty, makes it a reduce-scatter: the parts are consecutive runs of these lengths, one
-  /// a rank, and a rank gets the sum of its own run only. The rest of `parts[0]` is unspecified.
+  /// Shard lengths, one a rank, make this a reduce-scatter: a rank gets the sum of its own shard
+  /// only, and the rest of `parts[0]` is unspecified. An all-reduce leaves this empty.
   std::vector<int64_t> owned;
 };
 
@@ -46,26 +46,26 @@ class Communicator {
 
   virtual int rank() const = 0;
   virtual int size() const = 0;
-  /// Among the ranks on this host.
+  /// The local rank and size count only the ranks on this host.
   virtual int local_rank() const = 0;
   virtual int local_size() const = 0;
   virtual const std::string& host() const = 0;
 
-  /// The CPU, until `use_device` has chosen.
+  /// This rank's device is the CPU until `use_device` has chosen another.
   virtual at::Device device() const = 0;
   /// Collective; called once. "cuda" takes the GPU of this local rank, and "auto" does so if the
   /// build and the hosts have GPUs. No GPU, or two ranks on one, is an `InputError`.
   virtual void use_device(const std::string& choice) = 0;
 
-  /// Collective. Every rank's bytes, by rank; their lengths may differ.
+  /// Collective. Returns every rank's bytes, by rank; their lengths may differ.
   virtual std::vector<std::string> all_gather(std::string_view bytes) = 0;
-  /// Collective. Rank 0's bytes.
+  /// Collective. Returns rank 0's bytes on every rank.
   virtual std::string broadcast(std::string bytes) = 0;
-  /// Collective.
+  /// Collective. Returns once every rank has called it.
   virtual void barrier() = 0;
 
-  /// Collective. The same two for numbers, containers and structs that convert to JSON, such as
-  /// by NLOHMANN_DEFINE_TYPE_INTRUSIVE. Floating-point values arrive with all their bits.
+  /// Collective. These all-gather and broadcast any value that converts to JSON, like PyTorch's
+  /// `all_gather_object`. Doubles keep all their bits, and strings need not be UTF-8.
   template <class T>
     requires(!std::convertible_to<const T&, std::string_view>)
   std::vector<T> all_gather(const T& value) {
@@ -89,37 +89,37 @@ class Communicator {
 
   /// Collective. Each tensor takes, on every rank, the bits that it has on its owner. Tensors are
   /// contiguous, of any type, on the CPU or on `device()`, and alike on all ranks. Small ones
-  /// travel together, in bounded extra memory. On a GPU this is in stream order, and the host does
-  /// not wait.
+  /// are packed together, in bounded extra memory. On a GPU this is in stream order, and the host
+  /// does not wait.
   virtual void broadcast_from_owners(const std::vector<at::Tensor>& tensors,
                                      const std::vector<int>& owners) = 0;
-  /// Collective. The same, with rank 0 as the owner of them all.
+  /// Collective. Each tensor takes, on every rank, the bits that it has on rank 0.
   void broadcast_from_root(const std::vector<at::Tensor>& tensors) {
     broadcast_from_owners(tensors, std::vector<int>(tensors.size(), 0));
   }
-  /// Collective. As `broadcast_from_owners`, but only rank 0 receives, into CPU tensors, and it has
-  /// them on return. On the other ranks the tensors that they do not own are ignored, and may be
-  /// undefined.
+  /// Collective. Copies each tensor from its owner into rank 0's CPU tensor, and waits for that.
+  /// The other ranks' tensors that they do not own are ignored, and may be undefined.
   virtual void gather_to_root(const std::vector<at::Tensor>& tensors,
                               const std::vector<int>& owners) = 0;
 
-  /// How long any wait may last before the job ends. Ten minutes at first.
+  /// Sets how long any wait may last before the job ends. The default is ten minutes.
   virtual void set_timeout(double seconds) = 0;
-  /// What this rank is doing, such as "step 12", for failure messages. Cheap; any thread.
+  /// Any thread may cheaply say what this rank is doing, such as "step 12", for failure messages.
   virtual void set_activity(std::string activity) = 0;
   /// The running total of the time that this rank has spent blocked on others.
   virtual double seconds_waiting() const = 0;
 
  private:
+  // MessagePack keeps the sign and payload of a NaN, which CBOR and JSON text would lose.
   template <class T>
   static std::string encode(const T& value) {
     std::string bytes;
-    nlohmann::json::to_cbor(nlohmann::json(value), bytes);
+    nlohmann::json::to_msgpack(nlohmann::json(value), bytes);
     return bytes;
   }
   template <class T>
   static T decode(const std::string& bytes) {
-    return nlohmann::json::from_cbor(bytes).get<T>();
+    return nlohmann::json::from_msgpack(bytes).get<T>();
   }
 };
 

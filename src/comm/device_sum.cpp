@@ -7,17 +7,17 @@
 namespace lockstep {
 namespace {
 
-// One run of the flat parts for each rank.
-std::vector<Range> runs_of(const Reduction& reduction, int64_t count) {
+// Returns each rank's shard of the flat parts.
+std::vector<Range> shards_of(const Reduction& reduction, int64_t count) {
   const int64_t size = std::ssize(reduction.plan.first_part) - 1;
-  std::vector<Range> runs;
+  std::vector<Range> shards;
   for (int64_t rank = 0, begin = 0; rank < size; ++rank) {
     const int64_t length =
         reduction.owned.empty() ? (count + size - 1) / size : reduction.owned[rank];
-    runs.push_back({begin, std::min(begin + length, count)});
-    begin = runs.back().end;
+    shards.push_back({begin, std::min(begin + length, count)});
+    begin = shards.back().end;
   }
-  return runs;
+  return shards;
 }
 
 at::Tensor cut_out(const at::Tensor& flat, Range range) {
@@ -30,15 +30,15 @@ void sum_unordered(const at::Tensor& flat, const Reduction& reduction, int rank,
   const at::Tensor wire = compress ? flat.to(at::kBFloat16) : flat;
   Range mine{0, flat.numel()};
   if (reduction.owned.empty()) {
-    collectives.sum_everywhere(wire);
+    collectives.all_reduce(wire);
   } else {
-    const std::vector<Range> runs = runs_of(reduction, flat.numel());
+    const std::vector<Range> shards = shards_of(reduction, flat.numel());
     std::vector<Owned> owned;
-    for (int owner = 0; owner < std::ssize(runs); ++owner) {
-      if (!runs[owner].empty()) owned.push_back({cut_out(wire, runs[owner]), owner});
+    for (int owner = 0; owner < std::ssize(shards); ++owner) {
+      if (!shards[owner].empty()) owned.push_back({cut_out(wire, shards[owner]), owner});
     }
-    collectives.sum_at_owners(owned);
-    mine = runs[rank];
+    collectives.reduce_to_owners(owned);
+    mine = shards[rank];
   }
   if (reduction.divisor != 1) cut_out(wire, mine).div_(reduction.divisor);
   if (compress) cut_out(flat, mine).copy_(cut_out(wire, mine));
@@ -53,7 +53,7 @@ at::Tensor sum_slices(const std::vector<at::Tensor>& parts, const SumPlan& plan,
   const std::vector<at::Tensor> terms =
       at::empty({plan.parts(), slices[rank].size()}, parts[0].options()).unbind();
   at::Tensor nothing = cut_out(parts[0], {});
-  // Every rank's first part, then the second part of those that have one, and so on.
+  // The ranks exchange their first parts, then the second parts of those that have one, and so on.
   for (int level = 0; level < levels; ++level) {
     std::vector<at::Tensor> received(size, nothing);
     std::vector<at::Tensor> sent(size, nothing);
@@ -71,14 +71,14 @@ at::Tensor sum_slices(const std::vector<at::Tensor>& parts, const SumPlan& plan,
 void sum_ordered(const std::vector<at::Tensor>& parts, const Reduction& reduction, int rank,
                  DeviceCollectives& collectives, int64_t inbox_bytes) {
   const at::Tensor& result = parts[0];
-  const std::vector<Range> runs = runs_of(reduction, result.numel());
-  const int64_t size = std::ssize(runs);
+  const std::vector<Range> shards = shards_of(reduction, result.numel());
+  const int64_t size = std::ssize(shards);
   const int64_t even = (result.numel() + size - 1) / size;
   const int64_t stride =
       std::max<int64_t>(even, inbox_bytes / reduction.plan.parts() / result.element_size());
-  const int64_t longest = std::ranges::max(runs, {}, &Range::size).size();
+  const int64_t longest = std::ranges::max(shards, {}, &Range::size).size();
   for (int64_t done = 0; done < longest; done += stride) {
-    std::vector<Range> slices = runs;
+    std::vector<Range> slices = shards;
     for (Range& slice : slices) {
       slice = {std::min(slice.begin + done, slice.end),
                std::min(slice.begin + done + stride, slice.end)};
@@ -91,7 +91,7 @@ void sum_ordered(const std::vector<at::Tensor>& parts, const Reduction& reductio
 
   const bool padded = even * size != result.numel();
   const at::Tensor all = padded ? at::empty({even * size}, result.options()) : result;
-  if (padded) cut_out(all, runs[rank]).copy_(cut_out(result, runs[rank]));
+  if (padded) cut_out(all, shards[rank]).copy_(cut_out(result, shards[rank]));
   collectives.all_gather(all, all.narrow(0, rank * even, even));
   if (padded) result.copy_(all.narrow(0, 0, result.numel()));
 }

@@ -5,11 +5,10 @@
 #include <numeric>
 
 #include "comm/communicator.h"
-#include "comm/launcher.h"
+#include "comm/device_choice.h"
 #include "comm/mpi/world.h"
 #include "comm/nccl/group.h"
 #include "comm/packed_broadcast.h"
-#include "comm/take_gpu.h"
 #include "core/host.h"
 #include "core/log.h"
 #include "device/transfer.h"
@@ -27,10 +26,12 @@ class HostRequest : public Request {
   std::shared_ptr<HostSum> sum_;
 };
 
-// MPI for control and for CPU tensors, and NCCL for those on a GPU.
+// This communicator uses MPI for control messages and CPU tensors, and NCCL for GPU tensors.
 class JobCommunicator : public Communicator {
  public:
   JobCommunicator(World& world, Watchdog& watchdog) : world_(world), watchdog_(watchdog) {}
+
+  using Communicator::all_gather;
 
   int rank() const override { return world_.rank(); }
   int size() const override { return world_.size(); }
@@ -40,7 +41,7 @@ class JobCommunicator : public Communicator {
   at::Device device() const override { return device_; }
 
   void use_device(const std::string& choice) override {
-    device_ = take_gpu(*this, choice);
+    device_ = select_device(*this, choice);
     if (!device_.is_cpu()) gpus_.emplace(*this, watchdog_, device_);
   }
 
@@ -70,9 +71,9 @@ class JobCommunicator : public Communicator {
     sum->divisor = reduction.divisor;
     sum->compress = reduction.compress && !sum->is_double;
     sum->gather = reduction.owned.empty();
-    if (!sum->gather) sum->runs.push_back(0);
+    if (!sum->gather) sum->shard_offsets.push_back(0);
     for (const int64_t length : reduction.owned) {
-      sum->runs.push_back(sum->runs.back() + length * parts[0].element_size());
+      sum->shard_offsets.push_back(sum->shard_offsets.back() + length * parts[0].element_size());
     }
     sum->owner = std::make_shared<std::vector<at::Tensor>>(std::move(parts));
     world_.start(sum);
@@ -86,30 +87,30 @@ class JobCommunicator : public Communicator {
     std::vector<Owned> on_host;
     std::vector<Owned> on_gpu;
     for (size_t i = 0; i < tensors.size(); ++i) {
-      check_travels(tensors[i], i, device_);
+      check_sendable(tensors[i], i, device_);
       (tensors[i].is_cpu() ? on_host : on_gpu).push_back({tensors[i], owners[i]});
     }
     if (size() == 1) return;
     packed_broadcast(on_gpu, rank(), packing_for(device_, size()),
-                     [&](const std::vector<Owned>& parcels) { gpus_->broadcast(parcels); });
-    carry_on_host(on_host, size());
+                     [&](const std::vector<Owned>& messages) { gpus_->broadcast(messages); });
+    send_over_mpi(on_host, size());
   }
 
   void gather_to_root(const std::vector<at::Tensor>& tensors,
                       const std::vector<int>& owners) override {
     check_owners(owners, tensors.size(), size());
     std::vector<Owned> moving;
-    std::vector<uint64_t> digests(size());  // Of each owner's sizes.
+    std::vector<uint64_t> digests(size());  // A hash of the sizes of each owner's tensors.
     for (size_t i = 0; i < tensors.size(); ++i) {
       if (owners[i] == 0 || (rank() != 0 && rank() != owners[i])) continue;
-      check_travels(tensors[i], i, rank() == 0 ? at::Device(at::kCPU) : device_);
+      check_sendable(tensors[i], i, rank() == 0 ? at::Device(at::kCPU) : device_);
       moving.push_back({tensors[i], owners[i]});
       digests[owners[i]] = digests[owners[i]] * 1'000'003 + tensors[i].nbytes() + 1;
     }
     // Only the owner and rank 0 know a size, and if they differed a checkpoint would be wrong.
-    const std::vector<std::string> theirs = all_gather(std::to_string(digests[rank()]));
+    const std::vector<uint64_t> theirs = all_gather(digests[rank()]);
     for (int owner = 1; owner < size() && rank() == 0; ++owner) {
-      if (theirs[owner] == std::to_string(digests[owner])) continue;
+      if (theirs[owner] == digests[owner]) continue;
       fail("rank {}'s tensors do not have the sizes that rank 0 expects", owner);
     }
     std::vector<at::Tensor> sources;
@@ -117,7 +118,7 @@ class JobCommunicator : public Communicator {
     const Download download(std::move(sources));
     const std::vector<at::Tensor>& on_host = download.wait();
     for (size_t i = 0; i < moving.size(); ++i) moving[i].tensor = on_host[i];
-    carry_on_host(moving, 1);
+    send_over_mpi(moving, 1);
   }
 
   void set_timeout(double seconds) override { watchdog_.set_timeout(seconds); }
@@ -129,11 +130,11 @@ class JobCommunicator : public Communicator {
   }
 
  private:
-  // To the first `receivers` ranks.
-  void carry_on_host(const std::vector<Owned>& tensors, int receivers) {
-    const auto carry = [&](const std::vector<Owned>& parcels) {
+  // Sends each tensor from its owner to the first `receivers` ranks.
+  void send_over_mpi(const std::vector<Owned>& tensors, int receivers) {
+    const auto exchange = [&](const std::vector<Owned>& messages) {
       std::vector<Transfer> transfers;
-      for (const auto& [tensor, owner] : parcels) {
+      for (const auto& [tensor, owner] : messages) {
         auto* data = static_cast<std::byte*>(tensor.data_ptr());
         if (owner != rank()) transfers.push_back({data, tensor.nbytes(), owner, false});
         for (int step = 1; step < size() && owner == rank(); ++step) {
@@ -141,12 +142,12 @@ class JobCommunicator : public Communicator {
           if (peer < receivers) transfers.push_back({data, tensor.nbytes(), peer, true});
         }
       }
-      world_.transfer(transfers, std::make_shared<std::vector<Owned>>(parcels));
+      world_.transfer(transfers, std::make_shared<std::vector<Owned>>(messages));
     };
-    packed_broadcast(tensors, rank(), packing_for(at::kCPU, size()), carry);
+    packed_broadcast(tensors, rank(), packing_for(at::kCPU, size()), exchange);
   }
 
-  static void check_travels(const at::Tensor& tensor, size_t index, at::Device device) {
+  static void check_sendable(const at::Tensor& tensor, size_t index, at::Device device) {
     if (!tensor.defined() || !tensor.is_contiguous() ||
         !(tensor.is_cpu() || tensor.device() == device)) {
       fail("tensor {} cannot pass between ranks: it must be defined, contiguous and on {}{}", index,
@@ -172,7 +173,7 @@ class JobCommunicator : public Communicator {
     const std::vector<int64_t>& owned = reduction.owned;
     if (!owned.empty() && (std::ssize(owned) != size() || std::ranges::min(owned) < 0 ||
                            std::reduce(owned.begin(), owned.end()) != parts[0].numel())) {
-      fail("a reduce-scatter needs one run a rank, and together they must cover a part");
+      fail("a reduce-scatter needs one shard a rank, and together they must cover a part");
     }
   }
 
@@ -183,8 +184,8 @@ class JobCommunicator : public Communicator {
   std::optional<NcclGroup> gpus_;
 };
 
-// Each would train on everything, and all would write the same files.
-void refuse_lonely_processes(const World& world) {
+// Processes that MPI has not joined would each train on everything, and write the same files.
+void refuse_unconnected_processes(const World& world) {
   const Launcher launcher = find_launcher();
   if (launcher.processes <= world.size()) return;
   fail_input(
@@ -213,7 +214,7 @@ ExitCode run_on_ranks(const std::function<ExitCode(Communicator&)>& body) {
   log::set_quiet(world.rank() > 0);
   std::optional<ExitCode> code;
   try {
-    refuse_lonely_processes(world);
+    refuse_unconnected_processes(world);
     const ExitCode mine = body(comm);
     // The launcher kills the other ranks as soon as one exits with any code but 0.
     std::fflush(stdout);
@@ -222,7 +223,7 @@ ExitCode run_on_ranks(const std::function<ExitCode(Communicator&)>& body) {
     std::fflush(stdout);
     if (const Launcher launcher = find_launcher();
         launcher.processes > world.size() && launcher.index > 0) {
-      // Lonely processes cannot confer: the first says why, before any exit has it killed.
+      // Unconnected processes cannot agree, so the first must report before an exit kills it.
       std::this_thread::sleep_for(std::chrono::seconds(2));
       code = ExitCode::kBadInput;
     } else {

@@ -1,5 +1,3 @@
-#include "comm/launcher.h"
-
 #include <charconv>
 #include <cstdlib>
 #include <cstring>
@@ -21,7 +19,7 @@ std::optional<int> number_in(const char* variable) {
 
 }  // namespace
 
-// The innermost launcher first: within an allocation, mpirun starts its daemons through srun.
+// The innermost launcher is tried first, since under Slurm mpirun starts its daemons through srun.
 Launcher find_launcher() {
   if (const auto count = number_in("OMPI_COMM_WORLD_SIZE")) {
     return {"mpirun", *count, number_in("OMPI_COMM_WORLD_RANK").value_or(0),

@@ -14,19 +14,19 @@ namespace {
 // Tensors are cut only at multiples of this, since unaligned copies are slow.
 constexpr int64_t kCutBytes = 256;
 
-struct Parcel {
+struct PackedMessage {
   int owner = 0;
   std::vector<at::Tensor> pieces;
   int64_t bytes = 0;
 };
 
-struct ParcelRound {
-  std::vector<Parcel> parcels;
-  std::map<int, size_t> mixed;  // Which parcel takes an owner's small pieces.
+struct MessageRound {
+  std::vector<PackedMessage> messages;
+  std::map<int, size_t> mixed;  // The message that takes each owner's small pieces.
 };
 
-// Built directly: a chain of view operators costs more than copying a small tensor does, and would
-// bring a weight's autograd history along.
+// The view is built directly, since a chain of view operators costs more than copying a small
+// tensor does, and would bring a weight's autograd history along.
 at::Tensor byte_view(const at::Tensor& tensor, int64_t offset, int64_t length) {
   at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(
       c10::TensorImpl::VIEW, c10::Storage(tensor.storage()), tensor.key_set(),
@@ -37,22 +37,22 @@ at::Tensor byte_view(const at::Tensor& tensor, int64_t offset, int64_t length) {
   return view;
 }
 
-std::vector<ParcelRound> plan_parcels(const std::vector<Owned>& tensors, const Packing& packing) {
-  std::vector<ParcelRound> rounds;
-  std::map<int, int64_t> planned;  // Bytes, by owner.
+std::vector<MessageRound> plan_messages(const std::vector<Owned>& tensors, const Packing& packing) {
+  std::vector<MessageRound> rounds;
+  std::map<int, int64_t> planned;  // The bytes planned so far, by owner.
   for (const auto& [tensor, owner] : tensors) {
     int64_t& position = planned[owner];
     const auto bytes = static_cast<int64_t>(tensor.nbytes());
     for (int64_t offset = 0; offset < bytes;) {
       if (position / packing.round_bytes == std::ssize(rounds)) rounds.emplace_back();
-      ParcelRound& round = rounds[position / packing.round_bytes];
+      MessageRound& round = rounds[position / packing.round_bytes];
       const int64_t length =
           std::min(bytes - offset, packing.round_bytes - position % packing.round_bytes);
-      size_t index = round.parcels.size();
+      size_t index = round.messages.size();
       if (length < packing.alone_bytes) index = round.mixed.emplace(owner, index).first->second;
-      if (index == round.parcels.size()) round.parcels.push_back({.owner = owner});
-      round.parcels[index].pieces.push_back(byte_view(tensor, offset, length));
-      round.parcels[index].bytes += length;
+      if (index == round.messages.size()) round.messages.push_back({.owner = owner});
+      round.messages[index].pieces.push_back(byte_view(tensor, offset, length));
+      round.messages[index].bytes += length;
       offset += length;
       position += (length + kCutBytes - 1) / kCutBytes * kCutBytes;
     }
@@ -60,14 +60,14 @@ std::vector<ParcelRound> plan_parcels(const std::vector<Owned>& tensors, const P
   return rounds;
 }
 
-// Pieces, and their places in packed parcels.
+// The pieces to copy, and their places in the buffers of packed messages.
 struct PieceCopies {
   std::vector<at::Tensor> pieces;
   std::vector<at::Tensor> places;
 
-  void add(const Parcel& parcel, const at::Tensor& packed) {
+  void add(const PackedMessage& message, const at::Tensor& packed) {
     int64_t offset = 0;
-    for (const at::Tensor& piece : parcel.pieces) {
+    for (const at::Tensor& piece : message.pieces) {
       pieces.push_back(piece);
       places.push_back(byte_view(packed, offset, piece.numel()));
       offset += piece.numel();
@@ -93,26 +93,26 @@ Packing packing_for(at::Device device, int ranks) {
 }
 
 void packed_broadcast(const std::vector<Owned>& tensors, int rank, const Packing& packing,
-                      const std::function<void(const std::vector<Owned>&)>& carry) {
-  for (const ParcelRound& round : plan_parcels(tensors, packing)) {
-    std::vector<Owned> messages;
+                      const std::function<void(const std::vector<Owned>&)>& exchange) {
+  for (const MessageRound& round : plan_messages(tensors, packing)) {
+    std::vector<Owned> buffers;
     PieceCopies out;
     PieceCopies in;
-    for (const Parcel& parcel : round.parcels) {
-      if (parcel.pieces.size() == 1 && parcel.pieces[0].device() == packing.device) {
-        messages.push_back({parcel.pieces[0], parcel.owner});
+    for (const PackedMessage& message : round.messages) {
+      if (message.pieces.size() == 1 && message.pieces[0].device() == packing.device) {
+        buffers.push_back({message.pieces[0], message.owner});
         continue;
       }
       const at::Tensor packed =
-          at::empty({parcel.bytes}, at::device(packing.device).dtype(at::kByte));
-      (parcel.owner == rank ? out : in).add(parcel, packed);
-      messages.push_back({packed, parcel.owner});
+          at::empty({message.bytes}, at::device(packing.device).dtype(at::kByte));
+      (message.owner == rank ? out : in).add(message, packed);
+      buffers.push_back({packed, message.owner});
     }
     if (!out.pieces.empty()) at::_foreach_copy_(out.places, out.pieces);
-    carry(messages);
+    exchange(buffers);
     if (!in.pieces.empty()) at::_foreach_copy_(in.pieces, in.places);
   }
-  // As any operation in place does, for whoever keeps something derived from them.
+  // Like any in-place operation, this bumps the version, so that cached derived values go stale.
   for (const auto& [tensor, owner] : tensors) {
     if (owner != rank && !tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
   }

@@ -14,7 +14,7 @@ struct Range {
   bool operator==(const Range&) const = default;
 };
 
-/// The run of 0 .. count-1 that falls to `rank` of `size`. Runs follow each other in rank order and
+/// Returns the range of 0 .. count-1 that `rank` of `size` takes. Ranges follow in rank order and
 /// differ in length by at most one; rank 0's is a longest, and some are empty if `count < size`.
 /// Where `size` is a power of two, each is one subtree of Note [the sum tree].
 Range partition(int64_t count, int rank, int size);

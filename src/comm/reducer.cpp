@@ -47,15 +47,15 @@ class Reducer::Implementation {
  private:
   struct Leaf {
     std::bitset<64> holds;  // The levels of its stack that hold a partial sum.
-    bool settled = false;   // The present micro-batch has nothing more for it.
+    bool done = false;      // The present micro-batch has nothing more for it.
     bool ever_used = false;
-    int bucket = -1;  // Negative while it is idle.
+    int bucket = -1;  // The index is negative while the leaf is idle.
   };
 
   bool in_last_pass() const { return passes_ + 1 == folds_.size(); }
   void begin_step();
   void arrange();
-  void settle(int leaf, const at::Tensor& gradient);
+  void accumulate(int leaf, const at::Tensor& gradient);
   void add_to(int leaf, int level, const at::Tensor& term, int round);
   void launch(const Bucket& bucket);
   std::vector<bool> agree_on_used();
@@ -79,7 +79,7 @@ class Reducer::Implementation {
 
   size_t passes_ = 0;
   std::vector<int> arrivals_;
-  std::vector<size_t> unsettled_;  // By bucket.
+  std::vector<size_t> pending_leaves_;  // How many leaves each bucket still waits for.
   std::vector<std::unique_ptr<Request>> requests_;
 };
 
@@ -125,15 +125,15 @@ void Reducer::Implementation::begin_step() {
   if (next_order_) arrange();
   for (Leaf& leaf : leaves_) leaf.holds.reset();
   arrivals_.clear();
-  unsettled_.clear();
-  for (const Bucket& bucket : buckets_) unsettled_.push_back(bucket.leaves.size());
+  pending_leaves_.clear();
+  for (const Bucket& bucket : buckets_) pending_leaves_.push_back(bucket.leaves.size());
 }
 
 void Reducer::Implementation::backward(const at::Tensor& loss) {
   if (passes_ == folds_.size()) fail("this rank's {} micro-batches are done already", passes_);
   if (passes_ == 0) begin_step();
   log_.begin_pass();
-  for (Leaf& leaf : leaves_) leaf.settled = false;
+  for (Leaf& leaf : leaves_) leaf.done = false;
 
   BackwardPass pass(loss, numbers_);
   const auto withdraw = c10::make_scope_exit(withdraw_gradient_buffers);
@@ -145,27 +145,27 @@ void Reducer::Implementation::backward(const at::Tensor& loss) {
       offer_gradient_buffer(tensors_[leaf].tensor, memory_.view(leaf, target));
     }
   }
-  // No hook will fire for these, and one of them would hold back its bucket and all later ones.
+  // No hook fires for an unreached leaf, which would hold back its bucket and all later ones.
   for (int leaf = 0; leaf < std::ssize(leaves_); ++leaf) {
-    if (!reached[leaf]) settle(leaf, {});
+    if (!reached[leaf]) accumulate(leaf, {});
   }
   pass.run(scale_, [this](int leaf, const at::Tensor& gradient) {
-    if (leaves_[leaf].settled) {
+    if (leaves_[leaf].done) {
       fail("'{}' got a second gradient, from a backward pass within the backward pass",
            tensors_[leaf].name);
     }
     if (in_last_pass()) arrivals_.push_back(leaf);
-    settle(leaf, gradient);
+    accumulate(leaf, gradient);
   });
   for (const int leaf : pass.reached()) {
-    if (!leaves_[leaf].settled) settle(leaf, {});
+    if (!leaves_[leaf].done) accumulate(leaf, {});
   }
   writes_.flush();
   log_.end_pass();
   ++passes_;
 }
 
-void Reducer::Implementation::settle(int leaf, const at::Tensor& gradient) {
+void Reducer::Implementation::accumulate(int leaf, const at::Tensor& gradient) {
   Leaf& state = leaves_[leaf];
   const Fold& fold = folds_[passes_];
   if (gradient.defined()) {
@@ -177,12 +177,12 @@ void Reducer::Implementation::settle(int leaf, const at::Tensor& gradient) {
       add_to(leaf, level - 1, memory_.view(leaf, level), 1 + fold.target() - level);
     state.holds[level] = false;
   }
-  state.settled = true;
+  state.done = true;
 
   if (!in_last_pass() || state.bucket < 0) return;
-  --unsettled_[state.bucket];
-  // In the order of their numbers, which is the same on every rank.
-  while (requests_.size() < buckets_.size() && unsettled_[requests_.size()] == 0) {
+  --pending_leaves_[state.bucket];
+  // Buckets are launched in the order of their numbers, which is the same on every rank.
+  while (requests_.size() < buckets_.size() && pending_leaves_[requests_.size()] == 0) {
     launch(buckets_[requests_.size()]);
   }
 }
@@ -200,7 +200,7 @@ void Reducer::Implementation::launch(const Bucket& bucket) {
   const int parts = reduction_.plan.parts_of(comm_.rank());
   for (const int leaf : bucket.leaves) {
     for (int level = 0; level < parts; ++level) {
-      // For the sign, see Note [the sum tree].
+      // A missing gradient counts as -0.0; see Note [the sum tree].
       if (!leaves_[leaf].holds[level]) memory_.view(leaf, level).fill_(-0.0);
     }
   }
@@ -210,6 +210,7 @@ void Reducer::Implementation::launch(const Bucket& bucket) {
       comm_.all_reduce({bucket.levels.begin(), bucket.levels.begin() + parts}, reduction_));
 }
 
+// This runs in every step, so it sends a bit a leaf, which keeps the all-gather to one round.
 std::vector<bool> Reducer::Implementation::agree_on_used() {
   std::string mine((leaves_.size() + 7) / 8, '\0');
   for (size_t leaf = 0; leaf < leaves_.size(); ++leaf) {
@@ -236,10 +237,7 @@ void Reducer::Implementation::agree_on_order() {
   };
   for (const int leaf : arrivals_) list(leaf);
   for (int leaf = 0; leaf < std::ssize(leaves_); ++leaf) list(leaf);
-  const std::string bytes =
-      comm_.broadcast({reinterpret_cast<const char*>(order.data()), order.size() * sizeof(int)});
-  bytes.copy(reinterpret_cast<char*>(order.data()), order.size() * sizeof(int));
-  next_order_ = std::move(order);
+  next_order_ = comm_.broadcast(order);
 }
 
 std::vector<at::Tensor> Reducer::Implementation::finish() {

@@ -7,7 +7,7 @@
 namespace lockstep {
 namespace {
 
-// Small enough that only the first touch of each block leaves the innermost caches.
+// A block is small enough that only its first touch leaves the innermost caches.
 constexpr size_t kBlockBytes = 8192;
 
 template <class T>

@@ -28,11 +28,11 @@ void collect_folds(Range node, Range range, int& depth, std::vector<Fold>& folds
 }
 
 // Returns the part that holds the node's sum. `plan.first_part` ends with the parts found so far.
-int collect_parts(Range node, const std::vector<Range>& dealt, SumPlan& plan) {
-  if (node.begin == dealt[plan.first_part.size() - 2].end) plan.first_part.push_back(plan.parts());
-  if (covers(dealt[plan.first_part.size() - 2], node)) return plan.first_part.back()++;
-  const int left = collect_parts({node.begin, middle_of(node)}, dealt, plan);
-  const int right = collect_parts({middle_of(node), node.end}, dealt, plan);
+int collect_parts(Range node, const std::vector<Range>& ranges, SumPlan& plan) {
+  if (node.begin == ranges[plan.first_part.size() - 2].end) plan.first_part.push_back(plan.parts());
+  if (covers(ranges[plan.first_part.size() - 2], node)) return plan.first_part.back()++;
+  const int left = collect_parts({node.begin, middle_of(node)}, ranges, plan);
+  const int right = collect_parts({middle_of(node), node.end}, ranges, plan);
   plan.additions.push_back({left, right});
   return left;
 }
@@ -59,10 +59,10 @@ int stack_size(const std::vector<Fold>& folds) {
 }
 
 SumPlan plan_sum(int64_t count, int ranks) {
-  std::vector<Range> dealt;
-  for (int rank = 0; rank < ranks; ++rank) dealt.push_back(partition(count, rank, ranks));
+  std::vector<Range> ranges;
+  for (int rank = 0; rank < ranks; ++rank) ranges.push_back(partition(count, rank, ranks));
   SumPlan plan{.first_part = {0, 0}};
-  collect_parts({0, count}, dealt, plan);
+  collect_parts({0, count}, ranges, plan);
   return plan;
 }
 

@@ -6,6 +6,7 @@
 #include <cerrno>
 #include <chrono>
 #include <csignal>
+#include <tuple>
 
 #include "core/host.h"
 #include "core/log.h"
@@ -14,18 +15,18 @@
 namespace lockstep {
 namespace {
 
-// All in seconds.
+// These times are in seconds.
 constexpr double kQuietTick = 0.025;
 constexpr double kAlarmedTick = 0.004;
 constexpr double kLongestTick = 0.25;  // A longer gap means that the whole job was suspended.
 constexpr double kBlockedAfter = 0.1;  // A younger wait may yet end, and lead to the same error.
-constexpr double kRollCall = 1;
-constexpr double kRollCallIfBadInput = 2;   // The others may be about to find the same mistake.
-constexpr double kRollCallIfDiverged = 30;  // All ranks diverge, but rank 0 may be saving.
-constexpr double kSuccession = 1;           // How long a rank leaves the verdict to a lower one.
-constexpr double kSuccessionOnDeath = 0.1;  // mpirun kills the survivors within half a second.
+constexpr double kStatusWait = 1;
+constexpr double kStatusWaitIfBadInput = 2;   // The others may be about to find the same mistake.
+constexpr double kStatusWaitIfDiverged = 30;  // All ranks diverge, but rank 0 may be saving.
+constexpr double kTakeover = 1;               // How long a rank lets a lower one report first.
+constexpr double kTakeoverOnDeath = 0.1;      // mpirun kills the survivors within half a second.
 constexpr double kUnwinding = 2;
-constexpr double kLastWords = 0.2;  // For a message to reach the others.
+constexpr double kDelivery = 0.2;  // The time for a message to reach the others.
 constexpr double kClosing = 30;
 
 constexpr size_t kLongestMessage = 32000;
@@ -35,6 +36,16 @@ std::string comma_before(const std::string& text) {
 }
 
 }  // namespace
+
+template <class State>
+std::vector<int> Watchdog::ranks_with(State state) const {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < std::ssize(answers_); ++rank) {
+    const std::tuple states(answers_[rank].status, answers_[rank].device);
+    if (std::get<State>(states) == state) ranks.push_back(rank);
+  }
+  return ranks;
+}
 
 Watchdog::Watchdog()
     : members_{{host_name()}}, answers_(1), unwound_(1), thread_([this] { watch(); }) {}
@@ -63,35 +74,35 @@ void Watchdog::set_activity(std::string activity) {
 }
 
 void Watchdog::check() {
-  if (!doomed_) return;
+  if (!failing_) return;
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return verdict_.has_value(); });
+  changed_.wait(lock, [&] { return diagnosis_.has_value(); });
   throw JobEnded();
 }
 
 void Watchdog::fail(const std::exception& error) {
   const std::scoped_lock lock(mutex_);
-  if (verdict_ || answers_[rank_].status == Status::kFailed) return;
+  if (diagnosis_ || answers_[rank_].status == Status::kFailed) return;
   announce({Status::kFailed, exit_code_of(error), activity_, message_of(error)});
 }
 
 ExitCode Watchdog::await_others() {
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return verdict_.has_value(); });
+  changed_.wait(lock, [&] { return diagnosis_.has_value(); });
   announce({.status = Status::kUnwound});
   changed_.wait(lock, [&] { return std::ranges::count(unwound_, false) == 0; });
-  return *verdict_;
+  return *diagnosis_;
 }
 
 void Watchdog::close(ExitCode code) {
   const std::scoped_lock lock(mutex_);
   send_ = nullptr;
   closed_ = true;
-  verdict_ = code;
+  diagnosis_ = code;
   exit_at_ = now_ + kClosing;
 }
 
-// On the wire: the status, the code, the device's state, the activity, a zero byte and the message.
+// An alarm holds the status, code, device state and activity, then a zero byte and the message.
 void Watchdog::announce(const Answer& answer) {
   record(rank_, answer);
   if (!send_) return;
@@ -113,12 +124,12 @@ void Watchdog::record(int rank, const Answer& answer) {
   if (!alarm_began_) alarm_began_ = now_;
   if (answer.status == Status::kUnwound) {
     unwound_[rank] = true;
-  } else if (answer.status != Status::kVerdict) {
+  } else if (answer.status != Status::kDiagnosis) {
     answers_[rank] = answer;
-  } else if (!verdict_) {
-    verdict_ = answer.code;
+  } else if (!diagnosis_) {
+    diagnosis_ = answer.code;
     exit_at_ = now_ + kUnwinding;
-    doomed_ = true;
+    failing_ = true;
   }
   changed_.notify_all();
 }
@@ -132,13 +143,13 @@ void Watchdog::watch() {
     const auto time = Clock::now();
     now_ += std::min(Seconds(time - last).count(), kLongestTick);
     last = time;
-    if (!verdict_) {
-      look_for_trouble();
-      if (my_turn_to_judge()) judge();
+    if (!diagnosis_) {
+      detect_failure();
+      if (my_turn_to_report()) report();
     } else if (must_exit()) {
       leaving_ = true;
-      std::this_thread::sleep_for(Seconds(kLastWords));
-      ::_exit(static_cast<int>(*verdict_));
+      std::this_thread::sleep_for(Seconds(kDelivery));
+      ::_exit(static_cast<int>(*diagnosis_));
     }
   }
 }
@@ -152,10 +163,10 @@ bool Watchdog::must_exit() const {
   for (size_t rank = 0; rank < answers_.size(); ++rank) {
     if (answers_[rank].status >= Status::kWaiting && !unwound_[rank]) return false;
   }
-  return now_ >= exit_at_ - kUnwinding + kLastWords;
+  return now_ >= exit_at_ - kUnwinding + kDelivery;
 }
 
-void Watchdog::look_for_trouble() {
+void Watchdog::detect_failure() {
   dead_.clear();
   for (int rank = 0; rank < std::ssize(members_); ++rank) {
     const int process = members_[rank].process;
@@ -175,7 +186,7 @@ void Watchdog::look_for_trouble() {
 
   const Status mine = answers_[rank_].status;
   if (mine == Status::kSilent && std::max(waited, stalled) > timeout_) {
-    doomed_ = true;
+    failing_ = true;
     announce({.status = Status::kTimedOut, .activity = activity_, .device = device});
   } else if (alarm_began_ && mine < Status::kTimedOut) {
     const bool blocked = waited > kBlockedAfter || device != DeviceState::kAdvancing;
@@ -187,22 +198,6 @@ void Watchdog::look_for_trouble() {
   }
 }
 
-std::vector<int> Watchdog::ranks_with(Status status) const {
-  std::vector<int> ranks;
-  for (int rank = 0; rank < std::ssize(answers_); ++rank) {
-    if (answers_[rank].status == status) ranks.push_back(rank);
-  }
-  return ranks;
-}
-
-std::vector<int> Watchdog::ranks_with(DeviceState device) const {
-  std::vector<int> ranks;
-  for (int rank = 0; rank < std::ssize(answers_); ++rank) {
-    if (answers_[rank].device == device) ranks.push_back(rank);
-  }
-  return ranks;
-}
-
 double Watchdog::seconds_without_device_progress() {
   const uint64_t advances = device_advances_;
   if (!device_watched_ || advances != seen_device_advances_) device_advanced_at_ = now_;
@@ -210,13 +205,13 @@ double Watchdog::seconds_without_device_progress() {
   return now_ - device_advanced_at_;
 }
 
-bool Watchdog::my_turn_to_judge() const {
+bool Watchdog::my_turn_to_report() const {
   if (death_seen_) {
-    // Even the first waits a tick, in case the launcher is killing every rank.
+    // Even the lowest rank waits a tick, in case the launcher is killing every rank.
     const auto lower = std::count_if(members_.begin(), members_.begin() + rank_,
                                      [](const Member& member) { return member.process != 0; }) -
                        std::ranges::count_if(dead_, [&](int rank) { return rank < rank_; });
-    return now_ - *death_seen_ >= kQuietTick + kSuccessionOnDeath * static_cast<double>(lower);
+    return now_ - *death_seen_ >= kQuietTick + kTakeoverOnDeath * static_cast<double>(lower);
   }
   if (!alarm_began_) return false;
   if (rank_ == 0 && ranks_with(Status::kSilent).empty() && ranks_with(Status::kBusy).empty()) {
@@ -227,13 +222,13 @@ bool Watchdog::my_turn_to_judge() const {
   const auto any = [&](ExitCode code) {
     return std::ranges::count(answers_, code, &Answer::code) > 0;
   };
-  const double roll_call = any(ExitCode::kDiverged)   ? kRollCallIfDiverged
-                           : any(ExitCode::kBadInput) ? kRollCallIfBadInput
-                                                      : kRollCall;
-  return now_ - *alarm_began_ >= roll_call + kSuccession * static_cast<double>(lower);
+  const double status_wait = any(ExitCode::kDiverged)   ? kStatusWaitIfDiverged
+                             : any(ExitCode::kBadInput) ? kStatusWaitIfBadInput
+                                                        : kStatusWait;
+  return now_ - *alarm_began_ >= status_wait + kTakeover * static_cast<double>(lower);
 }
 
-void Watchdog::judge() {
+void Watchdog::report() {
   ExitCode code = ExitCode::kFailed;
   std::string text;
   if (const std::vector<int> failed = ranks_with(Status::kFailed); !failed.empty()) {
@@ -246,7 +241,7 @@ void Watchdog::judge() {
     text = describe_stall();
   }
   log::write(log::Level::kError, text);
-  announce({.status = Status::kVerdict, .code = code});
+  announce({.status = Status::kDiagnosis, .code = code});
 }
 
 std::string Watchdog::describe_failure(int rank) const {

@@ -14,12 +14,12 @@
 
 namespace lockstep {
 
-// Note [the roll call]. A healthy job sends nothing. A rank that throws, or waits past the timeout,
-// tells all the others, and each watchdog answers for its rank: failed too, waiting, or busy. Once
-// nobody is busy, or after a moment, the lowest rank that answered prints one verdict and sends it
-// round. So a rank that hangs is the one still busy, and one that is stopped or cut off is the one
-// that did not answer. The death of a process on the same host needs no roll call. A rank whose GPU
-// makes no progress counts as waiting, and says whether that GPU is in a collective.
+// Note [failure detection]. A healthy job sends nothing. A rank that throws, or waits past the
+// timeout, sends an alarm to all others, and each watchdog answers with its rank's status: failed,
+// waiting or busy. Once nobody is busy, or after a moment, the lowest rank that answered prints one
+// diagnosis and sends its exit code to all. So a rank that hangs is the one still busy, and one
+// that is stopped or cut off is the one that did not answer. A dead process on the same host is
+// seen directly. A rank whose GPU stalls counts as waiting, and says whether it is in a collective.
 
 /// One rank of the job, as the watchdog knows it.
 struct Member {
@@ -27,14 +27,14 @@ struct Member {
   int process = 0;  ///< Its process id, or 0 where this process cannot see it.
 };
 
-/// Thrown by a wait once the job has failed, and its verdict has been printed.
+/// Thrown by a wait once the job has failed, and its diagnosis has been printed.
 class JobEnded : public std::exception {
  public:
   const char* what() const noexcept override { return "the job has failed"; }
 };
 
-/// Ends every rank when one fails; see Note [the roll call]. Its thread never calls MPI, so it
-/// keeps its deadlines even if MPI hangs. Every method may be called from any thread.
+/// Ends every rank when one fails; see Note [failure detection]. Its thread never calls MPI, so
+/// it keeps its deadlines even if MPI hangs. Every method may be called from any thread.
 class Watchdog {
  public:
   /// Queues bytes for the watchdogs of all other ranks, and does not block.
@@ -50,7 +50,6 @@ class Watchdog {
   void receive(int from, const std::string& bytes);
 
   void set_timeout(double seconds) { timeout_ = seconds; }
-  double timeout() const { return timeout_; }
   void set_activity(std::string activity);
 
   /// Marks a wait, to which the timeout applies. They may nest.
@@ -73,7 +72,7 @@ class Watchdog {
   /// Says whether the device has reached a collective that has yet to end.
   void set_in_collective(bool inside) { in_collective_ = inside; }
 
-  /// Throws `JobEnded` if it has. After this rank's own timeout, awaits the verdict first.
+  /// Throws `JobEnded` if the job has failed, once the diagnosis has been printed.
   void check();
 
   /// Whether ranks are about to exit without ending MPI, which must then not be called: it would
@@ -82,14 +81,14 @@ class Watchdog {
 
   /// Reports this rank's failure.
   void fail(const std::exception& error);
-  /// For a rank that has unwound after a failure. Returns the verdict's code once all ranks have;
-  /// if they do not, the process exits with that code instead.
+  /// A rank calls this when it has unwound after a failure. It returns the job's exit code once all
+  /// ranks have unwound; if they do not, the process exits with that code instead.
   ExitCode await_others();
   /// Nothing more is sent. If the watchdog is not destroyed soon, the process exits with `code`.
   void close(ExitCode code);
 
  private:
-  enum class Status : char { kSilent, kBusy, kWaiting, kTimedOut, kFailed, kVerdict, kUnwound };
+  enum class Status : char { kSilent, kBusy, kWaiting, kTimedOut, kFailed, kDiagnosis, kUnwound };
   enum class DeviceState : char { kAdvancing, kHung, kInCollective };
   struct Answer {
     Status status = Status::kSilent;
@@ -100,17 +99,17 @@ class Watchdog {
   };
 
   void watch();
-  void look_for_trouble();
+  void detect_failure();
   void announce(const Answer& answer);
   void record(int rank, const Answer& answer);
-  bool my_turn_to_judge() const;
-  void judge();
+  bool my_turn_to_report() const;
+  void report();
   bool must_exit() const;
   std::string describe_failure(int rank) const;
   std::string describe_stall() const;
   std::string name_ranks(const std::vector<int>& ranks) const;
-  std::vector<int> ranks_with(Status status) const;
-  std::vector<int> ranks_with(DeviceState device) const;
+  template <class State>  // `State` is `Status` or `DeviceState`.
+  std::vector<int> ranks_with(State state) const;
   double seconds_without_device_progress();
 
   std::atomic<double> timeout_ = 600;
@@ -119,7 +118,7 @@ class Watchdog {
   std::atomic<bool> device_watched_ = false;
   std::atomic<uint64_t> device_advances_ = 0;
   std::atomic<bool> in_collective_ = false;
-  std::atomic<bool> doomed_ = false;
+  std::atomic<bool> failing_ = false;
   std::atomic<bool> leaving_ = false;
 
   std::mutex mutex_;
@@ -131,7 +130,7 @@ class Watchdog {
   std::vector<Answer> answers_;
   std::vector<int> dead_;
   std::vector<bool> unwound_;
-  std::optional<ExitCode> verdict_;
+  std::optional<ExitCode> diagnosis_;
   bool stopping_ = false;
 
   // Times are on a clock that stands still while the process is suspended.

@@ -27,20 +27,13 @@ TEST(DeviceChoice, RefusesTwoRanksOnOneGpu) {
 }
 
 TEST(DeviceChoice, UsesTheCpuOnlyIfAskedOrIfNoRankHasAGpu) {
-  const GpuSight blind{"b", 0, {}, "no driver"};
-  EXPECT_TRUE(choose_gpus("auto", {blind}).empty());
+  const VisibleGpus without_gpu{"b", 0, {}, "no driver"};
+  EXPECT_TRUE(choose_gpus("auto", {without_gpu}).empty());
   EXPECT_TRUE(choose_gpus("cpu", {{"a", 0, {"A0"}}}).empty());
-  EXPECT_INPUT_ERROR(choose_gpus("cuda", {blind}), "rank 0 on b has no GPU: no driver");
-  EXPECT_INPUT_ERROR(choose_gpus("auto", {{"a", 0, {"A0"}}, blind}), "rank 1 on b has no GPU");
-  EXPECT_INPUT_ERROR(choose_gpus("cdua", {blind}), "unknown device 'cdua'");
-}
-
-TEST(DeviceChoice, SightsSurviveTheWire) {
-  const GpuSight sight = GpuSight::decode(GpuSight{"a", 11, {"A0", "A1"}, ""}.encode());
-  EXPECT_EQ(sight.host, "a");
-  EXPECT_EQ(sight.local_rank, 11);
-  EXPECT_THAT(sight.ids, ElementsAre("A0", "A1"));
-  EXPECT_EQ(GpuSight::decode(GpuSight{"a", 0, {}, "why"}.encode()).why_none, "why");
+  EXPECT_INPUT_ERROR(choose_gpus("cuda", {without_gpu}), "rank 0 on b has no GPU: no driver");
+  EXPECT_INPUT_ERROR(choose_gpus("auto", {{"a", 0, {"A0"}}, without_gpu}),
+                     "rank 1 on b has no GPU");
+  EXPECT_INPUT_ERROR(choose_gpus("cdua", {without_gpu}), "unknown device 'cdua'");
 }
 
 }  // namespace

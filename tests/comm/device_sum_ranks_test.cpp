@@ -35,8 +35,8 @@ class CollectivesThroughControl : public DeviceCollectives {
     return all.sum(0);
   }
 
-  void sum_everywhere(const at::Tensor& tensor) override { tensor.copy_(sum_of(tensor, 2)); }
-  void sum_at_owners(const std::vector<Owned>& tensors) override {
+  void all_reduce(const at::Tensor& tensor) override { tensor.copy_(sum_of(tensor, 2)); }
+  void reduce_to_owners(const std::vector<Owned>& tensors) override {
     for (const auto& [tensor, owner] : tensors) {
       const at::Tensor sum = sum_of(tensor, 1);
       if (owner == world().rank()) tensor.copy_(sum);
@@ -56,8 +56,8 @@ class CollectivesThroughControl : public DeviceCollectives {
   }
 };
 
-// Runs of any lengths, empty ones included, and the same on every rank.
-std::vector<int64_t> random_runs(int64_t count, std::mt19937& random) {
+// Returns shard lengths, some of them zero, that are the same on every rank.
+std::vector<int64_t> random_shards(int64_t count, std::mt19937& random) {
   std::vector<int64_t> runs(world().size());
   for (int64_t left = count; left > 0;) {
     const int64_t length = 1 + static_cast<int64_t>(random() % left);
@@ -67,7 +67,7 @@ std::vector<int64_t> random_runs(int64_t count, std::mt19937& random) {
   return runs;
 }
 
-at::Tensor own_run(const at::Tensor& flat, const Reduction& reduction) {
+at::Tensor own_shard(const at::Tensor& flat, const Reduction& reduction) {
   return reduction.owned.empty() ? flat : flat.split_with_sizes(reduction.owned)[world().rank()];
 }
 
@@ -81,10 +81,10 @@ TEST(DeviceSum, AnOrderedSumHasTheBitsOfMpisInBoundedMemory) {
         const at::Tensor parts = at::randn({mean.plan.parts_of(world().rank()), count});
         const at::Tensor copies = parts.clone();
         world().all_reduce(parts.unbind(), mean)->wait();
-        if (scatter) mean.owned = random_runs(count, random);
+        if (scatter) mean.owned = random_shards(count, random);
         CollectivesThroughControl collectives;
         sum_on_device(copies.unbind(), mean, world().rank(), collectives, /*inbox_bytes=*/1);
-        EXPECT_TRUE(at::equal(own_run(parts[0], mean), own_run(copies[0], mean)))
+        EXPECT_TRUE(at::equal(own_shard(parts[0], mean), own_shard(copies[0], mean)))
             << terms << " terms of " << count;
         EXPECT_LE(collectives.most_received, count / world().size() + 1);
       }
@@ -100,11 +100,12 @@ TEST(DeviceSum, CompressionAndOwnersEachHalveTheTraffic) {
     for (const bool scatter : {false, true}) {
       Reduction mean{
           .plan = plan_sum(size, size), .divisor = 2, .ordered = false, .compress = compress};
-      if (scatter) mean.owned = random_runs(16, random);
+      if (scatter) mean.owned = random_shards(16, random);
       const at::Tensor part = base * (world().rank() + 1);
       CollectivesThroughControl collectives;
       sum_on_device({part}, mean, world().rank(), collectives);
-      EXPECT_TRUE(at::equal(own_run(part, mean), own_run(base * (size * (size + 1) / 4.0), mean)));
+      EXPECT_TRUE(
+          at::equal(own_shard(part, mean), own_shard(base * (size * (size + 1) / 4.0), mean)));
       EXPECT_EQ(collectives.bytes_sent, 128 * (size - 1) / (compress ? 2 : 1) / (scatter ? 2 : 1));
     }
   }
@@ -122,10 +123,10 @@ TEST(CompressedSum, AddsInFloat32AndRoundsAsLibTorchDoes) {
     for (const bool scatter : {false, true}) {
       Reduction mean{
           .plan = plan_sum(size, size), .divisor = 3, .ordered = false, .compress = true};
-      if (scatter) mean.owned = random_runs(count, random);
+      if (scatter) mean.owned = random_shards(count, random);
       const at::Tensor part = all[world().rank()].clone();
       world().all_reduce({part}, mean)->wait();
-      EXPECT_TRUE(at::equal(own_run(part, mean), own_run(rounded(sum / 3), mean))) << count;
+      EXPECT_TRUE(at::equal(own_shard(part, mean), own_shard(rounded(sum / 3), mean))) << count;
     }
   }
 }

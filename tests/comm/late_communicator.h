@@ -14,6 +14,9 @@ class LateCommunicator : public Communicator {
  public:
   explicit LateCommunicator(Communicator& real) : real_(real) {}
 
+  using Communicator::all_gather;
+  using Communicator::broadcast;
+
   int rank() const override { return real_.rank(); }
   int size() const override { return real_.size(); }
   int local_rank() const override { return real_.local_rank(); }

@@ -41,7 +41,7 @@ struct Holdings {
   std::vector<int> owners;
 };
 
-TEST(Share, EveryRankGetsTheOwnersBits) {
+TEST(BroadcastFromOwners, EveryRankGetsTheOwnersBits) {
   for (unsigned seed = 0; seed < 8; ++seed) {
     const Holdings held(seed, seed == 1 ? 1500 : 10 * static_cast<int>(seed),
                         seed == 1 ? 50 : 100'000);
@@ -50,7 +50,7 @@ TEST(Share, EveryRankGetsTheOwnersBits) {
   }
 }
 
-TEST(Share, AWeightStaysALeafAndShowsThatItChanged) {
+TEST(BroadcastFromOwners, AWeightStaysALeafAndShowsThatItChanged) {
   const int owner = world().size() - 1;
   const at::Tensor weight = at::full({2, 3}, world().rank(), at::kFloat).requires_grad_();
   const int64_t version = weight._version();
@@ -59,20 +59,20 @@ TEST(Share, AWeightStaysALeafAndShowsThatItChanged) {
   EXPECT_EQ(weight._version() > version, world().rank() != owner);
 }
 
-TEST(Share, SmallTensorsTravelTogetherAndLargeOnesInBoundedRounds) {
+TEST(BroadcastFromOwners, SmallTensorsArePackedTogetherAndLargeOnesInBoundedRounds) {
   const Packing packing{.round_bytes = 4096, .alone_bytes = 1024};
   for (unsigned seed = 0; seed < 4; ++seed) {
     const Holdings held(seed, 100, 2000);
     std::vector<Owned> tensors;
     for (size_t i = 0; i < held.tensors.size(); ++i)
       tensors.push_back({held.tensors[i], held.owners[i]});
-    packed_broadcast(tensors, world().rank(), packing, [&](const std::vector<Owned>& parcels) {
+    packed_broadcast(tensors, world().rank(), packing, [&](const std::vector<Owned>& messages) {
       std::vector<int64_t> bytes(world().size());
       std::vector<int64_t> small(world().size());
-      for (const auto& [parcel, owner] : parcels) {
-        world().broadcast_from_owners({parcel}, {owner});
-        bytes[owner] += parcel.numel();
-        small[owner] += parcel.numel() < packing.alone_bytes ? 1 : 0;
+      for (const auto& [message, owner] : messages) {
+        world().broadcast_from_owners({message}, {owner});
+        bytes[owner] += message.numel();
+        small[owner] += message.numel() < packing.alone_bytes ? 1 : 0;
       }
       EXPECT_LE(std::ranges::max(bytes), packing.round_bytes);
       EXPECT_LE(std::ranges::max(small), 1);
@@ -81,7 +81,7 @@ TEST(Share, SmallTensorsTravelTogetherAndLargeOnesInBoundedRounds) {
   }
 }
 
-TEST(Collect, OnlyRankZeroReceives) {
+TEST(GatherToRoot, OnlyRankZeroReceives) {
   for (unsigned seed = 0; seed < 6; ++seed) {
     Holdings held(seed, 15 * static_cast<int>(seed), 100'000);
     for (size_t i = 0; i < held.tensors.size() && world().rank() > 0; ++i) {
@@ -98,7 +98,7 @@ TEST(Collect, OnlyRankZeroReceives) {
 }
 
 // One tensor of several rounds, listed again and again so that the test needs little memory.
-TEST(Collect, CarriesMoreThanTwoGibibytes) {
+TEST(GatherToRoot, CarriesMoreThanTwoGibibytes) {
   if (world().size() != 2) return;
   const at::Tensor truth = at::arange(9 << 20, at::kLong);
   std::vector<at::Tensor> tensors(30, world().rank() == 0 ? at::zeros_like(truth) : truth);
@@ -107,7 +107,7 @@ TEST(Collect, CarriesMoreThanTwoGibibytes) {
   EXPECT_TRUE(same_bytes(tensors.front(), truth) && same_bytes(tensors.back(), truth));
 }
 
-TEST(Share, RefusesMisuse) {
+TEST(BroadcastFromOwners, RefusesMisuse) {
   EXPECT_THROW(world().broadcast_from_owners({at::ones(2)}, {}), Error);
   EXPECT_THROW(world().broadcast_from_owners({at::ones(2)}, {world().size()}), Error);
   EXPECT_THROW(world().broadcast_from_owners({at::Tensor()}, {0}), Error);

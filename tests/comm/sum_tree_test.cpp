@@ -31,7 +31,7 @@ std::vector<std::string> parts_on_rank(int64_t count, Range mine) {
   return stack;
 }
 
-TEST(Deal, CoversEverythingInOrderAndEvenly) {
+TEST(Partition, CoversEverythingInOrderAndEvenly) {
   EXPECT_TRUE(rc::check([] {
     const auto count = *rc::gen::inRange<int64_t>(0, 300);
     const int size = *rc::gen::inRange(1, 70);

@@ -1,7 +1,6 @@
 #include <ATen/Version.h>
 #include <ATen/ops/empty.h>
 #include <H5public.h>
-#include <sched.h>
 #include <torch/version.h>
 
 #include <algorithm>
@@ -12,8 +11,6 @@
 #include "cli/command.h"
 #include "comm/communicator.h"
 #include "comm/launch.h"
-#include "comm/launcher.h"
-#include "comm/mpi/world.h"
 #include "comm/nccl/api.h"
 #include "core/host.h"
 #include "core/log.h"
@@ -51,7 +48,7 @@ void print_versions(const Communicator& comm) {
   print_finding(comm, "GPUs",
                 survey.gpus.empty() ? "none: " + survey.why_none
                                     : fmt::format("{} on {}", survey.gpus.size(), comm.host()));
-  // These matter most when joining the GPUs then fails or hangs.
+  // The versions matter most when joining the GPUs then fails or hangs.
   std::fflush(stdout);
 }
 
@@ -71,7 +68,7 @@ void print_ranks(Communicator& comm) {
   for (size_t rank = 0; rank < lines.size(); ++rank) {
     print_finding(comm, fmt::format("rank {}", rank), lines[rank]);
   }
-  if (std::ranges::count(comm.all_gather(std::to_string(cores)), "1") > 0) {
+  if (std::ranges::count(comm.all_gather(cores), 1) > 0) {
     log::warning(
         "a rank is bound to one core, which its loader must share; use launch/run "
         "(lockstep-run, once installed), mpirun --bind-to none or srun --cpus-per-task");
@@ -84,7 +81,7 @@ std::string describe_transport(const Communicator& comm) {
   return comm.local_size() == comm.size() ? "MPI through shared memory" : "MPI between hosts";
 }
 
-// The median, of the slowest rank.
+// Returns the slowest rank's median time, in seconds.
 double time_collective(Communicator& comm, int repeats, const std::function<void()>& prepare,
                        const std::function<void()>& run) {
   std::vector<double> seconds;
@@ -97,11 +94,7 @@ double time_collective(Communicator& comm, int repeats, const std::function<void
         std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   }
   std::ranges::sort(seconds);
-  double slowest = 0;
-  for (const std::string& text : comm.all_gather(fmt::to_string(seconds[seconds.size() / 2]))) {
-    slowest = std::max(slowest, std::stod(text));
-  }
-  return slowest;
+  return std::ranges::max(comm.all_gather(seconds[seconds.size() / 2]));
 }
 
 void test_all_reduce(Communicator& comm, int64_t bytes, bool exact) {
@@ -134,18 +127,19 @@ void test_all_reduce(Communicator& comm, int64_t bytes, bool exact) {
   print_finding(comm, exact ? "exact mode" : "all-reduce", text);
 }
 
-// What a step with a sharded optimiser does: an upload, a reduce-scatter, and the way back.
+// Tests what a step with a sharded optimiser does: an upload, a reduce-scatter and an all-gather.
 void test_sharding(Communicator& comm, bool compress) {
-  constexpr int64_t kRun = 1000;
+  constexpr int64_t kShard = 1000;
   const int size = comm.size();
   const auto pinned = at::dtype(at::kFloat).pinned_memory(!comm.device().is_cpu());
   // Only one term is not zero, so that bfloat16 holds the sum on any number of ranks.
-  const at::Tensor source = at::empty({size, kRun}, pinned).fill_(comm.rank() == size - 1 ? 3 : 0);
+  const at::Tensor source =
+      at::empty({size, kShard}, pinned).fill_(comm.rank() == size - 1 ? 3 : 0);
   const at::Tensor data = upload({source}, comm.device())[0];
   const Reduction sum{.plan = plan_sum(size, size),
                       .ordered = false,
                       .compress = compress,
-                      .owned = std::vector<int64_t>(size, kRun)};
+                      .owned = std::vector<int64_t>(size, kShard)};
   comm.all_reduce({data}, sum)->wait();
   std::vector<int> owners(size);
   std::iota(owners.begin(), owners.end(), 0);

@@ -1,5 +1,8 @@
 #pragma once
 
+// MPI's C++ bindings would need a library of their own.
+#define OMPI_SKIP_MPICXX 1
+#define MPICH_SKIP_MPICXX 1
 #include <mpi.h>
 
 #include <array>
@@ -19,17 +22,17 @@ inline void check_mpi(int result) {
 }
 
 /// Starts to send less than 2 GiB. Nothing at all is sent for no bytes.
-inline void send_bytes(const std::byte* data, size_t bytes, int peer, int tag,
-                       MPI_Comm communicator, std::vector<MPI_Request>& requests) {
+inline void send_bytes(const std::byte* data, size_t bytes, int peer, int tag, MPI_Comm comm,
+                       std::vector<MPI_Request>& requests) {
   if (bytes == 0) return;
-  check_mpi(MPI_Isend(data, static_cast<int>(bytes), MPI_BYTE, peer, tag, communicator,
+  check_mpi(MPI_Isend(data, static_cast<int>(bytes), MPI_BYTE, peer, tag, comm,
                       &requests.emplace_back()));
 }
 
-inline void receive_bytes(std::byte* data, size_t bytes, int peer, int tag, MPI_Comm communicator,
+inline void receive_bytes(std::byte* data, size_t bytes, int peer, int tag, MPI_Comm comm,
                           std::vector<MPI_Request>& requests) {
   if (bytes == 0) return;
-  check_mpi(MPI_Irecv(data, static_cast<int>(bytes), MPI_BYTE, peer, tag, communicator,
+  check_mpi(MPI_Irecv(data, static_cast<int>(bytes), MPI_BYTE, peer, tag, comm,
                       &requests.emplace_back()));
 }
 

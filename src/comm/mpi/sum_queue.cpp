@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "comm/mpi/requests.h"
 #include "comm/sum_kernel.h"
 
 namespace lockstep {
@@ -21,30 +20,29 @@ size_t divide_up(size_t value, size_t divisor) {
 }  // namespace
 
 size_t SumQueue::Round::offset_of(int rank) const {
-  return std::min(sum->runs[rank] + begin, sum->runs[rank + 1]);
+  return std::min(sum->shard_offsets[rank] + begin, sum->shard_offsets[rank + 1]);
 }
 
 size_t SumQueue::Round::bytes_of(int rank) const {
-  return std::min(slice_bytes, sum->runs[rank + 1] - offset_of(rank));
+  return std::min(slice_bytes, sum->shard_offsets[rank + 1] - offset_of(rank));
 }
 
-SumQueue::SumQueue(MPI_Comm communicator, size_t window)
-    : communicator_(communicator), window_(window) {
-  check_mpi(MPI_Comm_rank(communicator, &rank_));
-  check_mpi(MPI_Comm_size(communicator, &size_));
+SumQueue::SumQueue(MPI_Comm comm, size_t window) : comm_(comm), window_(window) {
+  check_mpi(MPI_Comm_rank(comm, &rank_));
+  check_mpi(MPI_Comm_size(comm, &size_));
 }
 
 void SumQueue::push(const std::shared_ptr<HostSum>& sum) {
   if (sum->bytes == 0) return;
   std::fegetenv(&sum->arithmetic);
-  if (sum->runs.empty()) {
+  if (sum->shard_offsets.empty()) {
     const size_t even = divide_up(sum->bytes, size_ * kCacheLine) * kCacheLine;
     for (int rank = 0; rank <= size_; ++rank)
-      sum->runs.push_back(std::min(rank * even, sum->bytes));
+      sum->shard_offsets.push_back(std::min(rank * even, sum->bytes));
   }
   size_t longest = 0;
   for (int rank = 0; rank < size_; ++rank) {
-    longest = std::max(longest, sum->runs[rank + 1] - sum->runs[rank]);
+    longest = std::max(longest, sum->shard_offsets[rank + 1] - sum->shard_offsets[rank]);
   }
   const size_t rounds =
       divide_up(longest, std::max(kInboxBytes / sum->plan.parts(), kShortestFullSlice));
@@ -120,7 +118,7 @@ void SumQueue::scatter(Round& round) {
         continue;
       }
       round.terms.push_back(next);
-      receive_bytes(next, mine, peer, kScatterTag, communicator_, round.requests);
+      receive_bytes(next, mine, peer, kScatterTag, comm_, round.requests);
       next += mine;
     }
   }
@@ -128,7 +126,7 @@ void SumQueue::scatter(Round& round) {
   for (int step = 1; step < size_; ++step) {
     const int peer = (rank_ + step) % size_;
     for (int part = 0; part < sum.plan.parts_of(rank_); ++part) {
-      send_bytes(slice(part, peer), round.wire_bytes_of(peer), peer, kScatterTag, communicator_,
+      send_bytes(slice(part, peer), round.wire_bytes_of(peer), peer, kScatterTag, comm_,
                  round.requests);
     }
   }
@@ -153,9 +151,9 @@ void SumQueue::add_and_gather(Round& round) {
 
   for (int step = 1; step < size_; ++step) {
     const int peer = (rank_ + step) % size_;
-    receive_bytes(round.slices[peer], round.wire_bytes_of(peer), peer, kGatherTag, communicator_,
+    receive_bytes(round.slices[peer], round.wire_bytes_of(peer), peer, kGatherTag, comm_,
                   round.requests);
-    send_bytes(result, mine, peer, kGatherTag, communicator_, round.requests);
+    send_bytes(result, mine, peer, kGatherTag, comm_, round.requests);
   }
 }
 

@@ -10,31 +10,19 @@
 #include <cstring>
 #include <filesystem>
 #include <fstream>
-#include <list>
 
-#include "comm/launcher.h"
-#include "comm/mpi/requests.h"
-#include "comm/mpi/sum_queue.h"
+#include "comm/launch.h"
 #include "core/host.h"
 #include "core/text.h"
 
 namespace lockstep {
-
-// What each rank gives to the first round of every control collective. Most need no second.
-struct ControlSlot {
-  uint64_t length = 0;
-  Collective kind{};
-  std::array<char, 503> text{};
-};
-
 namespace {
 
 using namespace std::chrono_literals;
 
-constexpr size_t kAlarmBytes = size_t{1} << 15;
-constexpr auto kShortestNap = 250us;
+constexpr auto kShortestSleep = 250us;
 
-// One test of a request may take only one fragment from a socket, and a nap lets many arrive. MPI
+// One test of a request may take only one fragment from a socket, and a sleep lets many arrive. MPI
 // does not say when it has moved bytes, but a pass that has is far longer than one that has not.
 bool drain(SumQueue& sums) {
   constexpr auto kIdlePass = 20us;
@@ -48,15 +36,15 @@ bool drain(SumQueue& sums) {
   return moved;
 }
 
-// What ranks tell each other once.
-struct Introduction {
+// The ranks all-gather this once, as MPI starts.
+struct ProcessInfo {
   std::array<char, 256> host{};
   std::array<char, 96> process_space{};
   int process = 0;
   cpu_set_t cores{};
 };
 
-// Equal for two processes only if a process id means the same to both; empty if unknown.
+// Two processes get the same text only if they share a PID namespace. It is empty if unknown.
 std::string process_space() {
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
@@ -65,8 +53,8 @@ std::string process_space() {
   return boot.empty() || error ? "" : boot + space.string();
 }
 
-Introduction introduce_self() {
-  Introduction self;
+ProcessInfo describe_this_process() {
+  ProcessInfo self;
   host_name().copy(self.host.data(), self.host.size() - 1);
   process_space().copy(self.process_space.data(), self.process_space.size() - 1);
   self.process = ::getpid();
@@ -74,9 +62,9 @@ Introduction introduce_self() {
   return self;
 }
 
-// The user's own settings win.
+// Sets only those of Open MPI's variables that the user has not set.
 void choose_mpi_defaults() {
-  ::setenv("OMPI_MCA_opal_signal", "", 0);  // No stack traces.
+  ::setenv("OMPI_MCA_opal_signal", "", 0);  // Open MPI then prints no stack traces.
   if (!find_launcher().one_host) return;
   // Probing for fabrics takes a second.
   ::setenv("OMPI_MCA_pml", "ob1", 0);
@@ -91,65 +79,7 @@ MPI_Comm duplicate_world() {
 
 }  // namespace
 
-class World::Implementation {
- public:
-  explicit Implementation(Watchdog& watchdog);
-  ~Implementation() { stop_background(); }
-
-  std::vector<std::string> exchange(Collective kind, std::string_view bytes);
-  void transfer(const std::vector<Transfer>& transfers, std::shared_ptr<void> owner);
-  void start(const std::shared_ptr<HostSum>& sum);
-  template <class Done>
-  void wait_until(Done done);
-  void close();
-
-  int rank = 0;
-  int size = 1;
-  int local_rank = 0;
-  int local_size = 1;
-  std::atomic<double> seconds_waiting = 0;
-
- private:
-  struct Letter {
-    std::string bytes;
-    std::vector<MPI_Request> requests;
-  };
-
-  std::vector<Member> meet_the_others();
-  template <class Post>
-  void run_control(Post post);
-  void exchange_long(Collective kind, std::string_view bytes, std::vector<std::string>& all);
-  void work_in_background();
-  void carry_alarms(std::vector<std::string> outgoing);
-  void stop_background();
-
-  Watchdog& watchdog_;
-  bool crowded_ = false;  // More ranks on this host than cores for them.
-
-  // Held around every MPI call. Buffers are members, since a failure abandons a wait half way.
-  std::mutex mpi_;
-  MPI_Comm control_ = MPI_COMM_NULL;
-  MPI_Comm alarms_ = MPI_COMM_NULL;
-  std::optional<SumQueue> sums_;
-  std::vector<ControlSlot> slots_;
-  std::string long_bytes_;
-  std::vector<int> long_counts_;
-  std::vector<int> long_offsets_;
-  std::shared_ptr<void> in_transfer_;
-  std::vector<MPI_Request> control_requests_;
-  std::string alarm_inbox_ = std::string(kAlarmBytes, '\0');
-  MPI_Request alarm_request_ = MPI_REQUEST_NULL;
-  std::list<Letter> letters_;
-
-  std::mutex mail_;
-  std::condition_variable wake_;
-  std::vector<std::string> outbox_;
-  bool hurry_ = false;
-  bool stopping_ = false;
-  std::thread background_;
-};
-
-World::Implementation::Implementation(Watchdog& watchdog) : watchdog_(watchdog) {
+World::World(Watchdog& watchdog) : watchdog_(watchdog) {
   const Watchdog::Waiting waiting(watchdog_);
   choose_mpi_defaults();
   int provided = 0;
@@ -158,52 +88,52 @@ World::Implementation::Implementation(Watchdog& watchdog) : watchdog_(watchdog) 
     fail("{} lets only one thread call it; use an MPI with MPI_THREAD_SERIALIZED", mpi_version());
   }
   check_mpi(MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN));
-  check_mpi(MPI_Comm_rank(MPI_COMM_WORLD, &rank));
-  check_mpi(MPI_Comm_size(MPI_COMM_WORLD, &size));
+  check_mpi(MPI_Comm_rank(MPI_COMM_WORLD, &rank_));
+  check_mpi(MPI_Comm_size(MPI_COMM_WORLD, &size_));
   control_ = duplicate_world();
   alarms_ = duplicate_world();
-  std::vector<Member> members = meet_the_others();
+  std::vector<Member> members = gather_members();
   // A network needs more rounds in flight to stay busy.
-  sums_.emplace(duplicate_world(), local_size == size ? 8 : 16);
-  slots_.resize(size);
-  watchdog_.join(rank, std::move(members), [this](const std::string& bytes) {
-    const std::scoped_lock lock(mail_);
+  sums_.emplace(duplicate_world(), local_size_ == size_ ? 8 : 16);
+  slots_.resize(size_);
+  watchdog_.join(rank_, std::move(members), [this](const std::string& bytes) {
+    const std::scoped_lock lock(outbox_mutex_);
     outbox_.push_back(bytes);
-    hurry_ = true;
+    has_work_ = true;
     wake_.notify_one();
   });
-  if (size > 1) background_ = std::thread([this] { work_in_background(); });
+  if (size_ > 1) background_ = std::thread([this] { work_in_background(); });
 }
 
-std::vector<Member> World::Implementation::meet_the_others() {
+std::vector<Member> World::gather_members() {
   MPI_Comm local = MPI_COMM_NULL;
-  check_mpi(MPI_Comm_split_type(control_, MPI_COMM_TYPE_SHARED, rank, MPI_INFO_NULL, &local));
-  check_mpi(MPI_Comm_rank(local, &local_rank));
-  check_mpi(MPI_Comm_size(local, &local_size));
+  check_mpi(MPI_Comm_split_type(control_, MPI_COMM_TYPE_SHARED, rank_, MPI_INFO_NULL, &local));
+  check_mpi(MPI_Comm_rank(local, &local_rank_));
+  check_mpi(MPI_Comm_size(local, &local_size_));
   check_mpi(MPI_Comm_free(&local));
 
-  const Introduction self = introduce_self();
-  std::vector<Introduction> all(size);
+  const ProcessInfo self = describe_this_process();
+  std::vector<ProcessInfo> all(size_);
   check_mpi(
       MPI_Allgather(&self, sizeof self, MPI_BYTE, all.data(), sizeof self, MPI_BYTE, control_));
   std::vector<Member> members;
   cpu_set_t cores = self.cores;
-  for (Introduction& other : all) {
+  for (ProcessInfo& other : all) {
     const bool visible = self.process_space[0] != 0 && other.process_space == self.process_space;
     members.push_back({other.host.data(), visible ? other.process : 0});
     if (other.host == self.host) CPU_OR(&cores, &cores, &other.cores);
   }
-  crowded_ = std::ranges::count(all, self.host, &Introduction::host) > CPU_COUNT(&cores);
+  oversubscribed_ = std::ranges::count(all, self.host, &ProcessInfo::host) > CPU_COUNT(&cores);
   return members;
 }
 
-// Spins while an answer is likely to come soon, and then naps for a small share of the time waited
-// so far, which bounds both the core time burnt and the delay added.
+// Spins while an answer is likely to come soon, and then sleeps for a small fraction of the time
+// waited so far, which bounds both the core time burnt and the delay added.
 template <class Done>
-void World::Implementation::wait_until(Done done) {
+void World::wait_until(Done done) {
   using Clock = std::chrono::steady_clock;
   const Watchdog::Waiting waiting(watchdog_);
-  const Clock::duration spin = crowded_ ? 100us : 5ms;
+  const Clock::duration spin = oversubscribed_ ? 100us : 5ms;
   const auto began = Clock::now();
   for (auto moved = began;;) {
     watchdog_.check();
@@ -215,14 +145,15 @@ void World::Implementation::wait_until(Done done) {
     if (const auto idle = Clock::now() - moved; idle < spin) {
       std::this_thread::yield();
     } else {
-      std::this_thread::sleep_for(std::min<Clock::duration>(idle / (crowded_ ? 16 : 128), 2ms));
+      std::this_thread::sleep_for(
+          std::min<Clock::duration>(idle / (oversubscribed_ ? 16 : 128), 2ms));
     }
   }
-  seconds_waiting += std::chrono::duration<double>(Clock::now() - began).count();
+  seconds_waiting_ += std::chrono::duration<double>(Clock::now() - began).count();
 }
 
 template <class Post>
-void World::Implementation::run_control(Post post) {
+void World::run_control(Post post) {
   {
     const std::scoped_lock lock(mpi_);
     check_mpi(post(&control_requests_.emplace_back()));
@@ -230,9 +161,9 @@ void World::Implementation::run_control(Post post) {
   wait_until([&] { return all_complete(control_requests_); });
 }
 
-std::vector<std::string> World::Implementation::exchange(Collective kind, std::string_view bytes) {
+std::vector<std::string> World::exchange(Collective kind, std::string_view bytes) {
   watchdog_.check();
-  ControlSlot& mine = slots_[rank];
+  ControlSlot& mine = slots_[rank_];
   mine.length = bytes.size();
   mine.kind = kind;
   bytes.copy(mine.text.data(), mine.text.size());
@@ -241,9 +172,9 @@ std::vector<std::string> World::Implementation::exchange(Collective kind, std::s
                           MPI_BYTE, control_, request);
   });
 
-  std::vector<std::string> all(size);
+  std::vector<std::string> all(size_);
   bool complete = true;
-  for (int other = 0; other < size; ++other) {
+  for (int other = 0; other < size_; ++other) {
     const ControlSlot& slot = slots_[other];
     if (slot.kind != slots_[0].kind) {
       constexpr const char* kNames[] = {"an all-gather", "a broadcast", "a barrier", "the end"};
@@ -258,8 +189,7 @@ std::vector<std::string> World::Implementation::exchange(Collective kind, std::s
   return all;
 }
 
-void World::Implementation::exchange_long(Collective kind, std::string_view bytes,
-                                          std::vector<std::string>& all) {
+void World::exchange_long(Collective kind, std::string_view bytes, std::vector<std::string>& all) {
   long_counts_.clear();
   long_offsets_.clear();
   uint64_t total = 0;
@@ -273,7 +203,7 @@ void World::Implementation::exchange_long(Collective kind, std::string_view byte
          format_bytes(static_cast<double>(total)));
   }
   long_bytes_.resize(total);
-  bytes.copy(long_bytes_.data() + long_offsets_[rank], bytes.size());
+  bytes.copy(long_bytes_.data() + long_offsets_[rank_], bytes.size());
   run_control([&](MPI_Request* request) {
     return kind == Collective::kBroadcast
                ? MPI_Ibcast(long_bytes_.data(), long_counts_[0], MPI_BYTE, 0, control_, request)
@@ -281,14 +211,13 @@ void World::Implementation::exchange_long(Collective kind, std::string_view byte
                                  long_counts_.data(), long_offsets_.data(), MPI_BYTE, control_,
                                  request);
   });
-  for (int other = 0; other < size; ++other) {
+  for (int other = 0; other < size_; ++other) {
     all[other] = long_bytes_.substr(long_offsets_[other], long_counts_[other]);
   }
   std::string().swap(long_bytes_);
 }
 
-void World::Implementation::transfer(const std::vector<Transfer>& transfers,
-                                     std::shared_ptr<void> owner) {
+void World::transfer(const std::vector<Transfer>& transfers, std::shared_ptr<void> owner) {
   watchdog_.check();
   in_transfer_ = std::move(owner);
   {
@@ -305,57 +234,57 @@ void World::Implementation::transfer(const std::vector<Transfer>& transfers,
   in_transfer_.reset();
 }
 
-void World::Implementation::start(const std::shared_ptr<HostSum>& sum) {
+void World::start(const std::shared_ptr<HostSum>& sum) {
   watchdog_.check();
   {
     const std::scoped_lock lock(mpi_);
     sums_->push(sum);
     sums_->advance();
   }
-  if (local_size == size) return;
-  const std::scoped_lock lock(mail_);
-  hurry_ = true;
+  if (local_size_ == size_) return;
+  const std::scoped_lock lock(outbox_mutex_);
+  has_work_ = true;
   wake_.notify_one();
 }
 
 // A network moves data only while MPI is polled. Within a host the ranks' own cores do the moving,
 // so there frequent polling would take from the computation all that it saved. Each poll
 // interrupts the computation, so they come about as often as the network has something new.
-void World::Implementation::work_in_background() {
+void World::work_in_background() {
   try {
-    auto between_polls = kShortestNap;
-    for (auto nap = 0us;;) {
+    auto between_polls = kShortestSleep;
+    for (auto interval = 0us;;) {
       std::vector<std::string> outgoing;
       {
-        std::unique_lock lock(mail_);
-        wake_.wait_for(lock, nap, [&] { return hurry_ || stopping_; });
+        std::unique_lock lock(outbox_mutex_);
+        wake_.wait_for(lock, interval, [&] { return has_work_ || stopping_; });
         if (stopping_ && outbox_.empty()) return;
-        hurry_ = false;
+        has_work_ = false;
         outgoing.swap(outbox_);
       }
       if (watchdog_.leaving()) return;
       const std::scoped_lock lock(mpi_);
-      carry_alarms(std::move(outgoing));
+      exchange_alarms(std::move(outgoing));
       const bool moved = drain(*sums_);
-      nap = letters_.empty() ? 20ms : 2ms;
-      if (local_size == size || sums_->empty()) continue;
+      interval = sent_alarms_.empty() ? 20ms : 2ms;
+      if (local_size_ == size_ || sums_->empty()) continue;
       between_polls =
-          std::clamp(moved ? between_polls / 2 : between_polls * 2, kShortestNap, 2000us);
-      nap = between_polls;
+          std::clamp(moved ? between_polls / 2 : between_polls * 2, kShortestSleep, 2000us);
+      interval = between_polls;
     }
   } catch (const std::exception& error) {
     watchdog_.fail(error);
   }
 }
 
-void World::Implementation::carry_alarms(std::vector<std::string> outgoing) {
+void World::exchange_alarms(std::vector<std::string> outgoing) {
   for (std::string& bytes : outgoing) {
-    Letter& letter = letters_.emplace_back(Letter{.bytes = std::move(bytes)});
-    for (int peer = 0; peer < size; ++peer) {
-      if (peer == rank) continue;
-      // A peer that cannot be reached must not keep the news from the rest.
-      MPI_Isend(letter.bytes.data(), static_cast<int>(letter.bytes.size()), MPI_BYTE, peer, 0,
-                alarms_, &letter.requests.emplace_back(MPI_REQUEST_NULL));
+    SentAlarm& alarm = sent_alarms_.emplace_back(SentAlarm{.bytes = std::move(bytes)});
+    for (int peer = 0; peer < size_; ++peer) {
+      if (peer == rank_) continue;
+      // A peer that cannot be reached must not keep the alarm from the rest.
+      MPI_Isend(alarm.bytes.data(), static_cast<int>(alarm.bytes.size()), MPI_BYTE, peer, 0,
+                alarms_, &alarm.requests.emplace_back(MPI_REQUEST_NULL));
     }
   }
   while (true) {
@@ -373,17 +302,17 @@ void World::Implementation::carry_alarms(std::vector<std::string> outgoing) {
   }
 }
 
-void World::Implementation::stop_background() {
+void World::stop_background() {
   if (!background_.joinable()) return;
   {
-    const std::scoped_lock lock(mail_);
+    const std::scoped_lock lock(outbox_mutex_);
     stopping_ = true;
   }
   wake_.notify_one();
   background_.join();
 }
 
-void World::Implementation::close() {
+void World::close() {
   stop_background();
   if (alarm_request_ != MPI_REQUEST_NULL) {
     MPI_Cancel(&alarm_request_);
@@ -392,48 +321,8 @@ void World::Implementation::close() {
   MPI_Finalize();
 }
 
-World::World(Watchdog& watchdog) : implementation_(std::make_unique<Implementation>(watchdog)) {}
-
-World::~World() = default;
-
-int World::rank() const {
-  return implementation_->rank;
-}
-
-int World::size() const {
-  return implementation_->size;
-}
-
-int World::local_rank() const {
-  return implementation_->local_rank;
-}
-
-int World::local_size() const {
-  return implementation_->local_size;
-}
-
-double World::seconds_waiting() const {
-  return implementation_->seconds_waiting;
-}
-
-std::vector<std::string> World::exchange(Collective kind, std::string_view bytes) {
-  return implementation_->exchange(kind, bytes);
-}
-
-void World::transfer(const std::vector<Transfer>& transfers, std::shared_ptr<void> owner) {
-  implementation_->transfer(transfers, std::move(owner));
-}
-
-void World::start(const std::shared_ptr<HostSum>& sum) {
-  implementation_->start(sum);
-}
-
 void World::wait(const HostSum& sum) {
-  implementation_->wait_until([&] { return sum.rounds_left == 0; });
-}
-
-void World::close() {
-  implementation_->close();
+  wait_until([&] { return sum.rounds_left == 0; });
 }
 
 std::string mpi_version() {

@@ -42,13 +42,13 @@ struct Api {
   Result (*receive)(void* to, size_t count, Type type, int peer, Comm* comm, void* stream);
 };
 
-/// NCCL's functions. Throws an `InputError` if the library cannot be loaded.
+/// Returns NCCL's functions. Throws an `InputError` if the library cannot be loaded.
 const Api& api();
 
 /// Throws, in NCCL's own words, unless `result` is a success.
 void check(Result result);
 
-/// Such as "2.28.9", or why there is none.
+/// Returns NCCL's version, such as "2.28.9", or why there is no NCCL.
 std::string describe_version();
 
 }  // namespace lockstep::nccl

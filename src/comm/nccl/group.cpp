@@ -10,7 +10,7 @@
 namespace lockstep {
 namespace {
 
-// The user's own settings win.
+// Sets only those of NCCL's variables that the user has not set.
 void choose_nccl_defaults(bool one_host) {
   // Otherwise the first bucket would make the connections, from within a backward pass.
   ::setenv("NCCL_RUNTIME_CONNECT", "0", 0);
@@ -38,17 +38,17 @@ class StreamRequest : public Request {
 
 }  // namespace
 
-NcclGroup::NcclGroup(Communicator& control, Watchdog& watchdog, at::Device device)
+NcclGroup::NcclGroup(Communicator& comm, Watchdog& watchdog, at::Device device)
     : watchdog_(watchdog),
-      rank_(control.rank()),
+      rank_(comm.rank()),
       stream_(side_stream(device, SideStream::kCollectives)),
       stream_handle_(native_handle(stream_)) {
-  choose_nccl_defaults(control.local_size() == control.size());
+  choose_nccl_defaults(comm.local_size() == comm.size());
   nccl::UniqueId id{};
   if (rank_ == 0) nccl::check(api_.unique_id(&id));
-  control.broadcast({id.bytes.begin(), id.bytes.end()}).copy(id.bytes.data(), id.bytes.size());
+  id.bytes = comm.broadcast(id.bytes);
   const Watchdog::Waiting waiting(watchdog_);
-  nccl::check(api_.init_rank(&comm_, control.size(), id, rank_));
+  nccl::check(api_.init_rank(&comm_, comm.size(), id, rank_));
   monitor_.emplace(watchdog_, current_stream(device), [this] {
     nccl::Result error = nccl::kSuccess;
     nccl::check(api_.async_error(comm_, &error));
@@ -102,14 +102,14 @@ void NcclGroup::launch(const std::function<void()>& calls) {
   monitor_->add_collective(std::move(started), record_event(stream_));
 }
 
-void NcclGroup::sum_everywhere(const at::Tensor& tensor) {
+void NcclGroup::all_reduce(const at::Tensor& tensor) {
   launch([&] {
     nccl::check(api_.all_reduce(tensor.data_ptr(), tensor.data_ptr(), tensor.numel(),
                                 nccl_type_of(tensor), nccl::kSum, comm_, stream_handle_));
   });
 }
 
-void NcclGroup::sum_at_owners(const std::vector<Owned>& tensors) {
+void NcclGroup::reduce_to_owners(const std::vector<Owned>& tensors) {
   launch([&] {
     for (const auto& [tensor, owner] : tensors) {
       nccl::check(api_.reduce(tensor.data_ptr(), tensor.data_ptr(), tensor.numel(),

@@ -15,25 +15,24 @@ namespace lockstep {
 /// goes on beside them and the host never waits. The watchdog covers them and the device.
 class NcclGroup : private DeviceCollectives {
  public:
-  /// Collective. `device` must be the calling thread's current one, and `control` carries NCCL's
-  /// id.
-  NcclGroup(Communicator& control, Watchdog& watchdog, at::Device device);
+  /// Collective. `device` must be the calling thread's current one, and `comm` sends NCCL's id.
+  NcclGroup(Communicator& comm, Watchdog& watchdog, at::Device device);
   NcclGroup(const NcclGroup&) = delete;
   NcclGroup& operator=(const NcclGroup&) = delete;
   /// Abandons whatever is under way, unless `close` was called.
   ~NcclGroup() override;
 
-  /// As `Communicator::all_reduce`. The parts are read after the current stream's work so far.
+  /// Implements `Communicator::all_reduce`. It reads the parts after the current stream's work.
   std::unique_ptr<Request> all_reduce(const std::vector<at::Tensor>& parts,
                                       const Reduction& reduction);
   /// Collective. Each tensor takes its owner's bits, in the order of the current stream.
   void broadcast(const std::vector<Owned>& tensors);
-  /// Collective.
+  /// Collective. Destroys the NCCL communicator.
   void close();
 
  private:
-  void sum_everywhere(const at::Tensor& tensor) override;
-  void sum_at_owners(const std::vector<Owned>& tensors) override;
+  void all_reduce(const at::Tensor& tensor) override;
+  void reduce_to_owners(const std::vector<Owned>& tensors) override;
   void all_to_all(std::vector<at::Tensor> received, std::vector<at::Tensor> sent) override;
   void all_gather(at::Tensor all, at::Tensor mine) override;
 
