@@ -28,7 +28,7 @@ struct Argument {
 
 }  // namespace command_line
 
-/// What every command that reads a recipe takes.
+/// Returns the --set argument, which every command that reads a recipe takes.
 inline Argument set_argument(std::vector<std::string>* overrides) {
   return {"--set", overrides, "Changes the recipe: dotted.key=value. May be repeated."};
 }
@@ -43,13 +43,13 @@ struct Command {
   std::vector<Command> subcommands = {};
 };
 
-/// "0.1.0".
+/// Returns the version, such as "0.1.0".
 const char* program_version();
 
-/// The name by which this program was started, without its folder.
+/// Returns the name by which this program was started, without its folder.
 std::string program_name();
 
-/// In the order of --help.
+/// Returns every command, in the order of --help.
 std::vector<Command> all_commands();
 
 /// Parses the command line, runs the command that it names and reports any error.

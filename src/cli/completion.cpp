@@ -11,7 +11,7 @@ namespace {
 using Words = std::vector<std::string>;
 
 // An argument, as a shell sees it.
-struct Slot {
+struct ShellArgument {
   std::string name;
   std::string help;
   bool takes_value = true;
@@ -23,17 +23,17 @@ struct Slot {
 };
 
 // A command, such as {"pack", "audio"}. The program itself has an empty path.
-struct Level {
+struct ShellCommand {
   Words path;
-  std::vector<Slot> slots;
+  std::vector<ShellArgument> slots;
   const std::vector<Command>* commands;
 };
 
-struct Outline {
+struct ShellProgram {
   std::string program;
-  std::string function;        // The start of every name that the script defines.
-  std::vector<Slot> launcher;  // What lockstep-run takes before the command.
-  std::vector<Level> levels;
+  std::string function;                 // The start of every name that the script defines.
+  std::vector<ShellArgument> launcher;  // What lockstep-run takes before the command.
+  std::vector<ShellCommand> levels;
 
   std::string programs() const { return launcher.empty() ? program : program + " lockstep-run"; }
 };
@@ -54,13 +54,13 @@ std::string escape_each(std::string_view text, std::string_view special) {
   return out;
 }
 
-Slot slot_of(const Argument& argument, const Suggestions& suggestions) {
+ShellArgument shell_argument(const Argument& argument, const Suggestions& suggestions) {
   const Argument::Target& target = argument.target;
-  Slot slot{.name = argument.name,
-            .help = argument.help,
-            .takes_value = !std::holds_alternative<bool*>(target),
-            .repeats = std::holds_alternative<Words*>(target),
-            .words = argument.choices};
+  ShellArgument slot{.name = argument.name,
+                     .help = argument.help,
+                     .takes_value = !std::holds_alternative<bool*>(target),
+                     .repeats = std::holds_alternative<Words*>(target),
+                     .words = argument.choices};
   if (const auto found = suggestions.find(argument.name); found != suggestions.end())
     slot.words = found->second;
   std::erase_if(slot.words, [](const std::string& word) { return !is_plain_word(word); });
@@ -70,11 +70,11 @@ Slot slot_of(const Argument& argument, const Suggestions& suggestions) {
 }
 
 void add_levels(const Command& command, const Words& path, const Suggestions& suggestions,
-                std::vector<Level>& levels) {
-  Level level{path, {{"--help", "Shows what it takes.", false}}, &command.subcommands};
+                std::vector<ShellCommand>& levels) {
+  ShellCommand level{path, {{"--help", "Shows what it takes.", false}}, &command.subcommands};
   if (path.empty()) level.slots.push_back({"--version", "Shows the version.", false});
   for (const Argument& argument : command.arguments)
-    level.slots.push_back(slot_of(argument, suggestions));
+    level.slots.push_back(shell_argument(argument, suggestions));
   levels.push_back(std::move(level));
   for (const Command& inner : command.subcommands) {
     Words inner_path = path;
@@ -134,15 +134,15 @@ constexpr std::string_view kBashScript = R"({function}_level() {{
 complete -F {function} {programs}
 )";
 
-std::string bash_script(const Outline& outline) {
+std::string bash_script(const ShellProgram& outline) {
   std::string levels;
   std::string values;
-  const auto add_value = [&](const std::string& key, const Slot& slot) {
+  const auto add_value = [&](const std::string& key, const ShellArgument& slot) {
     if (slot.words.empty() && !slot.takes_files) return;
     values += fmt::format("    '{}') words='{}' files={} ;;\n", key, fmt::join(slot.words, " "),
                           slot.takes_files ? "yes" : "''");
   };
-  for (const Level& level : outline.levels) {
+  for (const ShellCommand& level : outline.levels) {
     std::string path;
     for (const std::string& word : level.path) path += ' ' + word;
     Words commands;
@@ -150,7 +150,7 @@ std::string bash_script(const Outline& outline) {
     Words options;
     int position = 0;
     for (const Command& command : *level.commands) commands.push_back(command.name);
-    for (const Slot& slot : level.slots) {
+    for (const ShellArgument& slot : level.slots) {
       if (slot.is_option()) (slot.takes_value ? options : flags).push_back(slot.name);
       add_value(path + ' ' + (slot.is_option() ? slot.name : std::to_string(position++)), slot);
     }
@@ -158,7 +158,7 @@ std::string bash_script(const Outline& outline) {
                           fmt::join(commands, " "), fmt::join(flags, " "), fmt::join(options, " "));
   }
   std::string launcher;
-  for (const Slot& slot : outline.launcher) {
+  for (const ShellArgument& slot : outline.launcher) {
     launcher += fmt::format("  [[ $1 != *lockstep-run ]] || options+=' {}'\n", slot.name);
     add_value(' ' + slot.name, slot);
   }
@@ -173,8 +173,8 @@ std::string zsh_quoted(std::string_view text) {
   return out + '\'';
 }
 
-// One line of the list that zsh's _arguments takes.
-std::string zsh_specification(const Slot& slot) {
+// Returns one line of the list that zsh's _arguments takes.
+std::string zsh_specification(const ShellArgument& slot) {
   std::string text;
   if (slot.is_option()) {
     text = fmt::format("{}{}{}[{}]", slot.repeats ? "*" : "", slot.name,
@@ -189,17 +189,17 @@ std::string zsh_specification(const Slot& slot) {
   return "    " + zsh_quoted(text) + '\n';
 }
 
-std::string zsh_script(const Outline& outline) {
+std::string zsh_script(const ShellProgram& outline) {
   std::string out = fmt::format("#compdef {}\n", outline.programs());
-  for (const Level& level : outline.levels) {
+  for (const ShellCommand& level : outline.levels) {
     std::string function = outline.function;
     for (const std::string& word : level.path) function += '_' + word;
     out += fmt::format("\n{}() {{\n  local -a arguments=(\n", function);
-    for (const Slot& slot : level.slots) out += zsh_specification(slot);
+    for (const ShellArgument& slot : level.slots) out += zsh_specification(slot);
     out += "  )\n";
     if (level.path.empty() && !outline.launcher.empty()) {
       out += "  [[ $service == lockstep-run ]] && arguments+=(\n";
-      for (const Slot& slot : outline.launcher) out += zsh_specification(slot);
+      for (const ShellArgument& slot : outline.launcher) out += zsh_specification(slot);
       out += "  )\n";
     }
     if (level.commands->empty()) {
@@ -220,7 +220,7 @@ std::string zsh_script(const Outline& outline) {
 )",
                        function);
   }
-  // The first serves a file on the fpath, and the second `source`.
+  // The first branch serves a file on the fpath, and the second serves `source`.
   return out + fmt::format(
                    "\nif [[ $zsh_eval_context[-1] == loadautofunc ]]; then {0} \"$@\"; "
                    "else compdef {0} {1}; fi\n",
@@ -233,7 +233,7 @@ std::string fish_line(const std::string& program, const std::string& condition,
                      escape_each(help, "\\'"));
 }
 
-std::string fish_slot(const Slot& slot) {
+std::string fish_slot(const ShellArgument& slot) {
   std::string text;
   if (slot.is_option()) {
     const size_t dashes = slot.name.find_first_not_of('-');
@@ -264,18 +264,18 @@ end
 complete -c {program} -f
 )";
 
-std::string fish_script(const Outline& outline) {
+std::string fish_script(const ShellProgram& outline) {
   std::string lines;
   Words options;
   const auto at = [&](const Words& path, const std::string& rest) {
     return fmt::format("{}_at \"{}{}\"", outline.function, fmt::join(path, " "), rest);
   };
-  for (const Level& level : outline.levels) {
+  for (const ShellCommand& level : outline.levels) {
     for (const Command& command : *level.commands)
       lines +=
           fish_line(outline.program, at(level.path, ""), "-a " + command.name, command.summary);
     int position = 0;
-    for (const Slot& slot : level.slots) {
+    for (const ShellArgument& slot : level.slots) {
       const std::string rest = slot.is_option() ? (level.commands->empty() ? "( .*)?" : "")
                                                 : fmt::format("( [^ ]+){{{}}}", position++);
       lines += fish_line(outline.program, at(level.path, rest), fish_slot(slot), slot.help);
@@ -283,7 +283,7 @@ std::string fish_script(const Outline& outline) {
     }
   }
   if (!outline.launcher.empty()) lines += "complete -c lockstep-run --wraps lockstep\n";
-  for (const Slot& slot : outline.launcher) {
+  for (const ShellArgument& slot : outline.launcher) {
     lines += fish_line("lockstep-run", at({}, ""), fish_slot(slot), slot.help);
     options.push_back(slot.name);
   }
@@ -304,7 +304,7 @@ std::string completion_script(const std::string& shell, const std::string& progr
     fail_input("cannot complete a program named '{}'; name it with letters, digits, -, _ and .",
                program);
   }
-  Outline outline{.program = program, .function = '_' + program};
+  ShellProgram outline{.program = program, .function = '_' + program};
   if (program == "lockstep") {
     outline.launcher = {{"-n", "The number of ranks."},
                         {"--hostfile", "The hosts, in lines of NAME slots=RANKS.", true, true},

@@ -17,7 +17,7 @@ void add_argument(CLI::App& app, const Argument& argument) {
           return app.add_option_function<std::string>(
               argument.name,
               [target, name = argument.name](const std::string& text) {
-                // As from a shell variable that is not set; the command would take it for left out.
+                // An unset shell variable gives empty text, which would pass for no argument.
                 if (text.empty()) fail_input("{} is empty, but must be a path", name);
                 *target = text;
               },

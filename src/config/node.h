@@ -11,16 +11,16 @@ namespace lockstep {
 
 /// What resuming a run does about an option whose value changed.
 enum class OnResume : uint8_t {
-  kInherit,  ///< As the enclosing table says; at the top, `kAccept`.
-  kFree,     ///< Takes the new value.
-  kAccept,   ///< Takes it only with --accept-changes.
+  kInherit,  ///< The enclosing table decides; the top one says `kAccept`.
+  kFree,     ///< The run takes the new value.
+  kAccept,   ///< The run takes the new value only with --accept-changes.
   kRefuse,
 };
 
 /// Where a value was written.
 struct Origin {
-  std::string place;             ///< "file.toml:12" or "--set run.batch=8".
-  std::filesystem::path folder;  ///< What a relative path in it is relative to.
+  std::string place;             ///< The place, such as "file.toml:12" or "--set run.batch=8".
+  std::filesystem::path folder;  ///< The folder against which relative paths are resolved.
 };
 
 /// One value of a configuration tree. Tables keep the order in which their keys were written.
@@ -42,20 +42,20 @@ struct Node {
     return std::get_if<T>(&data);
   }
 
-  /// Null if this is no table or lacks the key.
+  /// Returns the key's value, or null if this is no table or lacks the key.
   Node* find(std::string_view key);
   const Node* find(std::string_view key) const;
   /// Adds or replaces a key of this table.
   Node& set(std::string_view key, Node value);
   void erase(std::string_view key);
 
-  /// The value in TOML's inline form, less the defaults that were filled in.
+  /// Returns the value in TOML's inline form, less the defaults that were filled in.
   std::string text() const;
 
   Data data;
   Origin origin;
   OnResume on_resume = OnResume::kInherit;
-  bool is_default = false;  ///< Filled in by `Options`, not written by the user.
+  bool is_default = false;  ///< Whether `Options` filled the value in, not the user.
 };
 
 struct Node::Entry {
@@ -67,7 +67,7 @@ struct Node::Entry {
 Node parse_toml(std::string_view text, const std::string& name = "<text>",
                 const std::filesystem::path& folder = {});
 
-/// A TOML document that `parse_toml` reads back as `table`, less its filled-in defaults.
+/// Returns a TOML document that `parse_toml` reads back as `table`, less its filled-in defaults.
 std::string to_toml(const Node& table);
 
 }  // namespace lockstep

@@ -6,9 +6,6 @@
 
 namespace lockstep {
 
-std::string OptionType<bool>::name() {
-  return "boolean";
-}
 std::optional<Node> OptionType<bool>::show(const bool& value) {
   return Node(value);
 }
@@ -17,9 +14,6 @@ void OptionType<bool>::read(Node& node, const Place& /*place*/, bool& value) {
   value = *node.as<bool>();
 }
 
-std::string OptionType<int64_t>::name() {
-  return "integer";
-}
 std::optional<Node> OptionType<int64_t>::show(const int64_t& value) {
   return Node(value);
 }
@@ -33,9 +27,6 @@ void OptionType<int64_t>::read(Node& node, const Place& /*place*/, int64_t& valu
   value = *node.as<int64_t>();
 }
 
-std::string OptionType<double>::name() {
-  return "number";
-}
 std::optional<Node> OptionType<double>::show(const double& value) {
   return Node(value);
 }
@@ -46,9 +37,6 @@ void OptionType<double>::read(Node& node, const Place& /*place*/, double& value)
   value = *node.as<double>();
 }
 
-std::string OptionType<std::string>::name() {
-  return "string";
-}
 std::optional<Node> OptionType<std::string>::show(const std::string& value) {
   return value.empty() ? std::nullopt : std::optional(Node(value));
 }
@@ -57,9 +45,6 @@ void OptionType<std::string>::read(Node& node, const Place& /*place*/, std::stri
   value = *node.as<std::string>();
 }
 
-std::string OptionType<fs::path>::name() {
-  return "path";
-}
 std::optional<Node> OptionType<fs::path>::show(const fs::path& value) {
   return OptionType<std::string>::show(value.string());
 }
@@ -76,9 +61,6 @@ void OptionType<fs::path>::read(Node& node, const Place& /*place*/, fs::path& va
   node.data = value.string();
 }
 
-std::string OptionType<Duration>::name() {
-  return "duration";
-}
 std::optional<Node> OptionType<Duration>::show(const Duration& value) {
   const bool minutes = std::fmod(value.seconds, 60) == 0;
   return Node(minutes ? fmt::format("{}m", value.seconds / 60) : fmt::format("{}s", value.seconds));
@@ -92,9 +74,6 @@ void OptionType<Duration>::read(Node& node, const Place& place, Duration& value)
   if (value.seconds <= 0) fail_type(node, "longer than zero");
 }
 
-std::string OptionType<Node>::name() {
-  return "value";
-}
 std::optional<Node> OptionType<Node>::show(const Node& /*value*/) {
   return std::nullopt;
 }

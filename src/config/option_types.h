@@ -6,21 +6,21 @@
 
 namespace lockstep {
 
-#define LOCKSTEP_OPTION_TYPE(Type)                                  \
+#define LOCKSTEP_OPTION_TYPE(Type, text)                            \
   template <>                                                       \
   struct OptionType<Type> {                                         \
     using Value = Type;                                             \
-    static std::string name();                                      \
+    static std::string name() { return text; }                      \
     static void read(Node& node, const Place& place, Value& value); \
     static std::optional<Node> show(const Value& value);            \
   }
-LOCKSTEP_OPTION_TYPE(bool);
-LOCKSTEP_OPTION_TYPE(int64_t);
-LOCKSTEP_OPTION_TYPE(double);
-LOCKSTEP_OPTION_TYPE(std::string);
-LOCKSTEP_OPTION_TYPE(fs::path);
-LOCKSTEP_OPTION_TYPE(Duration);
-LOCKSTEP_OPTION_TYPE(Node);
+LOCKSTEP_OPTION_TYPE(bool, "boolean");
+LOCKSTEP_OPTION_TYPE(int64_t, "integer");
+LOCKSTEP_OPTION_TYPE(double, "number");
+LOCKSTEP_OPTION_TYPE(std::string, "string");
+LOCKSTEP_OPTION_TYPE(fs::path, "path");
+LOCKSTEP_OPTION_TYPE(Duration, "duration");
+LOCKSTEP_OPTION_TYPE(Node, "value");
 #undef LOCKSTEP_OPTION_TYPE
 
 template <class T>
@@ -102,7 +102,7 @@ struct OptionType<std::vector<T>> : ContainerOption<T> {
   }
 };
 
-/// A table whose keys the user chooses.
+/// A map is read from a table whose keys the user chooses.
 template <class T>
 struct OptionType<std::map<std::string, T>> : ContainerOption<T> {
   static std::string name() { return "table of " + OptionType<T>::name(); }

@@ -63,7 +63,7 @@ template <class... Args>
   throw OptionError(std::move(key), fmt::format(text, std::forward<Args>(args)...));
 }
 
-/// Written as "90s", "1h30m", "04:00:00" or a number of seconds.
+/// A length of time is written as "90s", "1h30m", "04:00:00" or a number of seconds.
 struct Duration {
   double seconds = 0;
 };
@@ -78,7 +78,7 @@ struct Option {
   Option& one_of(std::vector<std::string> names);
   Option& on_resume(OnResume rule);
 
-  /// The limits and choices in words; empty if there are none.
+  /// Returns the limits and choices in words; empty if there are none.
   std::string rule() const;
   /// Throws `InputError` if `value` breaks them.
   void check(const Node& value) const;
@@ -117,7 +117,7 @@ struct OptionType {
 
 class Options;
 
-/// The options that a default-made `T` declares, for documentation only: they cannot be read.
+/// Returns the options that a default-made `T` declares. They document it, and cannot be read.
 template <class T>
 std::deque<Option> describe_options();
 
@@ -175,7 +175,7 @@ T from_toml(std::string_view text) {
 /// Throws "must be `expected`, but is ...".
 [[noreturn]] void fail_type(const Node& node, std::string_view expected);
 
-/// How a list's element is addressed: by its `name`, first `out`, `key` or `type`, else its index.
+/// Names a list's element by its `name`, first `out`, `key` or `type`, or else by its index.
 std::string element_name(const Node& element, size_t index);
 
 }  // namespace lockstep

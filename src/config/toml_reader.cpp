@@ -1,4 +1,4 @@
-// The only file that sees toml++: everything else works on `Node`.
+// This is the only file that sees toml++: everything else works on `Node`.
 #define TOML_MAX_NESTED_VALUES 64
 #include <algorithm>
 #include <cstdint>
@@ -28,7 +28,7 @@ namespace {
 
 constexpr size_t kMaxTomlBytes = 10'000'000;
 
-// The position after the string that starts at `at`.
+// Returns the position after the string that starts at `at`.
 size_t skip_toml_string(std::string_view text, size_t at) {
   const char quote = text[at];
   const size_t marks = text.substr(at, 3) == std::string(3, quote) ? 3 : 1;

@@ -11,10 +11,10 @@ struct XXH3_state_s;
 
 namespace lockstep {
 
-/// XXH3, 64 bits: the checksum of every lockstep format.
+/// Returns the 64-bit XXH3 hash, which is the checksum of every lockstep format.
 uint64_t checksum(const void* data, size_t size);
 
-/// The same checksum of bytes that come in pieces.
+/// Computes the XXH3 checksum of bytes that come in pieces.
 class Checksum {
  public:
   Checksum();
@@ -28,7 +28,7 @@ class Checksum {
 
 uint64_t checksum_of_file(const std::filesystem::path& file);
 
-/// Sixteen lower-case hexadecimal digits, as manifests hold a checksum.
+/// Returns sixteen lower-case hexadecimal digits, as manifests hold a checksum.
 std::string to_hex(uint64_t value);
 
 }  // namespace lockstep

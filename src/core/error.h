@@ -8,7 +8,7 @@
 
 namespace lockstep {
 
-/// What the process returns. Batch scripts requeue on `kFailed` and `kContinue` only.
+/// The process's exit code. Batch scripts requeue on `kFailed` and `kContinue` only.
 enum class ExitCode : int {
   kFinished = 0,
   kFailed = 1,
@@ -44,10 +44,10 @@ template <class... Args>
   throw InputError(fmt::format(text, std::forward<Args>(args)...));
 }
 
-/// The exception's text, without the stack trace that LibTorch appends to its own.
+/// Returns the exception's text, without the stack trace that LibTorch appends to its own.
 std::string message_of(const std::exception& error);
 
-/// An `Error`'s own code, and `kFailed` for anything else.
+/// Returns an `Error`'s own code, and `kFailed` for anything else.
 ExitCode exit_code_of(const std::exception& error);
 
 }  // namespace lockstep

@@ -29,7 +29,7 @@ bool errno_blames_input(int error);
 
 /// Throws "`what`: the cause" as an `InputError`, a `TransientError` or a `FileSystemError`.
 [[noreturn]] void fail_with_errno(int error, std::string_view what);
-/// Does the same for the present `errno`, with "cannot `verb` `path`".
+/// Calls `fail_with_errno` with the present `errno` and "cannot `verb` `path`".
 [[noreturn]] void fail_on_path(std::string_view verb, const fs::path& path);
 
 /// Sleeps before the next attempt, or throws a `FileSystemError` once `failures` are too many.
@@ -62,12 +62,12 @@ auto retried_call(std::string_view verb, const fs::path& path, const Call& call)
 
 // Unlike their namesakes in std::filesystem, these retry, and never take a fault for absence.
 
-/// Follows links. It is `not_found` for a missing path, and `none` for a forbidden one.
+/// Follows links, and returns `not_found` for a missing path and `none` for a forbidden one.
 fs::file_type type_of_path(const fs::path& path);
 bool path_exists(const fs::path& path);
-/// The names in a folder, sorted. One that is missing or forbidden is an `InputError`.
+/// Returns the sorted names in a folder. A folder that is missing or forbidden is an `InputError`.
 std::vector<std::string> names_in_folder(const fs::path& folder);
-/// Does nothing if the file is not there.
+/// Removes the file, if it is there.
 void remove_file(const fs::path& file);
 /// Replaces `to` atomically.
 void rename_file(const fs::path& from, const fs::path& to);

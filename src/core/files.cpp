@@ -64,8 +64,8 @@ void write_all(int descriptor, std::string_view& bytes, const fs::path& path) {
   }
 }
 
-// Random, since process ids repeat between the hosts that share a disk.
-fs::path name_aside(const fs::path& path) {
+// The name is random, since process ids repeat between the hosts that share a disk.
+fs::path temporary_name(const fs::path& path) {
   return path.parent_path() /
          fmt::format(".writing-{:08x}{:08x}", std::random_device()(), std::random_device()());
 }
@@ -123,15 +123,15 @@ void InputFile::read(uint64_t offset, void* data, size_t size) const {
 
 AtomicFile::AtomicFile(fs::path path)
     : path_(std::move(path)), descriptor_(retried_call("write", path_, [&] {
-        aside_ = name_aside(path_);
-        return ::open(aside_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, kFileMode);
+        temporary_ = temporary_name(path_);
+        return ::open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, kFileMode);
       })) {
   if (descriptor_ < 0) fail_on_path("write", path_);
 }
 
 AtomicFile::~AtomicFile() {
   if (descriptor_ >= 0) ::close(descriptor_);
-  if (!aside_.empty()) ::unlink(aside_.c_str());
+  if (!temporary_.empty()) ::unlink(temporary_.c_str());
 }
 
 // A failed write or sync is not repeated: it may stand for earlier bytes that the kernel has lost.
@@ -145,8 +145,8 @@ void AtomicFile::commit(bool durable) {
   if ((durable && ::fsync(descriptor_) != 0) || ::close(std::exchange(descriptor_, -1)) != 0) {
     fail_on_path("write", path_);
   }
-  rename_file(aside_, path_);
-  aside_.clear();
+  rename_file(temporary_, path_);
+  temporary_.clear();
   if (durable) sync_path(fs::absolute(path_).parent_path());
 }
 

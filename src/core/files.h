@@ -52,7 +52,7 @@ class AtomicFile {
 
  private:
   fs::path path_;
-  fs::path aside_;
+  fs::path temporary_;
   int descriptor_;
 };
 
@@ -66,7 +66,7 @@ void make_folder(const fs::path& folder);
 /// Makes a file's bytes, or a folder's names, durable.
 void sync_path(const fs::path& path);
 
-/// What `errno` says, as text.
+/// Returns the text of the present `errno`.
 std::string system_error_text();
 
 }  // namespace lockstep

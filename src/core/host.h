@@ -6,10 +6,10 @@
 
 namespace lockstep {
 
-/// This machine's name.
+/// Returns this machine's name.
 std::string host_name();
 
-/// The cores on which the calling thread may run; all of them, if the system will not say.
+/// Returns the cores on which the calling thread may run; all of them, if the system will not say.
 cpu_set_t allowed_cores();
 
 }  // namespace lockstep

@@ -5,7 +5,7 @@
 
 #include "core/error.h"
 
-/// What every reader of JSON files checks, whichever of the library's types it parses into.
+/// Every reader of JSON files makes these checks, whichever of the library's types it parses into.
 namespace lockstep {
 
 /// Our formats need three levels. The library copies, compares and prints a value by recursion.
@@ -15,7 +15,7 @@ inline constexpr int kMaxJsonDepth = 5;
 /// own hook for this takes quadratic time in the number of objects.
 bool json_nests_too_deeply(std::string_view text);
 
-/// A whole number from 0, or an `InputError`. The library would cast 1.5, -1 or 1e99 in silence.
+/// Returns a whole number from 0, or throws an `InputError`. The library would cast 1.5 or -1.
 template <class Json>
 int64_t json_count(const Json& value) {
   if (!value.is_number_unsigned() || value.template get<uint64_t>() > INT64_MAX) {

@@ -1,9 +1,9 @@
 #include "core/log.h"
 
+#include <fmt/chrono.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-#include <array>
 #include <cstdio>
 #include <cstdlib>
 #include <ctime>
@@ -23,12 +23,13 @@ struct Sink {
   bool line_open = false;
 };
 
+// The sink is process-wide, because a process has only one standard error.
 Sink& sink() {
   static Sink instance;
   return instance;
 }
 
-// 0 where standard error is no terminal, or one that cannot erase a line.
+// Returns the terminal's width, or 0 if standard error is no terminal that can erase a line.
 size_t terminal_columns() {
   const char* kind = std::getenv("TERM");  // NOLINT(concurrency-mt-unsafe)
   if (kind != nullptr && std::string_view(kind) == "dumb") return 0;
@@ -40,8 +41,7 @@ std::string timestamp() {
   const std::time_t now = std::time(nullptr);
   std::tm local{};
   ::localtime_r(&now, &local);
-  std::array<char, 32> text{};
-  return {text.data(), std::strftime(text.data(), text.size(), "%F %T", &local)};
+  return fmt::format("{:%F %T}", local);
 }
 
 void emit(Level level, const std::string& line, bool replaceable) {

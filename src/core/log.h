@@ -25,8 +25,8 @@ void warning(fmt::format_string<Args...> text, Args&&... args) {
   write(Level::kWarning, fmt::format(text, std::forward<Args>(args)...));
 }
 
-/// A line that the next message replaces on a terminal; elsewhere an ordinary line, so callers
-/// limit how often they send one.
+/// Writes a line that the next message replaces on a terminal. Elsewhere it is an ordinary line, so
+/// callers limit how often they send one.
 void progress(std::string_view text);
 
 /// Drops everything but errors. All ranks but rank 0 are quiet, so that a message appears once.

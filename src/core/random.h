@@ -5,8 +5,8 @@
 
 namespace lockstep {
 
-/// Recorded in checkpoints. Test vectors pin every function here and the sample order built on
-/// them: a change to any result needs a new version, with the old one kept for old runs.
+/// Checkpoints record this version. Test vectors pin every function here and the sample order built
+/// on them: a change to any result needs a new version, with the old one kept for old runs.
 inline constexpr int kRandomVersion = 1;
 
 /// The SplitMix64 finaliser (Steele, Lea and Flood, 2014): a bijection that mixes all bits.
@@ -31,7 +31,7 @@ class Key {
   Key fold(std::string_view text) const;
 
   constexpr uint64_t bits() const { return bits_; }
-  /// The key's `index`-th 64 random bits.
+  /// Returns the key's `index`-th 64 random bits.
   constexpr uint64_t draw(uint64_t index) const { return mix_bits(bits_ + ((index + 1) * kStep)); }
 
   friend constexpr bool operator==(Key, Key) = default;
@@ -41,15 +41,15 @@ class Key {
   uint64_t bits_ = 0;
 };
 
-/// A key's draws, one after another.
+/// A generator that gives a key's draws one after another.
 class Random {
  public:
   explicit Random(Key key) : key_(key) {}
 
   uint64_t bits() { return key_.draw(drawn_++); }
-  /// Uniform on [0, 1).
+  /// Draws uniformly from [0, 1).
   double uniform() { return static_cast<double>(bits() >> 11U) * 0x1p-53; }
-  /// Uniform on low..high, both included.
+  /// Draws uniformly from low..high, both included.
   int64_t integer(int64_t low, int64_t high);
   double normal();
 
@@ -58,7 +58,7 @@ class Random {
   uint64_t drawn_ = 0;
 };
 
-/// Element `index` of the key's shuffle of 0..size-1, in constant time and memory.
+/// Returns element `index` of the key's shuffle of 0..size-1, in constant time and memory.
 int64_t permuted(Key key, int64_t index, int64_t size);
 
 }  // namespace lockstep

@@ -13,9 +13,9 @@ struct SafetensorsHeader {
   static constexpr uint64_t kMaxBytes = 100'000'000;
 
   struct Entry {
-    std::string dtype;  ///< "F32", "I64", ...
+    std::string dtype;  ///< The type's name, such as "F32" or "I64".
     std::vector<int64_t> shape;
-    uint64_t begin = 0;  ///< Counted from the end of the header.
+    uint64_t begin = 0;  ///< Offsets count from the end of the header.
     uint64_t end = 0;
   };
   std::map<std::string, Entry> tensors;
@@ -23,7 +23,7 @@ struct SafetensorsHeader {
 
   /// Checks that the tensors exactly fill `data_bytes`. Throws `InputError`, naming the tensor.
   static SafetensorsHeader parse(std::string_view json, uint64_t data_bytes);
-  /// With sorted keys, padded to a multiple of eight bytes.
+  /// Returns the JSON with sorted keys, padded to a multiple of eight bytes.
   std::string to_json() const;
 };
 

@@ -10,8 +10,8 @@ namespace lockstep {
 /// The most axes that a file may give an array, as in HDF5.
 inline constexpr size_t kMaxAxes = 32;
 
-/// The bytes of an array whose shape a file states, or none if no array has that shape. An empty
-/// axis does not excuse the others, whose strides must still be computed.
+/// Returns the bytes of an array whose shape a file states, or none if no array has that shape. An
+/// empty axis does not excuse the others, whose strides must still be computed.
 inline std::optional<int64_t> bytes_of_shape(int64_t element_size, std::span<const int64_t> shape) {
   if (shape.size() > kMaxAxes) return std::nullopt;
   int64_t bytes = element_size;

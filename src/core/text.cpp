@@ -14,7 +14,7 @@
 namespace lockstep {
 namespace {
 
-// Edit distance in which swapping two neighbours counts once and case does not count.
+// In this edit distance, swapping two neighbours counts once and case does not count.
 size_t edit_distance(std::string_view a, std::string_view b) {
   const auto same = [](unsigned char x, unsigned char y) {
     return std::tolower(x) == std::tolower(y);
@@ -36,7 +36,7 @@ size_t edit_distance(std::string_view a, std::string_view b) {
   return d[a.size()][b.size()];
 }
 
-// Bytes in the printable, well-formed UTF-8 character that starts `text`; 0 if there is none.
+// Returns the length of the printable UTF-8 character that starts `text`, or 0 if there is none.
 size_t printable_length(std::string_view text) {
   const auto lead = static_cast<unsigned char>(text[0]);
   const size_t length = utf8_length(text);

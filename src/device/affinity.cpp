@@ -12,7 +12,7 @@ cpu_set_t allowed_near_gpu(const RankCores& rank) {
   return both;
 }
 
-// The cores that one rank gets, if each rank keeps to the set that `cores_of` gives for it.
+// Returns how many cores one rank gets, if each keeps to the set that `cores_of` gives for it.
 template <class CoresOf>
 double share_of_cores(const std::vector<RankCores>& ranks, size_t index, CoresOf cores_of) {
   const cpu_set_t mine = cores_of(ranks[index]);

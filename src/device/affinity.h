@@ -8,7 +8,7 @@
 
 namespace lockstep {
 
-/// The cores of the NUMA node to which a PCI device is attached, or none if Linux does not say.
+/// Returns the cores of a PCI device's NUMA node, or none if Linux does not say.
 cpu_set_t cores_near(const std::string& pci_address,
                      const std::filesystem::path& devices = "/sys/bus/pci/devices");
 
@@ -18,7 +18,7 @@ struct RankCores {
   cpu_set_t near_gpu{};
 };
 
-/// The cores to which rank `index` of one host should keep: its allowed ones near its GPU. If that
+/// Returns the cores for rank `index` of one host: its allowed ones that are near its GPU. If that
 /// would leave it under half of its present share of the cores, it keeps them all instead, since a
 /// starved loader costs more than distant memory does.
 cpu_set_t choose_cores(const std::vector<RankCores>& ranks, size_t index);

@@ -26,7 +26,7 @@ struct Api {
   int (*pci_address)(char* address, int length, int device);
 };
 
-/// The driver's functions, or null on a host that has no NVIDIA driver.
+/// Returns the driver's functions, or null on a host that has no NVIDIA driver.
 const Api* api();
 
 }  // namespace lockstep::cuda_driver

@@ -9,10 +9,10 @@
 namespace lockstep {
 
 struct Gpu {
-  std::string id;  ///< Its UUID, as nvidia-smi prints it.
+  std::string id;  ///< The GPU's UUID, as nvidia-smi prints it.
   std::string name;
   std::string compute_capability;
-  std::string pci_address;  ///< As in /sys/bus/pci/devices, such as "0000:3b:00.0".
+  std::string pci_address;  ///< Its name in /sys/bus/pci/devices, such as "0000:3b:00.0".
   int64_t memory_bytes = 0;
 };
 
@@ -26,7 +26,7 @@ GpuSurvey survey_gpus();
 /// Whether this LibTorch was built for an accelerator, whatever the host has.
 bool built_for_gpus();
 
-/// The version of CUDA that LibTorch uses, and the newest that the driver supports, in words.
+/// Says which version of CUDA LibTorch uses, and the newest that the driver supports.
 std::string describe_cuda();
 
 /// Makes the GPU of this index in the survey the calling thread's current device, and returns it.

@@ -16,6 +16,7 @@ c10::Stream current_stream(c10::Device device) {
 }
 
 c10::Stream side_stream(c10::Device device, SideStream purpose) {
+  // The table is process-wide, as are LibTorch's stream pool and its caching allocator.
   static std::mutex mutex;
   static std::map<std::pair<c10::DeviceIndex, SideStream>, c10::Stream> streams;
   const std::pair key(current_stream(device).device_index(), purpose);

@@ -9,7 +9,7 @@
 
 namespace lockstep {
 
-/// The tensors on `device`; those that are there already, or undefined, are returned as they are.
+/// Copies the tensors to `device`. Those that are there, or undefined, are returned as they are.
 /// Copies run on a stream of their own, beside the current stream's work so far and before its
 /// later work. The host does not wait for those from pinned memory: such a source may be dropped at
 /// once, but must never be written again.
@@ -26,7 +26,7 @@ class Download {
   /// Orders the current stream after the copies, so that its later work may change the tensors.
   /// The host does not wait.
   void release_sources() const;
-  /// Blocks until the copies have arrived, and returns them in the order given. Any thread.
+  /// Blocks until the copies have arrived, and returns them in order. Any thread may call it.
   const std::vector<at::Tensor>& wait() const;
 
  private:

@@ -1,7 +1,5 @@
 #include "store/pack/pack.h"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <charconv>
 #include <cmath>
@@ -60,7 +58,7 @@ ShardSize parse_shard_size(const std::string& text) {
   fail_input("--shard-size must be a whole count, or a size with its unit, but is '{}'", text);
 }
 
-// The cores that this process may use, shared out where the launcher bound no rank.
+// Returns the cores that this process may use, or its part of the host's if no rank is bound.
 int64_t default_pack_threads(int ranks_on_host) {
   constexpr int kMost = 32;  // The one thread that writes keeps up with no more.
   const auto all = static_cast<int>(std::thread::hardware_concurrency());
@@ -105,7 +103,7 @@ ExitCode pack_on_ranks(const PackArguments& given, Communicator& comm) {
   if (given.task || given.tasks) {
     fail_input("--task and --tasks are for a job array, but this is one of {} ranks", comm.size());
   }
-  // One rank's share may well take hours longer than another's. A death still ends the job.
+  // One rank's shards may well take hours longer than another's. A crash still ends the job.
   constexpr double kWeek = 7 * 24 * 3600;
   comm.set_timeout(kWeek);
   comm.set_activity("packing");

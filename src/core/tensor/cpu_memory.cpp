@@ -13,7 +13,7 @@ namespace {
 
 constexpr int kLargestHeapBlock = 32 << 20;  // The most that glibc allows as its threshold.
 
-/// Only advice: a kernel without transparent huge pages refuses it, and nothing is lost.
+/// This is only advice: a kernel without transparent huge pages refuses it, and nothing is lost.
 void advise_huge_pages(char* begin, const char* end) {
   begin += -reinterpret_cast<uintptr_t>(begin) % static_cast<uintptr_t>(::getpagesize());
   if (begin < end) ::madvise(begin, end - begin, MADV_HUGEPAGE);
@@ -50,7 +50,8 @@ void keep_cpu_pages([[maybe_unused]] bool of_any_size) {
   ::mallopt(M_TOP_PAD, kLargestHeapBlock);
   if (of_any_size) ::mallopt(M_MMAP_MAX, 0);
 #endif
-  static auto* const allocator = new HugePageAllocator;  // Tensors may outlive any destructor.
+  // LibTorch's allocator is process-wide, and is never freed since tensors outlive any destructor.
+  static auto* const allocator = new HugePageAllocator;
   c10::SetCPUAllocator(allocator);
 }
 

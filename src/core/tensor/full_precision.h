@@ -10,7 +10,7 @@ class FullPrecision {
   c10::impl::ExcludeDispatchKeyGuard guard_{c10::autocast_dispatch_keyset};
 };
 
-/// `x`, in float32 if it is in half precision.
+/// Returns `x`, converted to float32 if it is in half precision.
 inline at::Tensor widened(const at::Tensor& x) {
   return c10::isReducedFloatingType(x.scalar_type()) ? x.to(at::kFloat) : x;
 }

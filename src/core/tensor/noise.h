@@ -6,10 +6,10 @@
 
 namespace lockstep {
 
-/// Keyed random tensors, drawn on the device that `options` names. The same key, shape and kind of
+/// Draws standard normal noise on the device that `options` names. The same key, shape and kind of
 /// device give the same values; a CPU and a GPU give different ones.
 at::Tensor normal_noise(Key key, at::IntArrayRef shape, const at::TensorOptions& options);
-/// Uniform on [0, 1).
+/// Draws uniform noise on [0, 1), as a function of the key, shape and kind of device.
 at::Tensor uniform_noise(Key key, at::IntArrayRef shape, const at::TensorOptions& options);
 
 /// Seeds the device's default generator, which dropout draws from.

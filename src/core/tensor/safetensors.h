@@ -19,7 +19,7 @@ class SafetensorsFile {
   const SafetensorsHeader& header() const { return header_; }
   bool has(const std::string& name) const { return header_.tensors.contains(name); }
 
-  /// A new CPU tensor.
+  /// Reads the named tensor into a new CPU tensor.
   at::Tensor read(const std::string& name) const;
   /// Fills `target`, which must have the stored shape and may have any type and device.
   void read_into(const std::string& name, const at::Tensor& target) const;

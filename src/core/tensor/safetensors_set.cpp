@@ -33,7 +33,7 @@ fs::path weights_in_folder(const fs::path& folder) {
   fail_input("{} holds {}; name one", folder.string(), fmt::join(found, " and "));
 }
 
-// Each tensor's shard.
+// Returns the name of each tensor's shard.
 std::map<std::string, std::string> read_weight_map(const fs::path& index) {
   const std::string text = read_file(index);
   if (json_nests_too_deeply(text)) fail_input("{} nests too deeply", index.string());

@@ -17,7 +17,7 @@ class SafetensorsSet {
   /// The entries and the metadata of all files. An entry's offsets are those in its own file.
   const SafetensorsHeader& header() const { return header_; }
   bool has(const std::string& name) const { return header_.tensors.contains(name); }
-  /// As `SafetensorsFile::read_into`. The tensor must exist.
+  /// Fills `target`, of any type and device, from the named tensor, which must exist.
   void read_into(const std::string& name, const at::Tensor& target) const;
 
  private:
@@ -25,7 +25,7 @@ class SafetensorsSet {
   void add_shards(const fs::path& index);
 
   std::deque<SafetensorsFile> files_;
-  std::map<std::string, const SafetensorsFile*> holders_;  // By tensor.
+  std::map<std::string, const SafetensorsFile*> holders_;  // The file that holds each tensor.
   SafetensorsHeader header_;
 };
 
