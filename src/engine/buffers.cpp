@@ -36,7 +36,7 @@ void PhaseBuffers::commit(Communicator& comm, const at::Tensor& skip) {
   if (groups_.empty()) return;
   std::vector<at::Tensor> firsts;
   for (const auto& [type, group] : groups_) firsts.push_back(group.first);
-  comm.broadcast_from_owners(firsts, std::vector<int>(firsts.size(), 0));
+  comm.broadcast_from_root(firsts);
   for (const auto& [type, group] : groups_) group.assign(at::where(skip, group.start, group.first));
 }
 

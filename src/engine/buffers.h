@@ -13,15 +13,15 @@ class PhaseBuffers {
  public:
   explicit PhaseBuffers(const std::vector<at::Tensor>& buffers);
 
-  /// Puts the buffers back as they stood.
+  /// Puts the buffers back as they stood when the phase began.
   void restore() const;
-  /// After each local micro-batch's backward pass: puts the buffers back.
+  /// Restores the buffers after a micro-batch's backward pass, and remembers the first one's.
   void finish_micro_batch();
-  /// Collective. Takes rank 0's first micro-batch's values, unless `skip` is set.
+  /// Collective. Sets the buffers to what micro-batch 0 left in them, unless `skip` is true.
   void commit(Communicator& comm, const at::Tensor& skip);
 
  private:
-  // Those of one type, copied as one flat tensor, so that a GPU gets few kernels to launch.
+  // The buffers of one type are copied as one flat tensor, so that a GPU launches few kernels.
   struct Group {
     at::Tensor flatten() const;
     void assign(const at::Tensor& flat) const;

@@ -19,38 +19,45 @@
 // depends on what the engine has noticed so far.
 namespace lockstep {
 
-/// By the loss's number in its phase, for one micro-batch.
+/// These hold one micro-batch's terms or counts, by the loss's number in its phase.
 using LossTerms = std::map<size_t, Terms>;
 using LossCounts = std::map<size_t, std::vector<Count>>;
 
-/// Collective. The losses whose counts are not known to be the same in every micro-batch of every
-/// rank. `local` has this rank's part of the step's `micro_batches`.
-std::set<size_t> uneven_losses(Communicator& comm, const std::vector<LossCounts>& local,
-                               int64_t micro_batches);
-
-/// The totals of a step's counts. They have the same bits on any number of ranks.
-class StepCounts {
+/// Weighs one phase's losses by their counts, with the same bits on any number of ranks.
+class LossWeighting {
  public:
-  /// Collective, and does not wait for the device. `local` has this rank's micro-batches, from
-  /// number `first` of the step's `micro_batches`.
-  StepCounts(Communicator& comm, const std::vector<LossCounts>& local, int64_t first,
-             int64_t micro_batches);
+  /// This rank's micro-batches start at number `first` of a step's `micro_batches`.
+  LossWeighting(Communicator& comm, int64_t first, int64_t micro_batches)
+      : comm_(comm), first_(first), micro_batches_(micro_batches) {}
 
-  /// Applies the factor of Note [counts] to the terms of the losses that were counted.
-  void weigh(LossTerms& losses) const;
+  /// The losses whose counts have been seen to differ between micro-batches.
+  const std::set<size_t>& uneven_losses() const { return uneven_; }
+  /// Starts the phase, given the uneven losses' counts in each local micro-batch. The first
+  /// micro-batch's may be left empty, and are then taken from its terms.
+  void begin(std::vector<LossCounts> counted);
+  /// Applies the factor of Note [counts] to the terms of local micro-batch `index`. It is
+  /// collective for index 0, and does not wait for the device.
+  void weigh(size_t index, LossTerms& losses);
+  /// Collective. Returns whether a loss that was assumed to be even has just proved uneven.
+  bool find_uneven_losses();
 
  private:
-  using Place = std::pair<size_t, size_t>;  // A loss, and one of its terms.
+  using TermId = std::pair<size_t, size_t>;  // The numbers of a loss and of one of its terms.
   struct Total {
     Count count;
     bool even = true;
   };
 
-  void add_on_device(Communicator& comm, const std::vector<LossCounts>& local, int64_t first,
-                     const std::set<Place>& places);
+  void add_up_counts();
+  void add_on_device(const std::set<TermId>& ids);
 
+  Communicator& comm_;
+  int64_t first_;
   int64_t micro_batches_;
-  std::map<Place, Total> totals_;
+  std::set<size_t> uneven_;
+  std::vector<LossCounts> counted_;
+  std::vector<LossCounts> assumed_even_;
+  std::map<TermId, Total> totals_;
 };
 
 }  // namespace lockstep

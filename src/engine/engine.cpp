@@ -1,6 +1,7 @@
-// The engine's state: building it, loading it and naming it. step.cpp advances it.
+// This file builds, loads and exposes the engine's state. step.cpp advances it.
 #include "engine/engine.h"
 
+#include <ATen/record_function.h>
 #include <fmt/ranges.h>
 
 #include "core/checksum.h"
@@ -11,7 +12,7 @@
 namespace lockstep {
 namespace {
 
-// Enough for a mean and a deviation to about a per cent, and quick on a store of any size.
+// This many samples give a mean and a deviation to about a per cent, quickly on any store.
 constexpr int64_t kStatisticsSamples = 2048;
 
 std::string ema_counter_name(const std::string& network) {
@@ -42,6 +43,7 @@ Engine::Engine(const Recipe& recipe, const DataSet& data, Communicator& comm,
       runner_(networks_, comm.device(), recipe.run.scalar_type()),
       pending_(own_micro_batches_.begin) {
   for (const PhaseSpec& phase : recipe.phases) {
+    weightings_.try_emplace(phase.name, comm, own_micro_batches_.begin, recipe.run.micro_batches());
     if (phase.trains.empty()) continue;
     learn_only(networks_, phase.trains);
     optimizers_.try_emplace(phase.name, recipe.run, phase, networks_, comm);
@@ -73,13 +75,12 @@ void Engine::load_state(const std::optional<Checkpoint>& checkpoint) {
       }
       continue;
     }
-    load_weights(network.network(), checkpoint->weights_file(name, false), "", {},
-                 recipe_.networks.at(name).architecture.get());
+    const Architecture* architecture = recipe_.networks.at(name).architecture.get();
+    load_weights(network.network(), checkpoint->weights_file(name, false), "", {}, architecture);
     if (network.ema() == nullptr) continue;
     network.adopt_weights();
     if (!saved(ema_file_name(name))) continue;
-    load_weights(*network.averaged(), checkpoint->weights_file(name, true), "", {},
-                 recipe_.networks.at(name).architecture.get());
+    load_weights(*network.averaged(), checkpoint->weights_file(name, true), "", {}, architecture);
     SafetensorsFile(checkpoint->folder / kEngineFileName)
         .read_into(ema_counter_name(name), network.ema()->updates());
   }
@@ -87,6 +88,19 @@ void Engine::load_state(const std::optional<Checkpoint>& checkpoint) {
     if (saved(optimizer_file_name(phase)))
       optimizer.load(SafetensorsFile(checkpoint->folder / optimizer_file_name(phase)));
   }
+}
+
+StepResult Engine::flush() {
+  RECORD_USER_SCOPE("read metrics");
+  StepResult result{pending_.steps()};
+  result.skips = pending_.flush(comm_, progress_);
+  for (auto& [phase, optimizer] : optimizers_) result.rates.merge(optimizer.take_rates());
+  return result;
+}
+
+StepResult Engine::step(const std::vector<MicroBatch>& batches, StepObserver* observer) {
+  advance(batches, nullptr, observer);
+  return flush();
 }
 
 LoaderPlan Engine::loader_plan(int64_t threads) const {
@@ -106,7 +120,7 @@ Engine::StateFiles Engine::state_files() const {
   NamedTensors own = named_statistics(statistics_);
   for (const auto& [name, network] : networks_) {
     NamedTensors& tensors = files[network_file_name(name)] = network.network().parameters();
-    // These change in the forward pass, before `before_update` is called.
+    // Buffers change in the forward pass, before a saver is asked to copy anything.
     for (const auto& [key, buffer] : network.network().buffers())
       tensors.push_back({key, buffer.clone()});
     if (network.ema() == nullptr) continue;
@@ -119,11 +133,11 @@ Engine::StateFiles Engine::state_files() const {
   return files;
 }
 
-Engine::StateFiles Engine::collect_state_files() const {
+Engine::StateFiles Engine::gather_state_files() const {
   StateFiles files = comm_.rank() == 0 ? state_files() : StateFiles();
   if (!recipe_.run.shard_optimizer) return files;
   for (const auto& [phase, optimizer] : optimizers_)
-    files[optimizer_file_name(phase)] = optimizer.collect_state();
+    files[optimizer_file_name(phase)] = optimizer.gather_state();
   return files;
 }
 
@@ -135,18 +149,16 @@ void Engine::check_replicas() const {
       const at::Tensor host = tensor.detach().cpu().contiguous();
       sum.add(host.const_data_ptr(), host.nbytes());
     }
-    const std::string mine = to_hex(sum.value());
-    const std::vector<std::string> all = comm_.all_gather(mine + comm_.host());
+    const auto all = comm_.all_gather(std::pair(sum.value(), comm_.host()));
     std::vector<std::string> differing;
     for (size_t rank = 1; rank < all.size(); ++rank) {
-      if (all[rank].compare(0, mine.size(), all[0], 0, mine.size()) == 0) continue;
-      differing.push_back(fmt::format("{} on {}", rank, all[rank].substr(mine.size())));
+      const auto& [theirs, host] = all[rank];
+      if (theirs != all[0].first) differing.push_back(fmt::format("{} on {}", rank, host));
     }
     if (differing.empty()) continue;
     fail(
         "after step {}, the weights of '{}' differ between rank 0 and rank {}; suspect faulty "
-        "memory, "
-        "or hosts with different processors or builds",
+        "memory, or hosts with different processors or builds",
         progress_.step, name, fmt::join(differing, ", "));
   }
 }

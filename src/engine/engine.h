@@ -1,10 +1,7 @@
 #pragma once
 
-#include <functional>
 #include <map>
-#include <memory>
 #include <optional>
-#include <set>
 #include <string>
 #include <vector>
 
@@ -19,30 +16,18 @@
 
 namespace lockstep {
 
-/// Of the steps since the last settling.
+class Saver;
+
+/// What happened in the steps since the last `Engine::flush`.
 struct StepResult {
   int64_t steps = 0;
-  /// "PHASE/lr", the loss scale and what towers have learned, as of each phase's latest update.
+  /// The learning rate, loss scale and learned hyperparameters of each phase's latest update.
   std::map<std::string, double> rates;
   std::vector<Skip> skips;
 };
 
-/// Lets `replay` look into a step.
-class StepObserver {
- public:
-  virtual ~StepObserver() = default;
-  /// `index` numbers the micro-batch among this rank's. The other calls are about it.
-  virtual void start_micro_batch(size_t index, const PhaseSpec& phase, const State& state) = 0;
-  virtual void after_injector(const InjectorSpec& spec, const State& state) = 0;
-  virtual void after_metric(const std::string& name, const at::Tensor& value,
-                            const State& state) = 0;
-  /// Must leave the graph intact.
-  virtual void before_backward(const at::Tensor& total, const NamedTensors& leaves,
-                               const State& state) = 0;
-};
-
 /// A run's whole state, and the step that advances it. It touches no run folder. Every rank holds
-/// the same state between steps. What it is given must outlive it.
+/// the same state between steps. The constructor's arguments must outlive it.
 class Engine {
  public:
   using StateFiles = std::map<std::string, NamedTensors>;
@@ -53,67 +38,69 @@ class Engine {
          const std::vector<StepInfo>& step_kinds, const std::optional<Checkpoint>& checkpoint);
 
   /// Collective. Runs the next step on this rank's micro-batches. It does not wait for the device,
-  /// so of `progress()` only the step is up to date until `flush`.
-  void advance(const std::vector<MicroBatch>& batches, StepObserver* observer = nullptr);
+  /// so of `progress()` only the step is up to date until `flush`. `saver` may still be writing
+  /// `state_files()`, and is given the chance to copy them just before they change.
+  void advance(const std::vector<MicroBatch>& batches, Saver* saver = nullptr,
+               StepObserver* observer = nullptr);
   /// Collective. Waits for the device, and adds the steps' metrics to `progress().unlogged`.
   StepResult flush();
   int64_t pending_steps() const { return pending_.steps(); }
-  /// Both in turn.
+  /// Collective. Calls `advance` and then `flush`.
   StepResult step(const std::vector<MicroBatch>& batches, StepObserver* observer = nullptr);
 
   /// Collective. Throws, naming the ranks, if their weights are not the same bits.
   void check_replicas() const;
 
-  /// A checkpoint's tensors, by file. They are live: they stay as they are only until the engine
-  /// next calls `before_update`. What another rank holds is on the meta device.
+  /// Returns a checkpoint's tensors, by file. They are not copies, so the next update changes them.
+  /// Optimiser state that another rank holds is on the meta device.
   StateFiles state_files() const;
-  /// Collective. The same on rank 0, with copies of what the other ranks hold.
-  StateFiles collect_state_files() const;
-  std::function<void()> before_update;
+  /// Collective. Returns `state_files()` on rank 0, with copies of the other ranks' shards.
+  StateFiles gather_state_files() const;
 
   Progress& progress() { return progress_; }
   const Runner& runner() const { return runner_; }
   const Networks& networks() const { return networks_; }
   /// This rank's micro-batches of every step.
   Range own_micro_batches() const { return own_micro_batches_; }
-  /// For a loader that feeds `step` from here on.
+  /// Says what a loader must read to feed this rank from the next step on.
   LoaderPlan loader_plan(int64_t threads) const;
 
  private:
-  // What one step hands from phase to phase.
-  struct Work {
-    std::vector<State> states;
-    StepObserver* observer;
-    std::vector<at::Tensor> totals;  // One a micro-batch, over all phases so far.
+  struct Step {
+    StepInfo when;
     const std::vector<MicroBatch>& batches;
+    std::vector<State> states;  // Each micro-batch's keys, which one phase hands to the next.
+    Saver* saver;
+    StepObserver* observer;
   };
-  // What one micro-batch's pass through a phase leaves behind.
-  struct Outcome {
-    State state;
-    at::Tensor total;
-    LossCounts assumed_even;
-    std::vector<std::pair<std::string, Term>> metrics;
-  };
+  using Outcome = std::pair<State, PhaseResult>;  // What a phase made of one micro-batch.
 
   void load_state(const std::optional<Checkpoint>& checkpoint);
-  Pass pass_for(size_t index) const;
-  void initialize_networks(const PhaseSpec& phase, const std::vector<State>& states);
-  void run_phase(size_t number, Work& work);
-  std::vector<Outcome> accumulate_gradients(size_t number, const Work& work, PhaseBuffers& buffers);
-  Pass watched_pass(const PhaseSpec& phase, size_t index, const Work& work, Outcome& outcome);
-  void record(const PhaseSpec& phase, std::vector<Outcome> outcomes, Work& work);
-  at::Tensor update(const PhaseSpec& phase, PhaseOptimizer& optimizer);
+  void initialize_from_data(const PhaseSpec& phase, const Step& step);
+  std::vector<Outcome> accumulate_gradients(const PhaseSpec& phase, const Step& step,
+                                            PhaseBuffers& buffers);
+  at::Tensor update_weights(const PhaseSpec& phase, const Step& step);
+  PhaseResult forward(const PhaseSpec& phase, const Step& step, size_t index, State& state);
+  std::vector<LossCounts> count_uneven_losses(const PhaseSpec& phase, const Step& step,
+                                              const PhaseBuffers& buffers) const;
+  void record(const PhaseSpec& phase, std::vector<Outcome> outcomes, Step& step);
+  Pass pass_for(const Step& step, size_t index) const;
+  std::vector<at::Tensor> training_buffers(const PhaseSpec& phase, StepInfo when) const;
+  double schedule_factor(const PhaseSpec& phase);
+  PhaseOptimizer* optimizer_of(const PhaseSpec& phase) {
+    return phase.trains.empty() ? nullptr : &optimizers_.at(phase.name);
+  }
 
   const Recipe& recipe_;
   Communicator& comm_;
   Range own_micro_batches_;
   Networks networks_;
   Runner runner_;
-  std::map<std::string, PhaseOptimizer> optimizers_;  // By phase.
+  std::map<std::string, PhaseOptimizer> optimizers_;  // Each phase that trains has one.
+  std::map<std::string, LossWeighting> weightings_;   // Each phase has one.
   Statistics statistics_;
   Progress progress_;
   PendingMetrics pending_;
-  std::map<size_t, std::set<size_t>> uneven_losses_;  // By phase; see Note [counts].
 };
 
 }  // namespace lockstep

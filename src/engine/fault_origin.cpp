@@ -31,6 +31,7 @@ class TypedCpuAllocator final : public c10::Allocator {
   std::atomic<int64_t> failures = 0;
 };
 
+// LibTorch has one CPU allocator for the whole process, so this wrapper is process-wide too.
 TypedCpuAllocator& typed_cpu_allocator() {
   static auto* const allocator = new TypedCpuAllocator;  // Tensors may outlive any destructor.
   return *allocator;

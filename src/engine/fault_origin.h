@@ -14,8 +14,8 @@ enum class FaultOrigin : uint8_t { kInput, kMemory, kMachine };
 /// Throws `message` as the type that stands for `origin`.
 [[noreturn]] void throw_fault(FaultOrigin origin, const std::string& message);
 
-/// Has a failed CPU allocation throw `c10::OutOfMemoryError`, as a GPU's does. Call it before other
-/// threads allocate tensors.
+/// Makes a failed CPU allocation throw `c10::OutOfMemoryError`, as a GPU's does. Call it before
+/// other threads allocate tensors.
 void type_cpu_memory_errors();
 
 /// Tells where an error comes from, by its type and by what the allocators and the device say.

@@ -2,11 +2,9 @@
 
 #include <ATen/record_function.h>
 #include <c10/core/GradMode.h>
-#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <numeric>
-#include <ranges>
 
 #include "nn/batched_weight.h"
 
@@ -15,10 +13,10 @@ namespace lockstep {
 PhaseGradients::PhaseGradients(const PhaseSpec& phase, const Networks& networks, Communicator& comm,
                                const ReducerOptions& options, bool sharded)
     : rank_(comm.rank()),
-      leaves_(collect(phase, networks)),
-      reducer_(comm, leaves_, sharded ? deal_leaves(options, comm.size()) : options) {}
+      leaves_(list_leaves(phase, networks)),
+      reducer_(comm, leaves_, sharded ? assign_owners(options, comm.size()) : options) {}
 
-NamedTensors PhaseGradients::collect(const PhaseSpec& phase, const Networks& networks) {
+NamedTensors PhaseGradients::list_leaves(const PhaseSpec& phase, const Networks& networks) {
   NamedTensors leaves;
   for (const std::string& name : phase.trains) {
     const ManagedNetwork& network = networks.at(name);
@@ -27,7 +25,7 @@ NamedTensors PhaseGradients::collect(const PhaseSpec& phase, const Networks& net
       for (const at::Tensor& source : weight->sources)
         derived_from[source.unsafeGetTensorImpl()] = weight;
     }
-    // In the order of the parameters, which is the reducer's first guess at the order of use.
+    // Leaves follow the parameters' order, which is the reducer's first guess at the order of use.
     std::set<const DerivedWeight*> listed;
     for (const auto& [key, tensor] : network.trainable()) {
       parameters_.push_back({name + '.' + key, tensor});
@@ -49,9 +47,9 @@ std::vector<at::Tensor> PhaseGradients::sources_of(size_t leaf) const {
   return derived_[leaf] != nullptr ? derived_[leaf]->sources : std::vector{leaves_[leaf].tensor};
 }
 
-// Whole leaves, since a derived weight's backward needs all of its gradient: the largest first,
-// each to the rank that has least so far.
-ReducerOptions PhaseGradients::deal_leaves(ReducerOptions options, int ranks) {
+// Leaves are never split, since a derived weight's backward needs all of its gradient. The largest
+// goes first, and each goes to the rank that has least so far.
+ReducerOptions PhaseGradients::assign_owners(ReducerOptions options, int ranks) {
   std::vector<size_t> order(leaves_.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, std::greater(),
@@ -103,27 +101,6 @@ std::vector<at::Tensor> PhaseGradients::finish() {
   const auto to_sources = backward_in_batches(derived, to_derived);
   for (size_t i = 0; i < derived.size(); ++i) hand_out(derived[i]->sources, to_sources[i]);
   return gradients;
-}
-
-std::vector<std::string> summarize_names(const std::vector<std::string>& names) {
-  std::map<std::vector<std::string>, std::vector<std::string>> by_form;
-  for (const std::string& name : names) {
-    std::vector<std::string> parts;
-    for (const auto part : std::views::split(name, '.'))
-      parts.emplace_back(part.begin(), part.end());
-    std::vector<std::string> form = parts;
-    for (std::string& part : form) {
-      if (part.find_first_not_of("0123456789") == std::string::npos) part.clear();
-    }
-    std::vector<std::string>& pattern = by_form.try_emplace(form, parts).first->second;
-    for (size_t i = 0; i < parts.size(); ++i) {
-      if (pattern[i] != parts[i]) pattern[i] = std::string(1, '*');
-    }
-  }
-  std::vector<std::string> patterns;
-  for (const auto& [form, pattern] : by_form)
-    patterns.push_back(fmt::format("{}", fmt::join(pattern, ".")));
-  return patterns;
 }
 
 }  // namespace lockstep

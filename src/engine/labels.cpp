@@ -11,15 +11,13 @@ namespace {
 
 void check_labels_of_loss(const LossSpec& spec, const State& state, const DataSet& data) {
   const ClassLabels keys = *spec.loss->class_labels();
-  try {
+  with_error_place(spec.where, [&] {
     for (const auto& [label, item] : data.extreme_labels(state.data_key(keys.labels))) {
       for (const at::Tensor& logits : state.at(keys.logits).tensors()) {
         if (logits.dim() > 1) keys.check(label, logits.size(1), item);
       }
     }
-  } catch (const InputError& error) {
-    fail_input("{}: {}", spec.where, error.what());
-  }
+  });
 }
 
 }  // namespace

@@ -20,7 +20,7 @@
 namespace lockstep {
 namespace {
 
-// Collective. The cores that this rank may run on, over the ranks that may run on the same ones.
+// Collective. Divides this rank's cores by the number of ranks that may run on the same ones.
 int64_t own_cores(Communicator& comm) {
   const cpu_set_t mask = allowed_cores();
   const std::string place = comm.host() + to_hex(checksum(&mask, sizeof mask));
@@ -45,7 +45,7 @@ std::string gpu_name(at::Device device) {
                      to_hex(checksum(libraries.data(), libraries.size())));
 }
 
-// It must come before the first operator on the GPU, since cuBLAS reads its variable as it starts.
+// Call this before the first operator on the GPU, since cuBLAS reads its variable as it starts.
 void demand_deterministic_algorithms() {
   ::setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", 0);  // NOLINT(concurrency-mt-unsafe)
   // With mere warnings, attention would keep its faster backward pass, which adds in any order.
@@ -58,7 +58,7 @@ void demand_deterministic_algorithms() {
 void set_up_process(const RunOptions& run, int64_t threads) {
   at::set_num_threads(static_cast<int>(threads));
   keep_cpu_pages(/*of_any_size=*/false);
-  kernel_choice();  // A wrong one stops the run now.
+  kernel_choice();  // A wrong LOCKSTEP_KERNELS stops the run now.
   // Under "fp32" these are PyTorch's own defaults.
   at::globalContext().setAllowTF32CuBLAS(run.precision == "tf32");
   at::globalContext().setAllowTF32CuDNN(run.precision != "ieee");

@@ -15,17 +15,17 @@ struct Machine {
   std::string platform;
 };
 
-/// Sets this process's threads, allocator and numerics for the run. Not collective.
+/// Sets this process's threads, allocator and numerics for the run. It is not collective.
 void set_up_process(const RunOptions& run, int64_t threads);
 
-/// For a process that has no other ranks: calls `set_up_process`, and returns the device to use.
+/// Calls `set_up_process` in a process that has no other ranks, and returns the device to use.
 at::Device set_up_alone(const RunOptions& run);
 
-/// Collective. Chooses the device, shares the cores among the ranks that may use the same ones,
+/// Collective. Chooses the device, divides the cores among the ranks that may use the same ones,
 /// and calls `set_up_process`.
 Machine set_up_machine(const RunOptions& run, Communicator& comm);
 
-/// The most that this process has held, in bytes: of the GPU's memory, or else resident.
+/// Returns this process's peak memory in bytes: the GPU's, or on the CPU the resident set.
 int64_t peak_memory(at::Device device);
 
 }  // namespace lockstep

@@ -1,13 +1,16 @@
 #include "engine/networks.h"
 
+#include <ATen/autocast_mode.h>
 #include <ATen/ops/_foreach_copy.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 
+#include "core/tensor/map_tensors.h"
 #include "core/text.h"
-#include "engine/precision.h"
 #include "engine/weights.h"
 #include "nn/recompute.h"
+#include "recipe/record.h"
 
 namespace lockstep {
 namespace {
@@ -33,6 +36,22 @@ Values call_for_results(Network& network, const NetworkCall& call, const Values&
   return network.call(call.method, arguments);
 }
 
+// Runs `call` under autocast to `half`, if that is set. Its results come back in float32, so that
+// every injector and loss works in that: the STFTs, the sorts and each sum over a batch.
+template <class Call>
+Values call_in_precision(std::optional<at::ScalarType> half, at::Device device, const Call& call) {
+  if (!half) return call();
+  // The cache would hand a later call the weights as they were before an update.
+  at::autocast::set_autocast_cache_enabled(false);
+  at::autocast::set_autocast_dtype(device.type(), *half);
+  at::autocast::set_autocast_enabled(device.type(), true);
+  const auto leave =
+      c10::make_scope_exit([&] { at::autocast::set_autocast_enabled(device.type(), false); });
+  return map_tensors(call(), [&](const at::Tensor& result) {
+    return result.defined() && result.scalar_type() == *half ? result.to(at::kFloat) : result;
+  });
+}
+
 }  // namespace
 
 ManagedNetwork::ManagedNetwork(const Recipe& recipe, const std::string& name, at::Device device,
@@ -44,11 +63,7 @@ ManagedNetwork::ManagedNetwork(const Recipe& recipe, const std::string& name, at
       trained_(recipe.trains(name)) {
   const Init init{Key(recipe.run.seed).fold("network").fold(name),
                   at::device(device).dtype(recipe.run.scalar_type())};
-  try {
-    network_ = spec_->architecture->build(init);
-  } catch (const InputError& error) {
-    fail_input("{}: {}", spec_->where, error.what());
-  }
+  with_error_place(spec_->where, [&] { network_ = spec_->architecture->build(init); });
   const NamedTensors parameters = network_->parameters();
   for (const std::string& pattern : spec_->freeze) {
     if (std::ranges::any_of(parameters,
@@ -73,14 +88,19 @@ ManagedNetwork::ManagedNetwork(const Recipe& recipe, const std::string& name, at
 
 std::vector<std::string> ManagedNetwork::load_first_weights() {
   if (!spec_->weights) return {};
-  try {
-    std::vector<std::string> loaded =
-        load_weights(*network_, name_, *spec_->weights, *spec_->architecture);
-    adopt_weights();
-    return loaded;
-  } catch (const InputError& error) {
-    fail_input("{}.weights: {}", spec_->where, error.what());
-  }
+  const WeightsSpec& weights = *spec_->weights;
+  std::vector<std::string> loaded = with_error_place(spec_->where + ".weights", [&] {
+    if (weights.random) return std::vector<std::string>();
+    if (!names_a_run(weights.from) && !fs::exists(weights.from)) {
+      const std::string advice = spec_->architecture->weights_advice();
+      fail_input("there is no weights file or run {}{}{}", weights.from.string(),
+                 advice.empty() ? "" : "; ", advice);
+    }
+    return load_weights(*network_, weights_path(name_, weights, Verify::kAllFiles), weights.prefix,
+                        weights.skip, spec_->architecture.get());
+  });
+  adopt_weights();
+  return loaded;
 }
 
 void ManagedNetwork::adopt_weights() {
@@ -89,7 +109,7 @@ void ManagedNetwork::adopt_weights() {
   average_changed_ = true;
 }
 
-void ManagedNetwork::follow_update(const at::Tensor& skip) {
+void ManagedNetwork::refresh_and_update_ema(const at::Tensor& skip) {
   refresh_derived_weights(*network_);
   if (!ema_) return;
   ema_->update(skip);
@@ -106,13 +126,15 @@ void ManagedNetwork::set_learning(bool learning) {
   }
 }
 
-Values ManagedNetwork::call(const NetworkCall& call, const Values& arguments, bool training) {
+Values ManagedNetwork::call(const NetworkCall& call, const Values& arguments, bool training,
+                            bool eval_mode) {
   if (averaged_ && (call.ema || (!training && spec_->ema.delivered))) {
-    // Only now, since most steps never call the average.
+    // The EMA's derived weights are refreshed only now, since most steps never call it.
     if (std::exchange(average_changed_, false)) refresh_derived_weights(*averaged_);
     return call_copy(*averaged_, call, arguments, false);
   }
-  return call_copy(*network_, call, arguments, training && trained_ && !call.eval && !call.ema);
+  return call_copy(*network_, call, arguments,
+                   training && trained_ && !eval_mode && !call.eval && !call.ema);
 }
 
 Values ManagedNetwork::call_copy(Network& network, const NetworkCall& call, const Values& arguments,

@@ -12,30 +12,31 @@
 
 namespace lockstep {
 
-/// One network of a recipe, with its averaged copy. Nothing here is collective.
+/// One network of a recipe, with its EMA copy. Nothing here is collective.
 class ManagedNetwork {
  public:
-  /// Builds it with random weights. Without `with_ema` it has one set, which serves every call.
+  /// Builds the network with random weights. Without `with_ema`, those serve every call.
   ManagedNetwork(const Recipe& recipe, const std::string& name, at::Device device, bool with_ema);
 
   Network& network() const { return *network_; }
-  /// The averaged copy and its counter; null if there is none.
+  /// The EMA copy of the network and its updater; null if there is none.
   const Network* averaged() const { return averaged_.get(); }
   const Ema* ema() const { return ema_ ? &*ema_ : nullptr; }
-  /// Those that `freeze` does not name.
+  /// The parameters that the recipe's `freeze` does not name.
   const NamedTensors& trainable() const { return trainable_; }
 
   /// Loads what the recipe's `weights` say, and returns the keys loaded.
   std::vector<std::string> load_first_weights();
-  /// After the weights were set from outside: refreshes derived ones, and restarts the average.
+  /// Refreshes the derived weights and restarts the EMA, after the weights were set from outside.
   void adopt_weights();
-  /// After an optimiser's step, which `skip` may have cancelled.
-  void follow_update(const at::Tensor& skip);
-  /// Whether the trainable parameters get gradients.
+  /// Refreshes the derived weights after an optimiser step, and updates the EMA unless `skip`.
+  void refresh_and_update_ema(const at::Tensor& skip);
+  /// Sets `requires_grad` on the trainable parameters.
   void set_learning(bool learning);
 
-  /// It is in training mode only if `training`, and some phase trains it.
-  Values call(const NetworkCall& call, const Values& arguments, bool training);
+  /// Uses the raw weights while `training`, and otherwise the delivered ones, which may be the EMA.
+  /// The network is in training mode only if `training`, some phase trains it, and not `eval_mode`.
+  Values call(const NetworkCall& call, const Values& arguments, bool training, bool eval_mode);
   /// Puts the arguments given by name into their positions.
   Values arrange(const std::string& method, Values arguments,
                  const std::map<std::string, Value>& named) const;
@@ -57,15 +58,25 @@ class ManagedNetwork {
   NamedTensors trainable_;
 };
 
+/// Runs `action`, and puts `where`, a place in the recipe, before the text of its `InputError`.
+template <class Action>
+auto with_error_place(const std::string& where, const Action& action) {
+  try {
+    return action();
+  } catch (const InputError& error) {
+    fail_input("{}: {}", where, error.what());
+  }
+}
+
 using Networks = std::map<std::string, ManagedNetwork>;
 
-/// Every network of the recipe, which must outlive them.
+/// Builds every network of the recipe, which must outlive them.
 Networks build_networks(const Recipe& recipe, at::Device device, bool with_ema);
 
 /// Gives gradients to the named networks' parameters, and to no others.
 void learn_only(Networks& networks, const std::vector<std::string>& names);
 
-/// The networks that the phase may call at that moment.
+/// Returns the networks that the phase may call in the given step.
 std::set<std::string> networks_called(const PhaseSpec& phase, StepInfo when);
 
 }  // namespace lockstep

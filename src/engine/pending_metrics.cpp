@@ -1,5 +1,7 @@
 #include "engine/pending_metrics.h"
 
+#include <ATen/TensorOperators.h>
+
 #include <algorithm>
 #include <cmath>
 #include <set>
@@ -22,10 +24,21 @@ std::string blame_gradients(const NamedTensors& parameters, const double* square
 void PendingMetrics::begin_step(int64_t step, const std::vector<MicroBatch>& batches) {
   steps_.push_back({step + 1});
   for (const MicroBatch& batch : batches) steps_.back().items.push_back(batch.items);
+  totals_.assign(batches.size(), {});
 }
 
-void PendingMetrics::add_loss(const std::string& name, const Term& term, size_t index) {
-  losses_.push_back({name, index, meter_.add(name, term)});
+void PendingMetrics::add_result(size_t index, const PhaseResult& result) {
+  for (const auto& [wrong, message] : result.refusals)
+    meter_.refuse_if(wrong, fmt::format("step {}: {}", steps_.back().number, message));
+  for (const auto& [name, term] : result.metrics)
+    losses_.push_back({name, index, meter_.add(name, term)});
+  at::Tensor& sum = totals_[index];
+  if (result.total.defined()) sum = sum.defined() ? sum + result.total : result.total;
+}
+
+void PendingMetrics::end_step() {
+  for (const at::Tensor& total : totals_) add_metric("loss", total);
+  meter_.end_round();
 }
 
 void PendingMetrics::add_update(const std::string& phase, const NamedTensors& parameters,
@@ -64,7 +77,6 @@ std::vector<Skip> PendingMetrics::flush(Communicator& comm, Progress& progress) 
 // Collective. Where every loss is finite, the cause is left empty and all items are suspect.
 Skip PendingMetrics::blame_losses(Communicator& comm, const Step& step, const Update& update,
                                   const std::vector<double>& values) const {
-  // Each rank sends its first bad loss, then the items that it suspects, each ended by a NUL.
   std::string cause;
   std::set<size_t> blamed;
   for (const Loss& loss : update.losses) {
@@ -74,23 +86,20 @@ Skip PendingMetrics::blame_losses(Communicator& comm, const Step& step, const Up
     cause = fmt::format("{} is {} in micro-batch {}, on rank {}", loss.name, values[loss.value],
                         first_micro_batch_ + static_cast<int64_t>(loss.index), comm.rank());
   }
-  std::string message = cause + '\0';
+  std::vector<std::string> suspects;
   for (size_t index = 0; index < step.items.size(); ++index) {
-    if (!blamed.empty() && !blamed.contains(index)) continue;
-    for (const std::string& item : step.items[index]) message += item + '\0';
+    if (blamed.empty() || blamed.contains(index))
+      std::ranges::copy(step.items[index], std::back_inserter(suspects));
   }
 
-  const std::vector<std::string> messages = comm.all_gather(message);
-  const bool some_loss =
-      std::ranges::any_of(messages, [](const auto& text) { return text[0] != '\0'; });
+  const auto all = comm.all_gather(std::pair(cause, suspects));
   Skip skip{.step = step.number, .phase = update.phase};
-  for (const std::string& text : messages) {
-    const size_t cause_end = text.find('\0');
-    if (some_loss && cause_end == 0) continue;
-    if (skip.cause.empty()) skip.cause = text.substr(0, cause_end);
-    for (size_t at = cause_end + 1; at < text.size(); at += skip.items.back().size() + 1) {
-      skip.items.emplace_back(text.c_str() + at);
-    }
+  for (const auto& [theirs, items] : all) {
+    if (skip.cause.empty()) skip.cause = theirs;
+  }
+  for (const auto& [theirs, items] : all) {
+    if (skip.cause.empty() || !theirs.empty())
+      std::ranges::copy(items, std::back_inserter(skip.items));
   }
   return skip;
 }

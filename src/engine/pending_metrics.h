@@ -4,45 +4,40 @@
 #include <string>
 #include <vector>
 
-#include "engine/sums.h"
-#include "loader/dataset.h"
+#include "engine/micro_batch_sums.h"
+#include "engine/runner.h"
 #include "optim/gradient_check.h"
 
 namespace lockstep {
 
 /// An update that every rank skipped, because the reduced gradient was not finite.
 struct Skip {
-  int64_t step = 0;      ///< As the log counts, from 1.
-  int64_t in_a_row = 0;  ///< Of this phase's skips, this one included.
+  int64_t step = 0;      ///< The step's number, counted from 1 as in the log.
+  int64_t in_a_row = 0;  ///< The phase's consecutive skips, this one included.
   std::string phase;
   std::string cause;               ///< The loss, or else the parameter, that was not finite.
-  std::vector<std::string> items;  ///< Of the micro-batches to blame.
+  std::vector<std::string> items;  ///< The samples of the micro-batches to blame.
 };
 
-/// What the steps since the last settling have left on the device: their metrics, which updates
-/// were skipped, and enough to say why. Only `flush` waits for the device.
+/// Holds what the steps since the last `flush` have left on the device: their metrics, which
+/// updates were skipped, and enough to say why. Only `flush` waits for the device.
 class PendingMetrics {
  public:
-  /// `first_micro_batch` is the number of this rank's first.
+  /// `first_micro_batch` is the number, within a step, of this rank's first micro-batch.
   explicit PendingMetrics(int64_t first_micro_batch) : first_micro_batch_(first_micro_batch) {}
 
   void begin_step(int64_t step, const std::vector<MicroBatch>& batches);
   void begin_phase() { losses_.clear(); }
-  /// A scalar to average over the micro-batches.
+  /// Adds a scalar to average over the micro-batches. An undefined one counts as 0.
   void add_metric(const std::string& name, const at::Tensor& value) {
     meter_.add(name, {value, Count::of(1)});
   }
-  /// A mean that may be to blame for a skip. `index` is among this rank's micro-batches.
-  void add_loss(const std::string& name, const Term& term, size_t index);
-  /// Has `flush` throw an `InputError` if `wrong`, a boolean on the device, is true.
-  void refuse_if(const at::Tensor& wrong, const std::string& message) {
-    meter_.refuse_if(wrong, message);
-  }
-  /// `parameters` are those of the gate's squares, and must outlive this. `loss_scale` may be
-  /// undefined.
+  /// Adds what the phase gave for local micro-batch `index`. `flush` throws its refusals.
+  void add_result(size_t index, const PhaseResult& result);
+  /// `parameters` name the check's squares, and must outlive this. `loss_scale` may be undefined.
   void add_update(const std::string& phase, const NamedTensors& parameters,
                   const GradientCheck& check, const at::Tensor& loss_scale);
-  void end_step() { meter_.end_round(); }
+  void end_step();
 
   int64_t steps() const { return std::ssize(steps_); }
   /// Collective. Brings `unlogged` and `skips_in_a_row` up to date, step by step, and starts
@@ -50,7 +45,7 @@ class PendingMetrics {
   std::vector<Skip> flush(Communicator& comm, Progress& progress);
 
  private:
-  // Each size_t but `index` is a place among the meter's values.
+  // In these structs, each size_t but `index` is a position among the meter's values.
   struct Loss {
     std::string name;
     size_t index;
@@ -66,7 +61,7 @@ class PendingMetrics {
   };
   struct Step {
     int64_t number;
-    std::vector<std::vector<std::string>> items;  // By micro-batch.
+    std::vector<std::vector<std::string>> items;  // The samples' names in each local micro-batch.
     std::vector<Update> updates;
   };
 
@@ -76,6 +71,7 @@ class PendingMetrics {
   int64_t first_micro_batch_;
   Meter meter_;
   std::vector<Loss> losses_;
+  std::vector<at::Tensor> totals_;  // Each local micro-batch's loss over this step's phases.
   std::vector<Step> steps_;
 };
 

@@ -5,12 +5,38 @@
 #include <fmt/ranges.h>
 
 #include <cmath>
+#include <ranges>
 
 #include "core/log.h"
 #include "core/tensor/safetensors.h"
 #include "engine/fault_origin.h"
 
 namespace lockstep {
+namespace {
+
+// Returns a few patterns that cover `names`, with `*` where only a number varies.
+std::vector<std::string> summarize_names(const std::vector<std::string>& names) {
+  std::map<std::vector<std::string>, std::vector<std::string>> by_form;
+  for (const std::string& name : names) {
+    std::vector<std::string> parts;
+    for (const auto part : std::views::split(name, '.'))
+      parts.emplace_back(part.begin(), part.end());
+    std::vector<std::string> form = parts;
+    for (std::string& part : form) {
+      if (part.find_first_not_of("0123456789") == std::string::npos) part.clear();
+    }
+    std::vector<std::string>& pattern = by_form.try_emplace(form, parts).first->second;
+    for (size_t i = 0; i < parts.size(); ++i) {
+      if (pattern[i] != parts[i]) pattern[i] = std::string(1, '*');
+    }
+  }
+  std::vector<std::string> patterns;
+  for (const auto& [form, pattern] : by_form)
+    patterns.push_back(fmt::format("{}", fmt::join(pattern, ".")));
+  return patterns;
+}
+
+}  // namespace
 
 PhaseOptimizer::PhaseOptimizer(const RunOptions& run, const PhaseSpec& phase,
                                const Networks& networks, Communicator& comm)
@@ -51,21 +77,17 @@ void PhaseOptimizer::backward(const at::Tensor& loss) {
   backward_has_worked_ = true;
 }
 
-at::Tensor PhaseOptimizer::update(double factor, const std::function<void()>& before_change,
-                                  PendingMetrics& pending) {
-  const std::vector<at::Tensor> gradients = gradients_.finish();
-  RECORD_USER_SCOPE("update");
+GradientCheck PhaseOptimizer::check_and_clip(const std::vector<at::Tensor>& gradients) {
   report_unused(gradients);
-  const at::Tensor loss_scale = loss_scale_ ? loss_scale_->value() : at::Tensor();
-  const GradientCheck check =
-      check_gradients(gradients, phase_.clip_norm, comm_.device(), loss_scale, shard_.sum);
-  pending.add_update(phase_.name, gradients_.parameters(), check, loss_scale);
-  if (before_change) before_change();
+  return check_gradients(gradients, phase_.clip_norm, comm_.device(), loss_scale(), shard_.sum);
+}
+
+void PhaseOptimizer::step(const std::vector<at::Tensor>& gradients, double factor,
+                          const GradientCheck& check) {
   optimizer_->step(gradients, factor, check);
-  share_parameters(gradients);
+  broadcast_parameters(gradients);
   if (loss_scale_) loss_scale_->follow(check.skip);
   unreported_factor_ = factor;
-  return check.skip;
 }
 
 void PhaseOptimizer::report_unused(const std::vector<at::Tensor>& gradients) {
@@ -79,7 +101,7 @@ void PhaseOptimizer::report_unused(const std::vector<at::Tensor>& gradients) {
             unused.size(), fmt::join(summarize_names(unused), "\n  "));
 }
 
-void PhaseOptimizer::share_parameters(const std::vector<at::Tensor>& gradients) const {
+void PhaseOptimizer::broadcast_parameters(const std::vector<at::Tensor>& gradients) const {
   if (gradients_.owners().empty()) return;
   std::vector<at::Tensor> updated;
   std::vector<int> owners;
@@ -107,7 +129,7 @@ NamedTensors PhaseOptimizer::state() const {
   return all;
 }
 
-NamedTensors PhaseOptimizer::collect_state() const {
+NamedTensors PhaseOptimizer::gather_state() const {
   NamedTensors all = state();
   if (gradients_.owners().empty()) return all;
   const RuleState<std::string> arrays = phase_.optimizer->array_names();

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -8,45 +7,49 @@
 #include <string>
 
 #include "engine/gradients.h"
-#include "engine/pending_metrics.h"
+#include "optim/gradient_check.h"
 #include "optim/loss_scale.h"
 
 namespace lockstep {
 
 class SafetensorsFile;
 
-/// Takes one phase from its losses to its updated parameters. What it is given must outlive it.
+/// Takes one phase from its losses to its updated parameters. Its arguments must outlive it.
 class PhaseOptimizer {
  public:
-  /// `networks` must be learning just what the phase trains.
+  /// Only the networks that the phase trains may require gradients.
   PhaseOptimizer(const RunOptions& run, const PhaseSpec& phase, const Networks& networks,
                  Communicator& comm);
 
   const NamedTensors& leaves() const { return gradients_.leaves(); }
+  const NamedTensors& parameters() const { return gradients_.parameters(); }
+  /// The loss scale of fp16 training; undefined in other precisions.
+  at::Tensor loss_scale() const { return loss_scale_ ? loss_scale_->value() : at::Tensor(); }
 
-  /// Once a local micro-batch; the last call is collective.
+  /// Accumulates one local micro-batch's gradients. The last call of a step is collective.
   void backward(const at::Tensor& loss);
-  /// Collective. In place of `update`: forgets the gradients.
+  /// Collective. Waits for the all-reduce, and returns each parameter's mean gradient.
+  std::vector<at::Tensor> finish_all_reduce() { return gradients_.finish(); }
+  /// Collective. Forgets the accumulated gradients, in place of `finish_all_reduce`.
   void drop_gradients() { gradients_.finish(); }
-  /// Collective. `factor` is the schedule's. Calls `before_change`, if set, before it changes any
-  /// of its state. Returns whether the update was skipped, as a boolean on the device.
-  at::Tensor update(double factor, const std::function<void()>& before_change,
-                    PendingMetrics& pending);
-  /// What is logged of the latest update, if there was one since the last call. Waits for the
-  /// device.
+  /// Collective. Finds the gradients' norm, whether it is finite, and how `step` must clip them.
+  GradientCheck check_and_clip(const std::vector<at::Tensor>& gradients);
+  /// Collective. Updates the parameters unless `check.skip`. `factor` scales the learning rate.
+  void step(const std::vector<at::Tensor>& gradients, double factor, const GradientCheck& check);
+  /// Waits for the device, and returns the rates to log if there was a step since the last call.
   std::map<std::string, double> take_rates();
 
-  /// What a checkpoint keeps; live. What another rank holds is on the meta device.
+  /// Returns the tensors to checkpoint, not copies. Other ranks' shards are on the meta device.
   NamedTensors state() const;
-  /// Collective. On rank 0, `state` with copies in place of what the other ranks hold.
-  NamedTensors collect_state() const;
+  /// Collective. Returns `state()`, which on rank 0 has copies of the other ranks' shards.
+  NamedTensors gather_state() const;
   /// What the file lacks, such as the state of a parameter that was frozen then, starts afresh.
   void load(const SafetensorsFile& file);
 
  private:
   OptimizerShard shard() const;
   void report_unused(const std::vector<at::Tensor>& gradients);
-  void share_parameters(const std::vector<at::Tensor>& gradients) const;
+  void broadcast_parameters(const std::vector<at::Tensor>& gradients) const;
 
   const PhaseSpec& phase_;
   Communicator& comm_;

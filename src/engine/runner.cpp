@@ -17,7 +17,6 @@ namespace {
 
 constexpr const char* kLengthSuffix = "_length";
 
-// Just these keys and their KEY_length, detached.
 State detached_part(State state, const std::vector<std::string>& keys) {
   keep_detached(state, {keys.begin(), keys.end()});
   return state;
@@ -38,6 +37,12 @@ Paddings with_stated_lengths(Paddings paddings, const Value& result, const Value
   }
   if (dims.size() != 1) return paddings;
   return {Padding(dims[0], lengths, x.size(dims[0]))};
+}
+
+void add_metric(const std::string& name, Term term, const Pass& pass, PhaseResult& result) {
+  term.mean = term.mean.detach();
+  if (pass.observer != nullptr) pass.observer->after_metric(name, term.mean);
+  result.metrics.emplace_back(name, std::move(term));
 }
 
 }  // namespace
@@ -101,7 +106,8 @@ std::vector<State> Runner::states_of(std::span<const MicroBatch> batches) const 
   return states;
 }
 
-Context Runner::context_for(const std::string& scope, Key key, const Pass& pass) const {
+Context Runner::context_for(const std::string& scope, Key key, const Pass& pass,
+                            PhaseResult* result) const {
   Context context;
   context.step = pass.when.step;
   context.training = pass.when.training;
@@ -110,12 +116,11 @@ Context Runner::context_for(const std::string& scope, Key key, const Pass& pass)
   context.samples = pass.samples;
   context.full_samples = pass.full_samples;
   context.items = pass.items;
-  context.report = [&scope, &pass](const std::string& name, const Term& term) {
-    if (pass.on_report)
-      pass.on_report(scope + '/' + name, {term.mean.detach(), term.count, term.weight});
+  context.report = [&scope, &pass, result](const std::string& name, const Term& term) {
+    if (result != nullptr) add_metric(scope + '/' + name, term, pass, *result);
   };
-  context.refuse_if = [&pass](const at::Tensor& wrong, const std::string& message) {
-    if (pass.refuse_if) pass.refuse_if(wrong, message);
+  context.refuse_if = [result](const at::Tensor& wrong, const std::string& message) {
+    if (result != nullptr) result->refusals.emplace_back(wrong, message);
   };
   context.trace_padding = [this, &pass](const NetworkCall& call, const State& inputs,
                                         const std::vector<std::string>& keys,
@@ -129,15 +134,15 @@ Context Runner::context_for(const std::string& scope, Key key, const Pass& pass)
                            return Value(alone.call(call, std::move(arguments), {}));
                          });
   };
-  // Shared, since an injector may copy its context for its children.
+  // The counter is shared, since an injector may copy its context for its children.
   context.call = [this, &pass, key, calls = std::make_shared<int64_t>(0)](
                      const NetworkCall& call, Values arguments,
                      const std::map<std::string, Value>& named) {
     ManagedNetwork& network = networks_.at(call.network);
     arguments = network.arrange(call.method, std::move(arguments), named);
-    if (pass.before_call) pass.before_call(call, arguments);
+    if (pass.observer != nullptr) pass.observer->before_call(call, arguments);
     seed_default_generator(key.fold("call").fold((*calls)++), device_);
-    return network.call(call, arguments, pass.when.training && !pass.eval_networks);
+    return network.call(call, arguments, pass.when.training, pass.eval_networks);
   };
   return context;
 }
@@ -158,7 +163,7 @@ Paddings Runner::trace_padding(const std::string& maker, const std::string& name
   });
 }
 
-// Only what a loss or an injector asks for is ever traced.
+// An output's padding is traced only when a loss or an injector asks for it.
 void Runner::defer_padding(const InjectorSpec& spec, const State& inputs, State& state,
                            const Pass& pass) const {
   const std::vector<std::string> outputs = spec.injector->outputs();
@@ -182,71 +187,74 @@ void Runner::defer_padding(const InjectorSpec& spec, const State& inputs, State&
 }
 
 void Runner::inject(const std::string& scope, const std::vector<InjectorSpec>& specs, State& state,
-                    const Pass& pass, size_t begin, size_t end) const {
+                    const Pass& pass, size_t begin, size_t end, PhaseResult* result) const {
   const Key key = pass.key.fold(scope).fold("injector");
   for (size_t i = begin; i < std::min(end, specs.size()); ++i) {
     const InjectorSpec& spec = specs[i];
     if (!spec.condition.holds_at(pass.when)) continue;
-    // Keyed by name, so that adding an injector leaves the others' draws as they were.
+    // Draws are keyed by name, so that adding an injector leaves the others' draws as they were.
     const auto namesakes =
         std::ranges::count(std::span(specs).first(i), spec.name, &RecipeEntry::name);
     const c10::AutoGradMode grad(c10::GradMode::is_enabled() && !spec.no_grad);
     const State inputs =
         state.has_padding() ? detached_part(state, spec.injector->inputs(pass.when.step)) : State();
     run_entry(spec, *spec.injector, state, pass.when, [&] {
-      spec.injector->run(state, context_for(scope, key.fold(spec.name).fold(namesakes), pass));
+      spec.injector->run(state,
+                         context_for(scope, key.fold(spec.name).fold(namesakes), pass, result));
     });
     defer_padding(spec, inputs, state, pass);
     if (spec.no_grad) {  // An alias of its input would still carry the input's history.
       for (const std::string& out : spec.injector->outputs()) state.detach(out);
     }
-    if (pass.after_injector) pass.after_injector(spec, state);
+    if (pass.observer != nullptr) pass.observer->after_injector(spec, state);
   }
 }
 
-LossTerms Runner::run_losses(const PhaseSpec& phase, State& state, const Pass& pass) const {
-  inject(phase.name, phase.injectors, state, pass);
+PhaseResult Runner::run_losses(const PhaseSpec& phase, State& state, const Pass& pass) const {
+  PhaseResult result;
+  inject(phase.name, phase.injectors, state, pass, 0, SIZE_MAX, &result);
   const Key key = pass.key.fold(phase.name).fold("loss");
-  LossTerms losses;
   for (size_t i = 0; i < phase.losses.size(); ++i) {
     const LossSpec& spec = phase.losses[i];
     if (!spec.condition.holds_at(pass.when)) continue;
     const c10::AutoGradMode grad(c10::GradMode::is_enabled() &&
                                  spec.weight.at(pass.when.step) != 0);
     run_entry(spec, *spec.loss, state, pass.when, [&] {
-      losses[i] = spec.loss->compute(state, context_for(phase.name, key.fold(spec.name), pass));
+      result.losses[i] =
+          spec.loss->compute(state, context_for(phase.name, key.fold(spec.name), pass, &result));
     });
   }
-  return losses;
+  return result;
 }
 
-at::Tensor Runner::add_losses(const PhaseSpec& phase, const LossTerms& losses, const Pass& pass) {
-  at::Tensor total;
-  for (const auto& [number, terms] : losses) {
+void Runner::add_losses(const PhaseSpec& phase, const Pass& pass, PhaseResult& result) {
+  at::Tensor& total = result.total;
+  for (const auto& [number, terms] : result.losses) {
     const LossSpec& spec = phase.losses[number];
     const double weight = spec.weight.at(pass.when.step);
     const at::Tensor value = add_terms(terms);
-    if (pass.on_metric) pass.on_metric(phase.name + "/loss/" + spec.name, value.detach());
+    add_metric(phase.name + "/loss/" + spec.name, {value, Count::of(1)}, pass, result);
     if (weight != 0) total = total.defined() ? total.add(value, weight) : value.mul(weight);
   }
-  return total;
 }
 
-at::Tensor Runner::run_phase(const PhaseSpec& phase, State& state, const Pass& pass) const {
-  return add_losses(phase, run_losses(phase, state, pass), pass);
+PhaseResult Runner::run_phase(const PhaseSpec& phase, State& state, const Pass& pass) const {
+  PhaseResult result = run_losses(phase, state, pass);
+  add_losses(phase, pass, result);
+  return result;
 }
 
 LossCounts Runner::count_losses(const PhaseSpec& phase, const std::set<size_t>& losses, State state,
                                 const Pass& pass) const {
   const c10::NoGradGuard no_grad;
-  std::vector<size_t> open;
+  std::vector<size_t> active;
   std::set<std::string> wanted;
   const auto want = [&](const std::vector<std::string>& keys) {
     for (const std::string& key : keys) wanted.insert({key, key + kLengthSuffix});
   };
   for (const size_t i : losses) {
     if (!phase.losses[i].condition.holds_at(pass.when)) continue;
-    open.push_back(i);
+    active.push_back(i);
     want(phase.losses[i].loss->counted_inputs(pass.when.step));
   }
   std::set<size_t> needed;
@@ -262,7 +270,7 @@ LossCounts Runner::count_losses(const PhaseSpec& phase, const std::set<size_t>& 
 
   const Key key = pass.key.fold(phase.name).fold("loss");
   LossCounts counts;
-  for (const size_t i : open) {
+  for (const size_t i : active) {
     const LossSpec& spec = phase.losses[i];
     run_entry(spec, *spec.loss, state, pass.when, [&] {
       counts[i] = spec.loss->counts(state, context_for(phase.name, key.fold(spec.name), pass));

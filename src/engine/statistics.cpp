@@ -27,11 +27,7 @@ at::Tensor measure_injector(const Recipe& recipe, const Runner& runner, const Ph
         runner.inject(earlier->name, earlier->injectors, state, pass);
     }
     runner.inject(phase.name, phase.injectors, state, pass, 0, injector);
-    try {
-      parts.push_back(spec.injector->measure(state));
-    } catch (const InputError& error) {
-      fail_input("{}: {}", spec.where, error.what());
-    }
+    with_error_place(spec.where, [&] { parts.push_back(spec.injector->measure(state)); });
   }
   return sample.sum(parts);
 }
@@ -44,14 +40,14 @@ void complete_statistics(const Recipe& recipe, const Runner& runner,
   for (const PhaseSpec& phase : recipe.phases) {
     for (size_t i = 0; i < phase.injectors.size(); ++i) {
       const InjectorSpec& spec = phase.injectors[i];
-      const auto when = std::ranges::find_if(step_kinds, [&](StepInfo m) {
-        return phase.condition.holds_at(m) && spec.condition.holds_at(m);
+      const auto when = std::ranges::find_if(step_kinds, [&](StepInfo kind) {
+        return phase.condition.holds_at(kind) && spec.condition.holds_at(kind);
       });
       if (spec.injector->needs_statistics() && when != step_kinds.end()) {
         at::Tensor& total = statistics[spec.injector->outputs().front()];
         if (!total.defined()) total = measure_injector(recipe, runner, phase, i, *when, sample);
       }
-      // At once, since the next measurement may run this injector.
+      // The injector gets its statistics at once, since the next measurement may run it.
       if (when != step_kinds.end()) give_statistics(spec, statistics);
     }
   }
@@ -64,13 +60,10 @@ void complete_statistics(const Recipe& recipe, const Runner& runner,
 }
 
 void give_statistics(const InjectorSpec& spec, const Statistics& statistics) {
-  try {
-    spec.injector->set_statistics([&](const std::string& name) {
-      return statistics.contains(name) ? statistics.at(name) : at::Tensor();
-    });
-  } catch (const InputError& error) {
-    fail_input("{}: {}", spec.where, error.what());
-  }
+  const auto find = [&](const std::string& name) {
+    return statistics.contains(name) ? statistics.at(name) : at::Tensor();
+  };
+  with_error_place(spec.where, [&] { spec.injector->set_statistics(find); });
 }
 
 Statistics read_statistics(const Checkpoint& checkpoint) {

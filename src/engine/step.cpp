@@ -1,213 +1,131 @@
-// One step of the engine: each phase's micro-batches, then its update.
+// This file holds the training step. `advance` is all of it, and the rest are its parts in order.
 #include <ATen/ATen.h>
 #include <ATen/record_function.h>
 
-#include <algorithm>
-
 #include "engine/engine.h"
 #include "recipe/flow.h"
+#include "run/saver.h"
 
 namespace lockstep {
-namespace {
 
-// Ends a pass at its first call of a network that has yet to see data.
-struct ReachedUninitialized : std::exception {};
-
-}  // namespace
-
-Pass Engine::pass_for(size_t index) const {
-  const int64_t number = own_micro_batches_.begin + static_cast<int64_t>(index);
-  return {{progress_.step, true},
-          Key(recipe_.run.seed).fold("step").fold(progress_.step).fold(number),
-          recipe_.run.micro_batch};
-}
-
-void Engine::advance(const std::vector<MicroBatch>& batches, StepObserver* observer) {
+void Engine::advance(const std::vector<MicroBatch>& batches, Saver* saver, StepObserver* observer) {
   pending_.begin_step(progress_.step, batches);
-  Work work{runner_.states_of(batches), observer, std::vector<at::Tensor>(batches.size()), batches};
-  for (size_t number = 0; number < recipe_.phases.size(); ++number) {
-    if (recipe_.phases[number].condition.holds_at({progress_.step, true})) run_phase(number, work);
+  Step step{{progress_.step, true}, batches, runner_.states_of(batches), saver, observer};
+  for (const PhaseSpec& phase : recipe_.phases) {
+    if (!phase.condition.holds_at(step.when)) continue;
+    RECORD_USER_SCOPE(phase.name);
+    learn_only(networks_, phase.trains);
+    if (!progress_.uninitialized.empty()) initialize_from_data(phase, step);
+    PhaseBuffers buffers(training_buffers(phase, step.when));
+
+    std::vector<Outcome> outcomes = accumulate_gradients(phase, step, buffers);
+    if (weightings_.at(phase.name).find_uneven_losses()) {  // This is rare: see Note [counts].
+      if (PhaseOptimizer* optimizer = optimizer_of(phase)) optimizer->drop_gradients();
+      outcomes = accumulate_gradients(phase, step, buffers);
+    }
+    record(phase, std::move(outcomes), step);
+
+    const at::Tensor skipped = update_weights(phase, step);
+    buffers.commit(comm_, skipped);
+    for (const std::string& name : phase.trains) networks_.at(name).refresh_and_update_ema(skipped);
   }
-  for (const at::Tensor& total : work.totals) pending_.add_metric("loss", total);
   pending_.end_step();
   ++progress_.step;
 }
 
-StepResult Engine::flush() {
-  RECORD_USER_SCOPE("read metrics");
-  StepResult result{pending_.steps()};
-  result.skips = pending_.flush(comm_, progress_);
-  for (auto& [phase, optimizer] : optimizers_) result.rates.merge(optimizer.take_rates());
-  return result;
-}
-
-StepResult Engine::step(const std::vector<MicroBatch>& batches, StepObserver* observer) {
-  advance(batches, observer);
-  return flush();
-}
-
-// Runs each micro-batch as far as the network's first call, then hands over all the arguments.
-void Engine::initialize_networks(const PhaseSpec& phase, const std::vector<State>& states) {
-  const c10::NoGradGuard no_grad;
-  const auto pending = [&](const std::string& name) {
-    return progress_.uninitialized.contains(name);
-  };
-  while (std::ranges::any_of(networks_called(phase, {progress_.step, true}), pending)) {
-    NetworkCall reached;
-    std::vector<Values> arguments;
-    for (size_t index = 0; index < states.size(); ++index) {
-      State state = states[index];
-      Pass pass = pass_for(index);
-      pass.eval_networks = true;
-      pass.before_call = [&](const NetworkCall& call, const Values& given) {
-        if (!pending(call.network)) return;
-        reached = call;
-        arguments.push_back(given);
-        throw ReachedUninitialized();
-      };
-      try {
-        runner_.run_phase(phase, state, pass);
-        return;  // This step does not call it after all.
-      } catch (const ReachedUninitialized&) {
-        continue;
-      }
-    }
-    if (before_update) before_update();
-    ManagedNetwork& network = networks_.at(reached.network);
-    const auto sum = [&](const auto& parts) { return sum_over_micro_batches(comm_, parts); };
-    try {
-      network.network().initialize(reached.method, arguments, sum,
-                                   progress_.uninitialized.at(reached.network));
-    } catch (const InputError& error) {
-      fail_input("{}: {}", recipe_.networks.at(reached.network).where, error.what());
-    }
-    network.adopt_weights();
-    progress_.uninitialized.erase(reached.network);
-  }
-}
-
-void Engine::run_phase(size_t number, Work& work) {
-  const PhaseSpec& phase = recipe_.phases[number];
-  RECORD_USER_SCOPE(phase.name);
-  const StepInfo when{progress_.step, true};
-  learn_only(networks_, phase.trains);
-  if (!progress_.uninitialized.empty()) initialize_networks(phase, work.states);
-
-  std::vector<at::Tensor> live;
-  for (const std::string& name : networks_called(phase, when)) {
-    if (!recipe_.trains(name)) continue;  // In eval mode.
-    for (const auto& [key, buffer] : networks_.at(name).network().buffers()) live.push_back(buffer);
-  }
-  PhaseBuffers buffers(live);
-  PhaseOptimizer* optimizer = phase.trains.empty() ? nullptr : &optimizers_.at(phase.name);
-  std::vector<Outcome> outcomes;
-  while (true) {  // Note [counts]
-    outcomes = accumulate_gradients(number, work, buffers);
-    std::vector<LossCounts> counts;
-    for (Outcome& outcome : outcomes) counts.push_back(std::move(outcome.assumed_even));
-    std::set<size_t> uneven = uneven_losses(comm_, counts, recipe_.run.micro_batches());
-    if (uneven.empty()) break;
-    uneven_losses_[number].merge(uneven);
-    if (optimizer != nullptr) optimizer->drop_gradients();
-  }
-  record(phase, std::move(outcomes), work);
-
-  const at::Tensor skip = optimizer != nullptr
-                              ? update(phase, *optimizer)
-                              : at::zeros({}, at::device(comm_.device()).dtype(at::kBool));
-  buffers.commit(comm_, skip);
-  for (const std::string& name : phase.trains) networks_.at(name).follow_update(skip);
-}
-
-std::vector<Engine::Outcome> Engine::accumulate_gradients(size_t number, const Work& work,
+// Runs the forward and backward pass of each local micro-batch. The last starts the all-reduce.
+std::vector<Engine::Outcome> Engine::accumulate_gradients(const PhaseSpec& phase, const Step& step,
                                                           PhaseBuffers& buffers) {
-  const PhaseSpec& phase = recipe_.phases[number];
-  PhaseOptimizer* optimizer = phase.trains.empty() ? nullptr : &optimizers_.at(phase.name);
-  const std::set<std::string> kept = keys_read_after(recipe_, number, {progress_.step, true});
-  const std::set<size_t>& uneven = uneven_losses_[number];
-
-  // A rank's first micro-batch can be counted by its own forward pass. Exact mode counts them all
-  // in one way, since a pass without gradients may round differently.
-  const size_t first_counted = recipe_.run.exact ? 0 : 1;
-  std::vector<LossCounts> counts(work.states.size());
-  for (size_t index = first_counted; index < counts.size() && !uneven.empty(); ++index) {
-    RECORD_USER_SCOPE("count");
-    Pass pass = pass_for(index);
-    pass.items = work.batches[index].items;
-    counts[index] = runner_.count_losses(phase, uneven, work.states[index], pass);
-    buffers.restore();
-  }
-
-  std::optional<StepCounts> totals;
-  std::vector<Outcome> outcomes(work.states.size());
+  PhaseOptimizer* optimizer = optimizer_of(phase);
+  const auto read_later = keys_read_after(recipe_, &phase - recipe_.phases.data(), step.when);
+  weightings_.at(phase.name).begin(count_uneven_losses(phase, step, buffers));
+  std::vector<Outcome> outcomes(step.states.size());
   for (size_t index = 0; index < outcomes.size(); ++index) {
-    Outcome& outcome = outcomes[index];
-    outcome.state = work.states[index];
-    at::Tensor total;
-    {
-      RECORD_USER_SCOPE("forward");
-      const Pass pass = watched_pass(phase, index, work, outcome);
-      LossTerms losses = runner_.run_losses(phase, outcome.state, pass);
-      for (const auto& [loss, terms] : losses) {
-        if (!uneven.contains(loss)) outcome.assumed_even[loss] = counts_of(terms);
-        if (uneven.contains(loss) && index < first_counted) counts[index][loss] = counts_of(terms);
-      }
-      if (index == 0 && !counts[0].empty())
-        totals.emplace(comm_, counts, own_micro_batches_.begin, recipe_.run.micro_batches());
-      if (totals) totals->weigh(losses);
-      total = Runner::add_losses(phase, losses, pass);
-    }
-    if (total.defined()) outcome.total = total.detach();
-    if (optimizer != nullptr && work.observer != nullptr)
-      work.observer->before_backward(total, optimizer->leaves(), outcome.state);
-    keep_detached(outcome.state, kept);
-    if (optimizer != nullptr) optimizer->backward(total);
+    auto& [state, result] = outcomes[index];
+    state = step.states[index];
+    result = forward(phase, step, index, state);
+    keep_detached(state, read_later);
+    if (optimizer != nullptr) optimizer->backward(result.total);
+    result.detach();
     buffers.finish_micro_batch();
   }
   return outcomes;
 }
 
-// The pass that leaves its metrics in `outcome`, and shows itself to the observer.
-Pass Engine::watched_pass(const PhaseSpec& phase, size_t index, const Work& work,
-                          Outcome& outcome) {
-  StepObserver* observer = work.observer;
-  Pass pass = pass_for(index);
-  pass.items = work.batches[index].items;
-  pass.on_report = [observer, &outcome](const std::string& name, const Term& term) {
-    outcome.metrics.emplace_back(name, term);
-    if (observer != nullptr) observer->after_metric(name, term.mean, outcome.state);
-  };
-  pass.on_metric = [report = pass.on_report](const std::string& name, const at::Tensor& value) {
-    report(name, {value, Count::of(1)});
-  };
-  pass.refuse_if = [this](const at::Tensor& wrong, const std::string& message) {
-    pending_.refuse_if(wrong, fmt::format("step {}: {}", progress_.step + 1, message));
-  };
-  if (observer == nullptr) return pass;
-  observer->start_micro_batch(index, phase, outcome.state);
-  pass.after_injector = [observer](const InjectorSpec& spec, const State& now) {
-    observer->after_injector(spec, now);
-  };
-  return pass;
+// Returns whether the update was skipped, as a boolean on the device.
+at::Tensor Engine::update_weights(const PhaseSpec& phase, const Step& step) {
+  PhaseOptimizer* optimizer = optimizer_of(phase);
+  if (optimizer == nullptr) return at::zeros({}, at::device(comm_.device()).dtype(at::kBool));
+  const std::vector<at::Tensor> gradients = optimizer->finish_all_reduce();
+  RECORD_USER_SCOPE("update");
+  const GradientCheck check = optimizer->check_and_clip(gradients);
+  pending_.add_update(phase.name, optimizer->parameters(), check, optimizer->loss_scale());
+  if (step.saver != nullptr) step.saver->protect();  // It copies what it has yet to write.
+  optimizer->step(gradients, schedule_factor(phase), check);
+  return check.skip;
 }
 
-void Engine::record(const PhaseSpec& phase, std::vector<Outcome> outcomes, Work& work) {
+PhaseResult Engine::forward(const PhaseSpec& phase, const Step& step, size_t index, State& state) {
+  RECORD_USER_SCOPE("forward");
+  Pass pass = pass_for(step, index);
+  pass.observer = step.observer;
+  if (step.observer != nullptr) step.observer->start_micro_batch(index, phase, state);
+  PhaseResult result = runner_.run_losses(phase, state, pass);
+  weightings_.at(phase.name).weigh(index, result.losses);
+  Runner::add_losses(phase, pass, result);
+  if (step.observer != nullptr && !phase.trains.empty())
+    step.observer->before_backward(result.total, optimizer_of(phase)->leaves());
+  return result;
+}
+
+// A rank's first micro-batch can be counted by its own forward pass. Exact mode counts them all in
+// one way, since a pass without gradients may round differently.
+std::vector<LossCounts> Engine::count_uneven_losses(const PhaseSpec& phase, const Step& step,
+                                                    const PhaseBuffers& buffers) const {
+  const std::set<size_t>& uneven = weightings_.at(phase.name).uneven_losses();
+  std::vector<LossCounts> counts(step.states.size());
+  for (size_t i = recipe_.run.exact ? 0 : 1; i < counts.size() && !uneven.empty(); ++i) {
+    RECORD_USER_SCOPE("count");
+    counts[i] = runner_.count_losses(phase, uneven, step.states[i], pass_for(step, i));
+    buffers.restore();
+  }
+  return counts;
+}
+
+// Queues the phase's metrics for the log, and hands its states on to the next phase.
+void Engine::record(const PhaseSpec& phase, std::vector<Outcome> outcomes, Step& step) {
   pending_.begin_phase();
   for (size_t index = 0; index < outcomes.size(); ++index) {
-    Outcome& outcome = outcomes[index];
-    work.states[index] = std::move(outcome.state);
-    for (const auto& [name, term] : outcome.metrics) pending_.add_loss(name, term, index);
-    if (!outcome.total.defined()) continue;
-    at::Tensor& sum = work.totals[index];
-    sum = sum.defined() ? sum + outcome.total : outcome.total;
-    if (recipe_.phases.size() > 1) pending_.add_metric(phase.name + "/loss", outcome.total);
+    auto& [state, result] = outcomes[index];
+    step.states[index] = std::move(state);
+    pending_.add_result(index, result);
+    if (recipe_.phases.size() > 1 && result.total.defined())
+      pending_.add_metric(phase.name + "/loss", result.total);
   }
 }
 
-at::Tensor Engine::update(const PhaseSpec& phase, PhaseOptimizer& optimizer) {
-  double factor = phase.schedule ? phase.schedule->rate(1, progress_.step) : 1;
-  if (phase.schedule && phase.schedule->metric()) factor *= progress_.plateaus[phase.name].factor;
-  return optimizer.update(factor, before_update, pending_);
+Pass Engine::pass_for(const Step& step, size_t index) const {
+  const int64_t number = own_micro_batches_.begin + static_cast<int64_t>(index);
+  return {.when = step.when,
+          .key = Key(recipe_.run.seed).fold("step").fold(step.when.step).fold(number),
+          .samples = recipe_.run.micro_batch,
+          .items = step.batches[index].items};
+}
+
+// A network that no phase trains stays in eval mode, so its buffers cannot change.
+std::vector<at::Tensor> Engine::training_buffers(const PhaseSpec& phase, StepInfo when) const {
+  std::vector<at::Tensor> live;
+  for (const std::string& name : networks_called(phase, when)) {
+    if (!recipe_.trains(name)) continue;
+    for (const auto& [key, buffer] : networks_.at(name).network().buffers()) live.push_back(buffer);
+  }
+  return live;
+}
+
+double Engine::schedule_factor(const PhaseSpec& phase) {
+  if (!phase.schedule) return 1;
+  const double factor = phase.schedule->rate(1, progress_.step);
+  return phase.schedule->metric() ? factor * progress_.plateaus[phase.name].factor : factor;
 }
 
 }  // namespace lockstep

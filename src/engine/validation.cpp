@@ -6,13 +6,13 @@
 #include <future>
 
 #include "comm/partition.h"
-#include "engine/faults.h"
-#include "engine/sums.h"
+#include "engine/micro_batch_sums.h"
+#include "engine/shared_fault.h"
 
 namespace lockstep {
 namespace {
 
-// No phase has such a name, so these are never taken for its metrics.
+// No phase has such a name, so a term is never taken for a metric.
 std::string term_name(const PhaseSpec& phase, size_t loss, size_t term) {
   return fmt::format("#{}/{}/{}", phase.name, loss, term);
 }
@@ -72,25 +72,25 @@ std::map<std::string, double> validate(const Recipe& recipe, const DataSet& data
   };
   Meter meter;
   auto next = fetch(mine.begin);
-  attempt_together(comm, [&] {
+  const RankFault fault = capture_fault(comm, [&] {
     for (int64_t index = mine.begin; index < mine.end; ++index) {
       const MicroBatch batch = next.get();
       next = fetch(index + 1);
       Pass pass = validation_pass(recipe, steps_done, index, batch.samples);
       pass.items = batch.items;
-      pass.on_report = [&](const std::string& name, const Term& term) { meter.add(name, term); };
-      pass.refuse_if = [&](const at::Tensor& wrong, const auto& why) {
-        meter.refuse_if(wrong, why);
-      };
       State state = runner.state_of(batch);
       for (const PhaseSpec& phase : recipe.phases) {
         if (!phase.condition.holds_at(pass.when)) continue;
-        for (const auto& [loss, terms] : runner.run_losses(phase, state, pass)) {
+        const PhaseResult result = runner.run_losses(phase, state, pass);
+        for (const auto& [name, term] : result.metrics) meter.add(name, term);
+        for (const auto& [wrong, message] : result.refusals) meter.refuse_if(wrong, message);
+        for (const auto& [loss, terms] : result.losses) {
           for (size_t i = 0; i < terms.size(); ++i) meter.add(term_name(phase, loss, i), terms[i]);
         }
       }
     }
   });
+  throw_if_any_failed(comm, fault);
   std::map<std::string, Mean> means;
   meter.gather_into(comm, means);
   const int64_t step = validation_pass(recipe, steps_done, 0, 0).when.step;

@@ -7,7 +7,6 @@
 #include "core/tensor/safetensors_set.h"
 #include "core/text.h"
 #include "models/file_architecture.h"
-#include "recipe/record.h"
 
 namespace lockstep {
 namespace {
@@ -40,7 +39,7 @@ SafetensorsSet open_weights(const fs::path& file) {
   }
 }
 
-// The likely cause of keys that do not fit, as a further line of the error.
+// Returns the likely cause of keys that do not fit, as a further line of the error.
 std::string misfit_hint(const SafetensorsHeader& header, const std::string& missing_key) {
   for (const auto& [key, entry] : header.tensors) {
     if (missing_key.empty() || !key.ends_with("." + missing_key)) continue;
@@ -105,18 +104,6 @@ std::vector<std::string> load_weights(const Network& network, const fs::path& fi
   for (const auto& [name, tensor] : wanted) source.read_into(prefix + name, tensor);
   refresh_derived_weights(network);
   return {names.begin(), names.end()};
-}
-
-std::vector<std::string> load_weights(const Network& network, const std::string& name,
-                                      const WeightsSpec& spec, const Architecture& architecture) {
-  if (spec.random) return {};
-  if (!names_a_run(spec.from) && !fs::exists(spec.from)) {
-    const std::string advice = architecture.weights_advice();
-    fail_input("there is no weights file or run {}{}{}", spec.from.string(),
-               advice.empty() ? "" : "; ", advice);
-  }
-  return load_weights(network, weights_path(name, spec, Verify::kAllFiles), spec.prefix, spec.skip,
-                      &architecture);
 }
 
 }  // namespace lockstep

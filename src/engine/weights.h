@@ -9,7 +9,7 @@
 
 namespace lockstep {
 
-/// A network's parameters, then its buffers: what a weights file holds.
+/// Returns a network's parameters and then its buffers, like PyTorch's `state_dict`.
 NamedTensors state_of(const Network& network);
 
 /// Fills the network from safetensors, as `SafetensorsSet` finds them, and returns the keys that it
@@ -20,9 +20,5 @@ std::vector<std::string> load_weights(const Network& network, const fs::path& fi
                                       const std::string& prefix = "",
                                       const std::vector<std::string>& skip = {},
                                       const Architecture* architecture = nullptr);
-
-/// Loads what a recipe's `weights` say of the network called `name`.
-std::vector<std::string> load_weights(const Network& network, const std::string& name,
-                                      const WeightsSpec& spec, const Architecture& architecture);
 
 }  // namespace lockstep

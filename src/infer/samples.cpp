@@ -20,20 +20,20 @@ void run_phases_for(const Recipe& recipe, const Runner& runner, const std::strin
     for (const std::string& key : spec->injector->outputs()) wanted.erase(key);
     for (const std::string& key : spec->injector->inputs(pass.when.step)) wanted.insert(key);
   }
-  std::vector<std::pair<const PhaseSpec*, size_t>> open;
+  std::vector<std::pair<const PhaseSpec*, size_t>> active;
   size_t needed = 0;
   for (const PhaseSpec& phase : recipe.phases) {
     for (size_t i = 0; i < phase.injectors.size(); ++i) {
       if (!phase.condition.holds_at(pass.when) || !phase.injectors[i].condition.holds_at(pass.when))
         continue;
-      open.emplace_back(&phase, i);
+      active.emplace_back(&phase, i);
       const auto made = phase.injectors[i].injector->outputs();
       if (std::ranges::any_of(made, [&](const auto& key) { return wanted.contains(key); }))
-        needed = open.size();
+        needed = active.size();
     }
   }
-  open.resize(needed);
-  for (const auto& [phase, i] : open)
+  active.resize(needed);
+  for (const auto& [phase, i] : active)
     runner.inject(phase->name, phase->injectors, state, pass, i, i + 1);
 }
 
@@ -69,13 +69,11 @@ std::map<fs::path, std::string> render_samples(
     State state = runner.state_of(batch);
     run_phases_for(recipe, runner, name, sample, state, pass);
     runner.inject("samples", sample.injectors, state, pass);
-    if (!state.has(sample.key_or(name))) continue;  // Its maker's gate is shut.
-    try {
+    if (!state.has(sample.key_or(name))) continue;  // Its injector's condition does not hold.
+    with_error_place(sample.where, [&] {
       encode_sample(sample, show_key(recipe, name, sample, state),
                     name + '/' + step_name(steps_done), files);
-    } catch (const InputError& error) {
-      fail_input("{}: {}", sample.where, error.what());
-    }
+    });
   }
   return files;
 }

@@ -27,6 +27,17 @@ struct AllocationMeter final : c10::MemoryReportingInfoBase {
   std::atomic<int64_t> peak = 0;
 };
 
+// Describes each injector's outputs as they are when it first runs.
+struct OutputRecorder final : PassObserver {
+  void after_injector(const InjectorSpec& spec, const State& state) override {
+    if (found.outputs.contains(&spec)) return;
+    for (const std::string& key : spec.injector->outputs())
+      found.outputs[&spec].push_back(key + ' ' + state.at(key).describe());
+  }
+
+  DryRun found;
+};
+
 std::unordered_set<const torch::autograd::Node*> graph_of(const at::Tensor& loss) {
   std::unordered_set<const torch::autograd::Node*> nodes;
   std::vector<const torch::autograd::Node*> open = {loss.defined() ? loss.grad_fn().get()
@@ -53,7 +64,7 @@ bool reaches(const std::unordered_set<const torch::autograd::Node*>& graph,
 
 DryRun dry_run(const Recipe& recipe, Networks& networks, const Runner& runner,
                const std::vector<StepInfo>& step_kinds, const MicroBatch& batch) {
-  DryRun found;
+  OutputRecorder recorder;
   std::map<std::pair<const PhaseSpec*, std::string>, bool> learns;
   const auto meter = std::make_shared<AllocationMeter>();
   const c10::DebugInfoGuard metering(c10::DebugInfoKind::PROFILER_STATE, meter);
@@ -61,17 +72,13 @@ DryRun dry_run(const Recipe& recipe, Networks& networks, const Runner& runner,
     const c10::AutoGradMode grad(when.training);
     Pass pass{when, Key(recipe.run.seed), batch.samples};
     pass.items = batch.items;
-    pass.after_injector = [&](const InjectorSpec& spec, const State& state) {
-      if (found.outputs.contains(&spec)) return;
-      for (const std::string& key : spec.injector->outputs())
-        found.outputs[&spec].push_back(key + ' ' + state.at(key).describe());
-    };
+    pass.observer = &recorder;
     State state = runner.state_of(batch);
     for (const PhaseSpec& phase : recipe.phases) {
       if (!phase.condition.holds_at(when)) continue;
       learn_only(networks, phase.trains);
       try {
-        const at::Tensor total = runner.run_phase(phase, state, pass);
+        const at::Tensor total = runner.run_phase(phase, state, pass).total;
         const auto graph = graph_of(total);
         for (const std::string& name : phase.trains) {
           if (when.training && total.defined())
@@ -90,8 +97,8 @@ DryRun dry_run(const Recipe& recipe, Networks& networks, const Runner& runner,
     fail_input("{}: trains '{}', but no gradient of its losses ever reaches that network",
                pair.first->where, pair.second);
   }
-  found.activation_bytes = meter->peak;
-  return found;
+  recorder.found.activation_bytes = meter->peak;
+  return recorder.found;
 }
 
 }  // namespace lockstep

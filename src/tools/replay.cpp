@@ -40,35 +40,36 @@ class FaultFinder final : public StepObserver {
   void start_micro_batch(size_t index, const PhaseSpec& phase, const State& state) override {
     phase_ = &phase;
     index_ = index;
+    state_ = &state;
     for (const std::string& key : state.keys())
-      look_at(state.at(key), fmt::format("the key '{}', as the phase gets it,", key), state);
+      look_at(state.at(key), fmt::format("the key '{}', as the phase gets it,", key));
   }
 
   void after_injector(const InjectorSpec& spec, const State& state) override {
     for (const std::string& key : spec.injector->outputs()) {
-      look_at(state.at(key), fmt::format("the key '{}', made by {},", key, spec.where), state);
+      look_at(state.at(key), fmt::format("the key '{}', made by {},", key, spec.where));
     }
   }
 
-  void after_metric(const std::string& name, const at::Tensor& value, const State& state) override {
-    look_at(value, name, state);
+  void after_metric(const std::string& name, const at::Tensor& value) override {
+    look_at(value, name);
   }
 
-  void before_backward(const at::Tensor& total, const NamedTensors& leaves,
-                       const State& state) override {
+  void before_backward(const at::Tensor& total, const NamedTensors& leaves) override {
     if (fault_ || !total.defined() || !total.requires_grad()) return;
     std::vector<at::Tensor> inputs;
     for (const auto& [name, tensor] : leaves) inputs.push_back(tensor);
     const auto gradients = torch::autograd::grad({total}, inputs, {}, /*retain_graph=*/true,
                                                  /*create_graph=*/false, /*allow_unused=*/true);
-    for (size_t i = leaves.size(); i-- > 0;) {  // As the backward pass meets them.
-      if (gradients[i].defined()) look_at(gradients[i], "the gradient of " + leaves[i].name, state);
+    for (size_t i = leaves.size(); i-- > 0;) {  // The backward pass meets the last leaf first.
+      if (gradients[i].defined()) look_at(gradients[i], "the gradient of " + leaves[i].name);
     }
   }
 
  private:
-  void look_at(const Value& value, const std::string& what, const State& state) {
+  void look_at(const Value& value, const std::string& what) {
     if (fault_) return;
+    const State& state = *state_;
     int64_t bad = 0;
     for (const at::Tensor& tensor : value.tensors()) bad += count_non_finite(tensor);
     if (bad == 0) return;
@@ -87,6 +88,7 @@ class FaultFinder final : public StepObserver {
   const Recipe& recipe_;
   const PhaseSpec* phase_ = nullptr;
   size_t index_ = 0;
+  const State* state_ = nullptr;
   std::optional<Fault> fault_;
 };
 
@@ -103,12 +105,12 @@ void check_replay_target(const fs::path& out) {
     fail_input("{} exists, and is no state of a replay; choose another --out", out.string());
 }
 
-// The rank whose fault one process would have met first, if any has one.
+// Returns the rank whose fault one process would have met first, if any has one.
 std::optional<int> first_faulty_rank(const FaultFinder& finder, Communicator& comm) {
-  const auto phases =
-      comm.all_gather(finder.fault() ? fmt::format("{:09}", finder.fault()->phase) : "none");
+  const auto phases = comm.all_gather(finder.fault() ? finder.fault()->phase : INT64_MAX);
   const auto first = std::ranges::min_element(phases);
-  return *first == "none" ? std::nullopt : std::optional(static_cast<int>(first - phases.begin()));
+  if (*first == INT64_MAX) return std::nullopt;
+  return static_cast<int>(first - phases.begin());
 }
 
 }  // namespace

@@ -9,7 +9,7 @@
 namespace lockstep {
 namespace {
 
-constexpr int kSaveTries = 4;
+constexpr int kSaveAttempts = 4;
 
 // Until a save has been timed, the disk is taken for a slow one.
 double guess_save_seconds(const Engine& engine) {
@@ -36,7 +36,6 @@ Checkpointer::Checkpointer(const CheckpointOptions& options, const std::string& 
   if (folder == nullptr) return;
   milestones_ = milestones_of(folder->path());
   saver_.emplace(*folder, recipe);
-  engine.before_update = [this] { saver_->protect(); };
   if (progress_.save_seconds == 0) progress_.save_seconds = guess_save_seconds(engine);
 }
 
@@ -47,7 +46,7 @@ void Checkpointer::start() {
 
 void Checkpointer::launch() {
   started_ = {progress_.step, progress_.best};
-  const Engine::StateFiles files = engine_.collect_state_files();
+  const Engine::StateFiles files = engine_.gather_state_files();
   if (!saver_) return;
   Retention retention{options_.keep, options_.keep_every, std::nullopt, milestones_};
   if (progress_.best) retention.best = progress_.best->step;
@@ -61,11 +60,11 @@ bool Checkpointer::has_failed() {
 }
 
 void Checkpointer::finish() {
-  for (int tries = 1;; ++tries) {
+  for (int attempt = 1;; ++attempt) {
     const std::string failure = wait();
     if (failure.empty()) return;
-    if (tries == kSaveTries) fail("{}", failure);
-    const int seconds = 1 << (tries - 1);
+    if (attempt == kSaveAttempts) fail("{}", failure);
+    const int seconds = 1 << (attempt - 1);
     log::warning("{}; saving step {} in {}s", failure, progress_.step, seconds);
     std::this_thread::sleep_for(std::chrono::seconds(seconds));
     launch();

@@ -10,8 +10,8 @@
 
 namespace lockstep {
 
-/// Saves the engine's state on behalf of all ranks, and saves again when a write fails. What it is
-/// given must outlive it. The engine must be settled for every collective call.
+/// Saves the engine's state on behalf of all ranks, and saves again when a write fails. Its
+/// arguments must outlive it. The engine must be flushed before every collective call.
 class Checkpointer {
  public:
   /// `folder` is null except on rank 0. `saved` says whether it has the present step.
@@ -20,10 +20,12 @@ class Checkpointer {
 
   /// The newest step that is saved, or being saved.
   std::optional<int64_t> saved_step() const { return started_.step; }
+  /// The saver to pass to `Engine::advance`; null except on rank 0.
+  Saver* saver() { return saver_ ? &*saver_ : nullptr; }
 
   /// Collective. Starts to save the present step in the background, unless that has been done.
   void start();
-  /// Whether a save has failed on this rank, in which case all ranks must call `finish`.
+  /// Returns whether a save has failed on this rank, in which case all ranks must call `finish`.
   bool has_failed();
   /// Collective. Returns once the last save is durable. If it fails, saves the present step
   /// instead, and throws if that fails several times.

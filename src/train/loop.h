@@ -4,7 +4,7 @@
 #include <string>
 
 #include "engine/engine.h"
-#include "engine/machine.h"
+#include "engine/shared_fault.h"
 #include "run/stop.h"
 #include "train/checkpointer.h"
 #include "train/profile.h"
@@ -12,16 +12,11 @@
 
 namespace lockstep {
 
-/// What a loop works with; all of it must outlive the loop.
-struct Training {
-  const Recipe& recipe;
-  const DataSet& data;
-  Communicator& comm;
-  const Machine& machine;
-  Engine& engine;
-  Reporter& reporter;
-  const RunFolder* folder;  ///< Null except on rank 0.
+struct LoopOptions {
   fs::path run;
+  const RunFolder* folder = nullptr;  ///< Only rank 0 holds the run folder.
+  bool saved = false;  ///< Whether the run folder has a checkpoint of the present step.
+  int64_t loader_threads = 1;
   std::optional<ProfiledSteps> profiled;
 };
 
@@ -29,14 +24,15 @@ struct Training {
 /// what all ranks know, or is agreed before a step.
 class TrainingLoop {
  public:
-  /// `saved` says whether the run folder has a checkpoint of the present step.
-  TrainingLoop(Training training, bool saved);
+  /// Everything that is passed by reference must outlive the loop.
+  TrainingLoop(const Recipe& recipe, const DataSet& data, Communicator& comm, Engine& engine,
+               Reporter& reporter, LoopOptions options);
 
   /// Collective. A failure that leaves the last step whole is thrown only once that step is saved.
   ExitCode run(std::optional<int64_t> stop_at);
 
  private:
-  /// Returns why it stopped early, or "".
+  /// Returns why the loop stopped early, or "".
   std::string run_steps(std::optional<int64_t> stop_at);
   /// Makes the next step, unless the ranks agree to stop; then it returns why.
   std::string advance(Loader& loader);
@@ -45,7 +41,7 @@ class TrainingLoop {
   bool flush_due(int64_t step) const;
   void flush();
   bool validation_due(int64_t step) const;
-  /// Whether the step is the best so far.
+  /// Validates, and returns whether the step is the best so far.
   bool run_validation();
   void check_followed_metrics() const;
   void follow_plateaus();
@@ -55,16 +51,21 @@ class TrainingLoop {
   void save_last_step();
   ExitCode finish(const std::string& reason);
 
-  Training with_;
+  const Recipe& recipe_;
+  const DataSet& data_;
+  Communicator& comm_;
+  Engine& engine_;
+  Reporter& reporter_;
+  LoopOptions options_;
   Progress& progress_;
   StopWatcher watcher_;
   Checkpointer checkpointer_;
   std::optional<Profile> profile_;
-  StepTimes times_;                     // Of the unsettled steps.
-  std::optional<double> step_seconds_;  // Of the last step.
+  StepTimes times_;                     // The times of the steps since the last flush.
+  std::optional<double> step_seconds_;  // The last step's duration.
   std::optional<Stopwatch> since_flush_;
   bool overdue_ = false;
-  std::string fault_;  // This rank's, from `attempt`, until the others are told.
+  RankFault fault_;  // This rank's failure, kept until the other ranks are told.
 };
 
 }  // namespace lockstep

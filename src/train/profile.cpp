@@ -44,7 +44,7 @@ void Profile::between_steps(int64_t done) {
   if (done >= steps_.last) return finish(done);
   if (recording_from_ || done + 1 < steps_.first) return;
   namespace impl = torch::profiler::impl;
-  // Errors only, or every rank would announce each stage.
+  // Kineto must log errors only, or every rank would announce each stage.
   ::setenv("KINETO_LOG_LEVEL", "4", 0);  // NOLINT(concurrency-mt-unsafe)
   const impl::ProfilerConfig config(impl::ProfilerState::KINETO, /*report_input_shapes=*/true);
   std::set activities = {impl::ActivityType::CPU};

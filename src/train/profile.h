@@ -10,7 +10,7 @@ namespace lockstep {
 
 /// Steps `first` to `last`, both included, counted from 1 as the log does.
 struct ProfiledSteps {
-  /// From "A:B" or "A". Throws `InputError`, also if a run of `steps` has no step A.
+  /// Parses "A:B" or "A". Throws `InputError`, also if a run of `steps` has no step A.
   static ProfiledSteps parse(const std::string& text, int64_t steps);
 
   int64_t first = 0;

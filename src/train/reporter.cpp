@@ -3,7 +3,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cstring>
 #include <span>
 
 #include "core/log.h"
@@ -17,35 +16,29 @@ void Reporter::begin(const fs::path& run, int64_t step) {
   board_.emplace(run, step);
 }
 
-void Reporter::write(const std::function<void()>& action) {
+void Reporter::record(const std::string& kind, int64_t step, const MetricFields& fields) {
   try {
-    if (file_ != nullptr) action();
+    if (file_ != nullptr) file_->append(kind, step, fields);
   } catch (const Error&) {
     if (!failed_write_) failed_write_ = std::current_exception();
   }
+  if (board_ && kind != "event") board_->add_metrics(step, fields);
 }
 
 void Reporter::check_writes() const {
   if (failed_write_) std::rethrow_exception(failed_write_);
 }
 
-void Reporter::record(const std::string& kind, int64_t step, const MetricFields& fields) {
-  write([&] { file_->append(kind, step, fields); });
-  if (board_) board_->add_metrics(step, fields);
-}
-
 void Reporter::steps_done(Progress& progress, const StepResult& result, const StepTimes& times) {
   steps_ += result.steps;
   steps_since_shown_ += result.steps;
-  times_.seconds += times.seconds;
-  times_.waiting_for_data += times.waiting_for_data;
-  times_.waiting_for_ranks += times.waiting_for_ranks;
+  times_ += times;
   for (const auto& [name, rate] : result.rates) rates_[name] = rate;
   for (const Skip& skip : result.skips) report_skip(skip);
 
   const bool last = progress.step == recipe_.run.steps;
   const bool due = last || progress.step % recipe_.log.every == 0;
-  // Often enough to show life in a slow run, and seldom enough not to flood a batch log.
+  // Progress is shown often enough to prove a slow run alive, without flooding a batch log.
   const double pause = std::clamp(since_start_.seconds() / 20, 1.0, 60.0);
   if (last || !since_shown_ || since_shown_->seconds() > (due ? pause : std::max(pause, 15.0)))
     show_progress(progress);
@@ -71,34 +64,25 @@ void Reporter::steps_done(Progress& progress, const StepResult& result, const St
 }
 
 MetricFields Reporter::gather_speed() const {
-  struct Load {
-    StepTimes times;
-    int64_t memory;
-  };
-  const Load mine{times_, peak_memory(comm_.device())};
-  std::vector<Load> all;
-  for (const std::string& bytes :
-       comm_.all_gather({reinterpret_cast<const char*>(&mine), sizeof mine})) {
-    std::memcpy(&all.emplace_back(), bytes.data(), sizeof(Load));
-  }
+  const auto all = comm_.all_gather(std::pair(times_, peak_memory(comm_.device())));
   StepTimes sum;
-  for (const Load& load : all) {
-    sum.seconds += load.times.seconds;
-    sum.waiting_for_data += load.times.waiting_for_data;
-    sum.waiting_for_ranks += load.times.waiting_for_ranks;
+  int64_t most_memory = 0;
+  for (const auto& [times, memory] : all) {
+    sum += times;
+    most_memory = std::max(most_memory, memory);
   }
   // The slowest rank is the one that the others wait for.
   const auto slowest = std::ranges::min_element(
-      all, {}, [](const Load& load) { return load.times.waiting_for_ranks; });
+      all, {}, [](const auto& rank) { return rank.first.waiting_for_ranks; });
   return {{"samples_per_second", static_cast<double>(steps_ * recipe_.run.batch) / times_.seconds},
-          {"peak_memory", std::ranges::max(all, {}, &Load::memory).memory},
+          {"peak_memory", most_memory},
           {"slowest_rank", int64_t{slowest - all.begin()}},
           {"data_wait", sum.waiting_for_data / sum.seconds},
           {"rank_wait", sum.waiting_for_ranks / sum.seconds}};
 }
 
 void Reporter::show_progress(const Progress& progress) {
-  // From the latest steps alone, since a gate that opens changes the pace.
+  // Only the latest steps are timed, since the pace changes when a condition starts to hold.
   const double seconds_a_step = since_shown_.value_or(since_start_).seconds() /
                                 static_cast<double>(std::exchange(steps_since_shown_, 0));
   since_shown_.emplace();
@@ -145,7 +129,7 @@ void Reporter::save_samples(const std::map<fs::path, std::string>& files) {
 
 void Reporter::event(int64_t step, const std::string& name, MetricFields fields) {
   fields.emplace(fields.begin(), "event", name);
-  write([&] { file_->append("event", step, fields); });
+  record("event", step, fields);
 }
 
 }  // namespace lockstep

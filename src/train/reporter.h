@@ -1,7 +1,6 @@
 #pragma once
 
 #include <exception>
-#include <functional>
 #include <map>
 #include <optional>
 #include <set>
@@ -19,6 +18,13 @@ struct StepTimes {
   double seconds = 0;
   double waiting_for_data = 0;
   double waiting_for_ranks = 0;
+
+  void operator+=(const StepTimes& more) {
+    seconds += more.seconds;
+    waiting_for_data += more.waiting_for_data;
+    waiting_for_ranks += more.waiting_for_ranks;
+  }
+  NLOHMANN_DEFINE_TYPE_INTRUSIVE(StepTimes, seconds, waiting_for_data, waiting_for_ranks)
 };
 
 /// Tells the user, metrics.jsonl and TensorBoard how the run is going.
@@ -28,13 +34,13 @@ class Reporter {
   Reporter(const Recipe& recipe, Communicator& comm, const MetricsFile* file)
       : recipe_(recipe), comm_(comm), file_(file) {}
 
-  /// On the rank that writes, before the first step: the run in this folder goes on after `step`.
+  /// Opens the logs of a run that goes on after `step`. Only the writing rank calls it.
   void begin(const fs::path& run, int64_t step);
 
   /// Collective. When a line is due, takes its means out of `progress.unlogged`.
   void steps_done(Progress& progress, const StepResult& result, const StepTimes& times);
   void validated(int64_t step, const std::map<std::string, double>& metrics);
-  /// On the rank that writes. Takes each file's bytes by its path below samples/.
+  /// Takes each file's bytes by its path below samples/. Only the writing rank calls it.
   void save_samples(const std::map<fs::path, std::string>& files);
   void event(int64_t step, const std::string& name, MetricFields fields = {});
 
@@ -42,7 +48,6 @@ class Reporter {
   void check_writes() const;
 
  private:
-  void write(const std::function<void()>& action);
   void record(const std::string& kind, int64_t step, const MetricFields& fields);
   void report_skip(const Skip& skip);
   MetricFields gather_speed() const;
@@ -56,7 +61,7 @@ class Reporter {
   std::exception_ptr failed_write_;
   std::map<std::string, double> rates_;
   std::set<std::string> warned_;  // The counts of non-finite values that have been above 0.
-  StepTimes times_;               // Since the last line.
+  StepTimes times_;               // The times since the last logged line.
   int64_t steps_ = 0;
   Stopwatch since_start_;
   int64_t steps_since_shown_ = 0;

@@ -1,4 +1,5 @@
-// Everything before the first step: the checks, the run folder and what to start from.
+// This file does all that precedes the first step: the checks, the run folder and what to start
+// from.
 #include "train/train.h"
 
 #include <fmt/ranges.h>
@@ -6,7 +7,7 @@
 #include "core/log.h"
 #include "core/text.h"
 #include "core/utf8.h"
-#include "engine/faults.h"
+#include "engine/shared_fault.h"
 #include "recipe/classes.h"
 #include "recipe/flow.h"
 #include "recipe/record.h"
@@ -78,7 +79,7 @@ DataTables tables_of(const TrainRequest& request, const Recipe& recipe,
 }
 
 struct Start {
-  std::optional<RunFolder> folder;  // On rank 0.
+  std::optional<RunFolder> folder;  // Only rank 0 holds the run folder.
   std::optional<Checkpoint> checkpoint;
   bool from_another_run = false;
 };
@@ -86,24 +87,23 @@ struct Start {
 // Collective. Rank 0 takes the folder and verifies the checkpoint for all.
 void find_start(const TrainRequest& request, const RunOptions& run, Communicator& comm,
                 Start& start) {
-  std::string own;
-  std::string other;
+  std::string folder;
   if (comm.rank() == 0) {
     start.folder.emplace(request.run);
     check_for_lost_checkpoints(request.run, !request.from.empty());
     if (const auto newest = newest_checkpoint(request.run, Verify::kAllFiles)) {
       if (!request.from.empty()) check_began_from(request.run, request.from);
-      own = fs::absolute(newest->folder);
+      folder = fs::absolute(newest->folder);
     } else if (!request.from.empty()) {
-      other = fs::absolute(find_checkpoint(request.from).folder);
+      folder = fs::absolute(find_checkpoint(request.from).folder);
+      start.from_another_run = true;
     }
   }
   comm.set_timeout(run.timeout.seconds + kLockSeconds);
-  own = comm.broadcast(std::move(own));
+  std::tie(folder, start.from_another_run) =
+      comm.broadcast(std::pair(folder, start.from_another_run));
   comm.set_timeout(run.timeout.seconds);
-  other = comm.broadcast(std::move(other));
-  start.from_another_run = !other.empty();
-  if (!(own + other).empty()) start.checkpoint = open_checkpoint(own + other, Verify::kManifest);
+  if (!folder.empty()) start.checkpoint = open_checkpoint(folder, Verify::kManifest);
 }
 
 void describe_run(const Recipe& recipe, const DataSet& data, const Engine& engine,
@@ -139,7 +139,7 @@ void note_exactness(const Recipe& recipe, const Machine& machine, Progress& prog
   progress.platform = machine.platform;
 }
 
-// The changes that are taken. None, rather than an empty list, if the run is already finished.
+// Returns the recipe's accepted changes, or nullopt if the run is already finished.
 std::optional<std::vector<std::string>> changes_to_take(const TrainRequest& request,
                                                         const Start& start, const Recipe& recipe,
                                                         const ModelFiles& models,
@@ -192,7 +192,7 @@ void report_start(const TrainRequest& request, const Start& start,
 }
 
 ExitCode start_and_train(const TrainRequest& request, Communicator& comm, Start& start) {
-  // Only a first look, since the checks that need no folder must not make or lock one.
+  // This is only a first look, since the checks that need no folder must not make or lock one.
   const std::optional<Checkpoint> own = peek_at_checkpoint(request.run);
   Recipe recipe = own ? recipe_to_resume(request, *own) : recipe_of(request);
   check_paths_are_text(recipe.tree);
@@ -227,9 +227,10 @@ ExitCode start_and_train(const TrainRequest& request, Communicator& comm, Start&
   report_start(request, start, *changes, comm.size(), reporter);
   note_exactness(recipe, machine, progress, reporter);
 
-  TrainingLoop loop({recipe, data, comm, machine, engine, reporter,
-                     start.folder ? &*start.folder : nullptr, request.run, profiled},
-                    start.checkpoint && !start.from_another_run);
+  TrainingLoop loop(
+      recipe, data, comm, engine, reporter,
+      {request.run, start.folder ? &*start.folder : nullptr,
+       start.checkpoint && !start.from_another_run, machine.loader_threads, profiled});
   return loop.run(request.stop_at);
 }
 

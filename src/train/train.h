@@ -12,13 +12,13 @@ namespace lockstep {
 class Communicator;
 
 struct TrainRequest {
-  fs::path recipe;  ///< Empty for that of `run`, or else of `from`.
+  fs::path recipe;  ///< If empty, the recipe of `run` is used, or else that of `from`.
   std::vector<std::string> overrides;
   fs::path run;
-  fs::path from;  ///< Once `run` has a checkpoint, only the one that began it may be repeated.
+  fs::path from;  ///< The checkpoint to begin from; a resumed run must name the same or none.
   std::optional<int64_t> stop_at;
   bool accept_changes = false;
-  std::string profile;  ///< "A:B", or empty.
+  std::string profile;  ///< The steps to profile as "A:B", or empty.
 };
 
 /// Collective. Starts or resumes the run, and returns only once its last checkpoint is durable.

@@ -102,10 +102,10 @@ TEST_P(AesfaGolden, LossesAndGradients) {
   const PhaseSpec& phase = recipe_.phases.at(0);
   learn_only(networks_, phase.trains);
   std::map<std::string, double> metrics;
-  Pass pass{.when = {0, true}, .samples = 3};
-  pass.on_metric = [&](const auto& name, const at::Tensor& x) { metrics[name] = x.item<double>(); };
   State state = batch();
-  const at::Tensor total = runner_.run_phase(phase, state, pass);
+  const PhaseResult result = runner_.run_phase(phase, state, {.when = {0, true}, .samples = 3});
+  for (const auto& [name, term] : result.metrics) metrics[name] = term.mean.item<double>();
+  const at::Tensor& total = result.total;
   total.backward();
 
   golden_.expect_value("loss", "total", total.item<double>());

@@ -11,10 +11,11 @@
 namespace lockstep {
 namespace {
 
-// y = gain * x + bias. In training mode it adds x to `seen`; `drop` applies dropout.
+// y = gain * x + bias. In training mode it adds x to `seen`; `drop` applies dropout. With
+// `from_data`, the bias starts as the sum of the first inputs.
 class Probe final : public NativeNetwork {
  public:
-  explicit Probe(const Init& init) : NativeNetwork(init) {
+  Probe(const Init& init, bool from_data) : NativeNetwork(init), from_data_(from_data) {
     gain_ = Scope(*this).constant("gain", {1}, 2);
     bias_ = Scope(*this).constant("bias", {1}, 0);
     seen_ = Scope(*this).buffer("seen", at::zeros({1}));
@@ -30,22 +31,34 @@ class Probe final : public NativeNetwork {
     if (training()) seen_.add_(x.detach());
     return {(x * gain_) + bias_};
   }
+  bool initializes_from_data() const override { return from_data_; }
+  void initialize(const std::string& /*method*/, const std::vector<Values>& arguments,
+                  const SumOverMicroBatches& sum,
+                  const std::vector<std::string>& /*loaded*/) override {
+    std::vector<at::Tensor> inputs;
+    for (const Values& given : arguments) inputs.push_back(given[0].tensor().to(at::kDouble));
+    bias_.copy_(sum(inputs));
+  }
 
  private:
+  bool from_data_;
   at::Tensor gain_;
   at::Tensor bias_;
   at::Tensor seen_;
 };
 
+template <bool kFromData>
 struct ProbeType final : Architecture {
   void declare(Options& /*options*/) override {}
   std::unique_ptr<Network> build(const Init& init) const override {
-    return std::make_unique<Probe>(init);
+    return std::make_unique<Probe>(init, kFromData);
   }
 };
 
 Recipe probe_recipe(const std::string& text, const std::string& run) {
-  static const bool registered = (Architecture::registry().add<ProbeType>("probe", ""), true);
+  static const bool registered =
+      (Architecture::registry().add<ProbeType<false>>("probe", ""),
+       Architecture::registry().add<ProbeType<true>>("probe_from_data", ""), true);
   EXPECT_TRUE(registered);
   return read_recipe(
       parse_toml("run = { steps = 9, batch = 4, micro_batch = 1, " + run + " }\n" + text));
@@ -123,7 +136,7 @@ TEST(Engine, OneBadMicroBatchSkipsTheUpdateEverywhereAndChangesNothing) {
   EXPECT_TRUE(run.engine.progress().skips_in_a_row.empty());
 }
 
-TEST(Engine, StepsReadNothingAndSettleLaterAsTheyWouldHaveAtOnce) {
+TEST(Engine, StepsReadNothingAndFlushLaterAsTheyWouldHaveAtOnce) {
   const std::vector<std::vector<double>> steps = {
       {0.1, 0.2, 0.3, 0.7}, {NAN, 2, 3, 4}, {1, 2, 3, INFINITY}, {0.3, 0.1, 5, 1}, {1, NAN, 1, 1}};
   Recipe recipe = probe_recipe(kOnePhase, "precision = 'fp16', shard_optimizer = true");
@@ -209,6 +222,34 @@ losses = [{ type = "direct", key = "z" }]
   EXPECT_NEAR(run.saved(network_file_name("b"), "gain"), 1.75, 1e-6);
   EXPECT_EQ(run.saved(network_file_name("a"), "bias"), 0);
   EXPECT_EQ(run.saved(kEngineFileName, "ema_updates.a"), 2);  // Once an update, not once a phase.
+}
+
+TEST(Engine, InitializationFromDataSeesTheRawWeightsOfOtherNetworks) {
+  ProbeRun run(R"(
+networks.a = { type = "probe", ema = { rate = 0.5, warmup = false } }
+networks.b = { type = "probe_from_data" }
+[[phases]]
+name = "first"
+before = 1
+trains = ["a"]
+optimizer = { type = "sgd", lr = 0.25 }
+injectors = [{ type = "generator", generator = "a", in = "x", out = "y" }]
+losses = [{ type = "direct", key = "y" }]
+[[phases]]
+name = "second"
+after = 1
+trains = ["b"]
+optimizer = { type = "adam", lr = 0 }
+injectors = [{ type = "generator", generator = "a", in = "x", out = "u" },
+             { type = "generator", generator = "b", in = "u", out = "z" }]
+losses = [{ type = "direct", key = "z" }]
+)");
+  run.recipe.networks.at("a").ema.delivered = true;
+  run.step();
+  ASSERT_EQ(run.saved(network_file_name("a"), "gain"), 1.375);
+  ASSERT_NE(run.saved(ema_file_name("a"), "gain"), 1.375);
+  run.step();
+  EXPECT_EQ(run.saved(network_file_name("b"), "bias"), (1.375 * 10) - (0.25 * 4));
 }
 
 TEST(Engine, DropoutFollowsTheStepAndNotTheGeneratorsState) {

@@ -76,7 +76,7 @@ void register_test_types() {
 struct Case {
   std::string type;
   std::string options;
-  std::string injectors;  // After the one that makes y of x.
+  std::string injectors;  // These follow the injector that makes y of x.
   // It is documented as a statistic of its micro-batch, so only the ranks may not change it.
   bool couples_samples = false;
 };
@@ -163,7 +163,8 @@ losses = [{{ name = "it", type = "{}", {} }},
                              kBatch, micro_batch, exact, c.injectors, c.type, c.options)));
 }
 
-// Samples `first` and on of the seed's batch, padded a little further than need be, with rubbish.
+// Returns samples `first` and on of the seed's batch, padded a little further than need be, with
+// rubbish.
 MicroBatch micro_batch_of(int64_t seed, int64_t first, int64_t samples, bool ragged) {
   std::vector<int64_t> lengths;
   for (int64_t b = first; b < first + samples; ++b)
@@ -208,7 +209,7 @@ struct Result {
   at::Tensor gradient;
 };
 
-// By plain autograd: the mean of passes over `samples` samples at a time.
+// Uses plain autograd for the mean of passes over `samples` samples at a time.
 Result plain_passes(const Case& c, int64_t seed, int64_t samples) {
   const Recipe recipe = recipe_of(c, samples, false);
   Networks networks = build_networks(recipe, at::kCPU, false);
@@ -216,18 +217,13 @@ Result plain_passes(const Case& c, int64_t seed, int64_t samples) {
   const Runner runner(networks, at::kCPU, at::kDouble);
   const double share = static_cast<double>(samples) / kBatch;
   Result result;
-  Pass pass{.samples = samples};
-  pass.on_metric = [&](const std::string& name, const at::Tensor& value) {
-    result.metrics[name] += value.item<double>() * share;
-  };
-  pass.on_report = [&](const std::string& name, const Term& term) {
-    pass.on_metric(name, term.mean);
-  };
   for (int64_t first = 0; first < kBatch; first += samples) {
     State state = runner.state_of(micro_batch_of(seed, first, samples, !c.couples_samples));
-    const at::Tensor total = runner.run_phase(recipe.phases[0], state, pass);
-    pass.on_metric("loss", total);
-    (total * share).backward();
+    const PhaseResult pass = runner.run_phase(recipe.phases[0], state, {.samples = samples});
+    for (const auto& [name, term] : pass.metrics)
+      result.metrics[name] += term.mean.item<double>() * share;
+    result.metrics["loss"] += pass.total.item<double>() * share;
+    (pass.total * share).backward();
   }
   std::vector<at::Tensor> flat;
   for (const auto& [name, tensor] : networks.at("net").network().parameters())

@@ -1,4 +1,4 @@
-#include "engine/faults.h"
+#include "engine/shared_fault.h"
 
 #include <ATen/ATen.h>
 #include <gmock/gmock.h>

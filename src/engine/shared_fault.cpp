@@ -1,4 +1,4 @@
-#include "engine/faults.h"
+#include "engine/shared_fault.h"
 
 #include <c10/util/Exception.h>
 
@@ -6,20 +6,20 @@
 
 namespace lockstep {
 
-std::string attempt(const Communicator& comm, const std::function<void()>& work) {
+RankFault capture_fault(const Communicator& comm, const std::function<void()>& work) {
   try {
     explain_lack_of_memory(work);
-    return "";
+    return {};
   } catch (const Error& error) {
     const std::string place =
         comm.size() > 1 ? fmt::format("rank {} on {}: ", comm.rank(), comm.host()) : "";
-    return static_cast<char>(error.code()) + place + error.what();
+    return {place + error.what(), error.code()};
   }
 }
 
-void attempt_together(Communicator& comm, const std::function<void()>& work) {
-  for (const std::string& fault : comm.all_gather(attempt(comm, work))) {
-    if (!fault.empty()) throw SharedFault(fault);
+void throw_if_any_failed(Communicator& comm, const RankFault& mine) {
+  for (const RankFault& fault : comm.all_gather(mine)) {
+    if (fault.failed()) throw SharedFault(fault);
   }
 }
 
