@@ -43,7 +43,7 @@ Method make_method(Pointer pointer, std::vector<std::string> names) {
   return {{c10::getTypePtrCopy<Args>()...}, std::move(names), call};
 }
 
-/// A module's options, and the way from them to the module.
+/// Holds a module's options, and builds the module from them.
 struct Builder {
   virtual ~Builder() = default;
   virtual void declare(Options& /*options*/) {}
@@ -66,7 +66,7 @@ struct BuilderOf<Module> final : Builder {
   std::shared_ptr<torch::nn::Module> build() const override {
     return std::make_shared<Module>(config);
   }
-  mutable typename Module::Config config{};  // So that a `validate` which lacks const is found too.
+  mutable typename Module::Config config{};  // It is mutable so that `validate` may lack const.
 };
 
 struct NetworkType {
@@ -80,11 +80,11 @@ struct NetworkType {
 
 /// Names the member functions of a network that recipes may call. Valid while its `Program` is.
 ///
-/// Arguments and results are tensors, int64_t, double and bool, and any std::optional, std::vector
-/// or std::tuple of those. A returned tuple or vector counts as several results, and a
-/// c10::Dict<std::string, T> is matched to the recipe's `out` by name. A call may change buffers in
-/// place and draw from the default generator. A module that keeps anything else for the next call
-/// is refused; to find out, a method's first call in training mode is rehearsed twice.
+/// Arguments and results are tensors, int64_t, double, bool and std::string, and any std::optional,
+/// std::vector, std::tuple or c10::Dict<std::string, T> of those. A returned tuple or vector counts
+/// as several results, and a returned dict is matched to the recipe's `out` by name. A call may
+/// change buffers in place and draw from the default generator. A module that keeps any other state
+/// is refused; to find out, a method's first call in training mode follows two trial calls.
 template <class Module>
 class Methods {
  public:

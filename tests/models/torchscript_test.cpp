@@ -1,4 +1,4 @@
-// What only C++ can show of TorchScript networks: other devices, and the types of errors.
+// What only C++ can show of TorchScript networks: other devices, values and types of errors.
 
 #include <torch/csrc/jit/api/module.h>
 #include <torch/csrc/jit/ir/irparser.h>
@@ -9,6 +9,7 @@
 
 #include "models/architecture.h"
 #include "models/torchscript/trace_devices.h"
+#include "models/torchscript/values.h"
 #include "support/files.h"
 
 namespace lockstep::testing {
@@ -88,6 +89,73 @@ TEST(ScriptErrors, KeepTheirTypesThroughTheInterpreter) {
                   [](const auto& error) { return typeid(error) == typeid(c10::Error); })));
   EXPECT_THROW(call(3), c10::ValueError);
   EXPECT_NO_THROW(call(4));
+}
+
+class ScriptValues : public ::testing::Test {
+ protected:
+  ScriptValues() {
+    module_.define(R"(
+      def make(self, x, name: str):
+          return {name: x, "twice": x + x}
+      def subtract(self, batch: Dict[str, Tensor]):
+          return batch["twice"] - batch["once"]
+      def ends(self, items: List[Tensor], pair: Tuple[Tensor, Tensor]):
+          return items[0], pair[1]
+      def greet(self, name: Optional[str]):
+          return "nobody" if name is None else name + "!", {1: 2}
+    )");
+  }
+
+  Values call(const std::string& name, const Values& arguments, const ResultChoice& choice = {},
+              const DictKeys& keys = {}) const {
+    const jit::Method method = module_.get_method(name);
+    return script_results(
+        method(script_arguments(method.function().getSchema(), arguments, keys, at::kCPU)), choice);
+  }
+  Value whole_dict(const std::string& name) const {
+    return call("make", {at::ones({1}), name}, {{"*"}}).at(0);
+  }
+  static float number_in(const Value& value) { return value.tensor().item<float>(); }
+
+  jit::Module module_{"Values"};
+};
+
+TEST_F(ScriptValues, StringsPassBothWays) {
+  EXPECT_EQ(Value(call("greet", {"you"})).describe(), "('you!', (2))");
+  EXPECT_EQ(call("greet", {}).at(0).string(), "nobody");
+  EXPECT_INPUT_ERROR(call("greet", {1.0}), "{ string = ");
+  EXPECT_INPUT_ERROR(call("make", {"x", "y"}), "was given 'x' for 'x'");
+}
+
+TEST_F(ScriptValues, ADictPassesWholeAndByName) {
+  const Value dict = whole_dict("once");
+  EXPECT_EQ(dict.describe(), "{'once': float32 [1], 'twice': float32 [1]}");
+  EXPECT_EQ(number_in(call("subtract", {dict}).at(0)), 1);
+  EXPECT_EQ(number_in(call("subtract", {dict}, {}, {{"batch", {"twice", "once"}}}).at(0)), 1);
+  EXPECT_EQ(number_in(call("make", {at::ones({1}), "once"}, {{"twice"}}).at(0)), 2);
+}
+
+TEST_F(ScriptValues, ADictStillServesAsTheListOfItsValues) {
+  const Value dict = whole_dict("other");
+  const Values ends = call("ends", {dict, dict});
+  EXPECT_EQ(number_in(ends.at(0)), 1);
+  EXPECT_EQ(number_in(ends.at(1)), 2);
+  EXPECT_EQ(number_in(call("subtract", {dict}, {}, {{"batch", {"twice", "once"}}}).at(0)), -1);
+  EXPECT_INPUT_ERROR(call("subtract", {Value(dict.items())}), "dict_keys.batch");
+}
+
+// A C++ module's method is described by the types of its parameters, and gets them by `to`.
+TEST(CppValues, StringsAndDictsPassBothWays) {
+  using Batch = c10::Dict<std::string, at::Tensor>;
+  const c10::FunctionSchema schema(
+      "forward", "",
+      {c10::Argument("self"), c10::Argument("batch", c10::getTypePtrCopy<Batch>()),
+       c10::Argument("mode", c10::getTypePtrCopy<std::string>())},
+      {});
+  const Values given = {Value::Dict{{"b", at::ones({1})}, {"a", at::ones({2})}}, "fast"};
+  const auto arguments = script_arguments(schema, given, {}, at::kCPU);
+  const auto returned = std::tuple(arguments[0].to<Batch>(), arguments[1].to<std::string>());
+  EXPECT_EQ(Value(script_results(returned, {})).describe(), Value(given).describe());
 }
 
 }  // namespace

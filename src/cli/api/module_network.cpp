@@ -16,7 +16,7 @@
 namespace lockstep {
 namespace {
 
-// As a TorchScript method's, whose rules for arguments then apply.
+// Describes a C++ method as TorchScript would, so that the same rules for arguments apply.
 c10::FunctionSchema schema_of(const std::string& name, const api::detail::Method& method) {
   std::vector<c10::Argument> arguments = {c10::Argument("self")};
   for (size_t i = 0; i < method.types.size(); ++i) {
@@ -73,7 +73,7 @@ class ModuleNetwork final : public Network, public NamedResults {
 
   Values call_choosing(const std::string& name, const Values& arguments,
                        const ResultChoice& choice) override {
-    if (training_ && rehearsed_.insert(name).second) refuse_hidden_state(name, arguments, choice);
+    if (training_ && checked_.insert(name).second) refuse_hidden_state(name, arguments, choice);
     return run(name, arguments, choice, /*undo=*/!training_);
   }
 
@@ -99,15 +99,15 @@ class ModuleNetwork final : public Network, public NamedResults {
                            const ResultChoice& choice) {
     at::Generator generator = at::globalContext().defaultGenerator(device_);
     const at::Tensor random_state = generator.get_state();
-    const auto rehearse = [&] {
+    const auto trial_call = [&] {
       const Values copies = map_tensors(arguments, [](const at::Tensor& x) { return x.clone(); });
       const Value results = Value(run(name, copies, choice, /*undo=*/true)).detached();
       const std::scoped_lock lock(generator.mutex());
       generator.set_state(random_state);
       return map_tensors(results.list(), [](const at::Tensor& x) { return x.clone(); });
     };
-    const Values first = rehearse();
-    if (same_results(first, rehearse())) return;
+    const Values first = trial_call();
+    if (same_results(first, trial_call())) return;
     fail_input(
         "{}.{} gives other results when it is called again with the same arguments, buffers and "
         "random draws, so it has state that checkpoints and the other ranks would lack; keep that "
@@ -120,25 +120,29 @@ class ModuleNetwork final : public Network, public NamedResults {
   at::Device device_;
   ModuleState state_;
   std::map<std::string, c10::FunctionSchema> schemas_;
-  std::set<std::string> rehearsed_;  // The methods that `refuse_hidden_state` has tried.
+  std::set<std::string> checked_;  // The methods that `refuse_hidden_state` has checked.
   bool training_ = true;
 };
 
 }  // namespace
 
-std::unique_ptr<Network> build_module_network(const api::detail::NetworkType& type,
-                                              const api::detail::Builder& builder, const Init& init,
-                                              Aliases& aliases) {
-  std::shared_ptr<torch::nn::Module> module;
-  seed_default_generator(init.key, at::kCPU);
+void as_input_error(const std::function<void()>& users_code) {
   try {
-    module = builder.build();
+    users_code();
   } catch (const std::invalid_argument& error) {
     fail_input("{}", error.what());
   } catch (const c10::Error& error) {
     if (is_machine_failure(error)) throw;
     fail_input("{}", error.what_without_backtrace());
   }
+}
+
+std::unique_ptr<Network> build_module_network(const api::detail::NetworkType& type,
+                                              const api::detail::Builder& builder, const Init& init,
+                                              Aliases& aliases) {
+  std::shared_ptr<torch::nn::Module> module;
+  seed_default_generator(init.key, at::kCPU);
+  as_input_error([&] { module = builder.build(); });
   const c10::NoGradGuard no_grad;
   return std::make_unique<ModuleNetwork>(type, std::move(module), init.options, aliases);
 }

@@ -9,8 +9,8 @@
 namespace lockstep {
 namespace {
 
-// The tensor that a layer computes with. `head->weight = embedding->weight` changes it, and not
-// what is registered.
+// Returns the tensor that a layer computes with. `head->weight = embedding->weight` changes that
+// tensor, and not the registered one.
 at::Tensor tensor_in_use(const torch::nn::Module& layer, const std::string& key,
                          const at::Tensor& registered) {
   if (const auto* linear = dynamic_cast<const torch::nn::LinearImpl*>(&layer)) {
@@ -22,9 +22,10 @@ at::Tensor tensor_in_use(const torch::nn::Module& layer, const std::string& key,
 
 NamedTensors parameters_in_use(const torch::nn::Module& module) {
   NamedTensors found;
-  NamedTensors borrowed;  // Listed last, so that a tied tensor keeps its registered name.
+  NamedTensors borrowed;  // These come last, so that a tied tensor keeps its registered name.
   const auto add_own = [&](const std::string& path, const torch::nn::Module& layer) {
-    const bool has_members = !layer.name().starts_with("torch::nn::Parameter");  // A list or dict.
+    // A ParameterList or ParameterDict keeps its tensors in no members.
+    const bool has_members = !layer.name().starts_with("torch::nn::Parameter");
     for (const auto& item : layer.named_parameters(/*recurse=*/false)) {
       const std::string name = path.empty() ? item.key() : path + '.' + item.key();
       const at::Tensor tensor = tensor_in_use(layer, item.key(), item.value());

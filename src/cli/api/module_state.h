@@ -10,7 +10,7 @@
 
 namespace lockstep {
 
-/// Each further name of a tied tensor, with its first name.
+/// Maps each further name of a tied tensor to its first name.
 using Aliases = std::map<std::string, std::string>;
 
 /// The parameters and buffers of a user's torch::nn::Module, in the form that `Network` promises.
@@ -25,12 +25,12 @@ class ModuleState {
   ModuleState(torch::nn::Module& module, const at::TensorOptions& options, Aliases& aliases);
 
   const NamedTensors& parameters() const { return parameters_; }
-  /// A frozen parameter is among these, so that it is saved and never updated.
+  /// The buffers include frozen parameters, so that those are saved and never updated.
   const NamedTensors& buffers() const { return buffers_; }
 
-  /// Before a call. With `to_undo`, it copies the buffers.
+  /// Prepares for a call of the module. With `to_undo`, it copies the buffers.
   void begin_call(bool to_undo);
-  /// After a call. Throws `InputError` if a parameter has changed or a member was assigned to.
+  /// Throws `InputError` if the call has changed a parameter or assigned to a member.
   void check_call() const;
   /// Gives the buffers the values that `begin_call` copied.
   void undo_call() const;
@@ -38,11 +38,11 @@ class ModuleState {
  private:
   struct Registered {
     std::string name;
-    at::Tensor tensor;  // The module's own.
+    at::Tensor tensor;  // The module's own tensor.
     bool is_parameter;
-    size_t owners = 0;  // Of a buffer, when the module was built.
+    size_t owners = 0;  // A buffer's use count when the module was built.
     const void* memory = nullptr;
-    int64_t version = 0;  // Before the call.
+    int64_t version = 0;  // The tensor's version counter before the call.
   };
 
   NamedTensors parameters_;

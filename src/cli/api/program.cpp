@@ -1,9 +1,8 @@
-// Enters an outside program's networks into the registry.
+// Adds the networks of a user's own program to the registry.
 #include <lockstep/program.h>
 
 #include <algorithm>
 #include <deque>
-#include <stdexcept>
 
 #include "cli/api/module_network.h"
 #include "cli/command.h"
@@ -57,13 +56,7 @@ class OutsideArchitecture final : public Architecture {
     builder_->declare(outside);
   }
   void validate() override {
-    try {
-      builder_->validate();
-    } catch (const std::invalid_argument& error) {
-      fail_input("{}", error.what());
-    } catch (const c10::Error& error) {
-      fail_input("{}", error.what_without_backtrace());
-    }
+    as_input_error([this] { builder_->validate(); });
   }
   std::unique_ptr<Network> build(const Init& init) const override {
     return build_module_network(*type_, *builder_, init, aliases_);
@@ -75,7 +68,7 @@ class OutsideArchitecture final : public Architecture {
  private:
   const api::detail::NetworkType* type_;
   std::unique_ptr<api::detail::Builder> builder_;
-  mutable Aliases aliases_;  // Known once a module has been built.
+  mutable Aliases aliases_;  // The ties are known once a module has been built.
 };
 
 void register_outside_network(const api::detail::NetworkType& type) {

@@ -72,7 +72,7 @@ void PlainAttributes::add(ScriptSlot slot, bool assigned) {
   entries_.push_back({std::move(slot), std::move(attribute)});
 }
 
-void PlainAttributes::lend(const MethodEffects& effects) {
+void PlainAttributes::begin_call(const MethodEffects& effects) {
   for (const auto& [attribute, dropped] : dropped_) {
     if (dropped.method == effects.method || !effects.reads(attribute)) continue;
     fail_input(
@@ -86,7 +86,7 @@ void PlainAttributes::lend(const MethodEffects& effects) {
   }
 }
 
-void PlainAttributes::collect(const MethodEffects& effects, bool training) {
+void PlainAttributes::commit_call(const MethodEffects& effects, bool training) {
   for (const auto& [slot, attribute, version] : entries_) {
     if (version_of(slot.original) != version) fail_unkept_state(slot);
     if (slot.get().is(slot.original)) continue;

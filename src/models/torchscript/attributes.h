@@ -14,7 +14,7 @@ namespace lockstep {
 struct ScriptSlot {
   ScriptObject owner;
   size_t index;
-  std::string name;  ///< With the path of its module.
+  std::string name;  ///< The attribute's name, after the path of its module.
   c10::IValue original;
 
   const c10::IValue& get() const { return owner->getSlot(index); }
@@ -30,11 +30,11 @@ class PlainAttributes {
   /// `assigned` says whether any method assigns to it.
   void add(ScriptSlot slot, bool assigned);
 
-  /// Before a call. Throws `InputError` if it would read what another method could not keep.
-  void lend(const MethodEffects& effects);
-  /// After a call that succeeded. Throws `InputError` if, in training, it has changed state.
-  void collect(const MethodEffects& effects, bool training);
-  /// After every call.
+  /// Prepares for a call. Throws `InputError` if it would read what another method could not keep.
+  void begin_call(const MethodEffects& effects);
+  /// Ends a call that succeeded. Throws `InputError` if, in training, the call has changed state.
+  void commit_call(const MethodEffects& effects, bool training);
+  /// Gives the attributes their original values again. It must follow every call.
   void restore() const;
 
   /// Records that `method` left a value in `slot` for other methods, and that it was not kept.
@@ -44,7 +44,7 @@ class PlainAttributes {
   struct Entry {
     ScriptSlot slot;
     ClassAttribute attribute;
-    int64_t version = 0;  // Of a tensor, before the call.
+    int64_t version = 0;  // A tensor's version counter before the call.
   };
   struct Dropped {
     std::string name;

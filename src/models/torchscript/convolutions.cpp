@@ -42,7 +42,7 @@ at::Tensor script_conv2d(const at::Tensor& x, const at::Tensor& weight,
   }
   at::Tensor y = convolve({{x}}, weight, bias.value_or(at::Tensor()), {.border = Border::kZeros});
   if (!y.requires_grad()) return y;
-  // Otherwise a gradient penalty would teach nothing, in silence.
+  // Without this hook, a gradient penalty would silently give no gradient.
   y.register_hook([](const at::Tensor& /*gradient*/) {
     if (c10::GradMode::is_enabled())
       fail_input("convolutions = \"winograd\" has no second derivative; use \"channels_last\"");
@@ -50,7 +50,7 @@ at::Tensor script_conv2d(const at::Tensor& x, const at::Tensor& weight,
   return y;
 }
 
-// What a traced module calls, less the flags that hold its tracer's cuDNN settings.
+// This replaces the convolution of a traced module, less the flags for its tracer's cuDNN settings.
 at::Tensor script_convolution(const at::Tensor& x, const at::Tensor& weight,
                               const std::optional<at::Tensor>& bias, at::IntArrayRef stride,
                               at::IntArrayRef padding, at::IntArrayRef dilation, bool transposed,
@@ -64,6 +64,7 @@ at::Tensor script_convolution(const at::Tensor& x, const at::Tensor& weight,
 }  // namespace
 
 void register_script_convolutions() {
+  // PyTorch's table of operators belongs to the process, so they are added to it once.
   [[maybe_unused]] static const torch::Library kOperators = [] {
     torch::Library library(torch::Library::FRAGMENT, "lockstep", std::nullopt, __FILE__, __LINE__);
     library.def("conv2d", script_conv2d);

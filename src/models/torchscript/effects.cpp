@@ -13,10 +13,10 @@ namespace jit = torch::jit;
 
 // What is known of a value in the code, without running it.
 struct Provenance {
-  ScriptObject module;                  // The module that it is, if that is certain.
-  std::set<ClassAttribute> attributes;  // Those that it may be, or be a view or an item of.
-  bool constant = false;                // It may be, or view, a tensor constant of the code.
-  std::vector<Provenance> items;        // Those of a tuple, if it is certain which.
+  ScriptObject module;                  // The module that the value certainly is, if any.
+  std::set<ClassAttribute> attributes;  // The attributes that the value may alias.
+  bool constant = false;                // Whether the value may alias a tensor constant.
+  std::vector<Provenance> items;        // The items of a tuple, if they are certain.
 
   void add(const Provenance& other) {
     attributes.insert(other.attributes.begin(), other.attributes.end());

@@ -20,13 +20,13 @@ using ModuleAttribute = std::pair<const c10::ivalue::Object*, std::string>;
 /// What a method, with all that it calls, may do to the attributes of a module and its submodules.
 struct MethodEffects {
   std::string method;
-  /// Those that it may read before assigning them: what an earlier call left there would matter.
+  /// The attributes that the method may read before it assigns them, so that earlier calls matter.
   std::set<ClassAttribute> read;
-  /// Those whose tensor, container or object it may change in place.
+  /// The attributes whose tensor, container or object the method may change in place.
   std::set<ClassAttribute> mutated;
-  /// Those that it assigns on every path.
+  /// The attributes that the method assigns on every path.
   std::set<ModuleAttribute> overwritten;
-  /// It calls code that is chosen only when it runs, and that may read anything.
+  /// Whether the method calls code that is chosen only at run time, and so may read anything.
   bool opaque = false;
   TraceFaults trace;
 

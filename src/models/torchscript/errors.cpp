@@ -18,7 +18,7 @@ struct PythonFrame {
   std::string file;
   std::string line;
   std::string function;
-  std::string code;  // Empty in a traced module.
+  std::string code;  // The line's code, which a traced module lacks.
 };
 
 std::vector<std::string> lines_of_message(const std::string& text) {
@@ -47,7 +47,7 @@ bool read_frame(const std::string& line, std::string_view start, std::string_vie
   return frame.line.find_first_not_of("0123456789") == std::string::npos;
 }
 
-// "RuntimeError: ...", "builtins.ValueError: ...".
+// The cause starts with a line such as "RuntimeError: ..." or "builtins.ValueError: ...".
 bool starts_the_cause(const std::string& line) {
   const size_t colon = line.find(": ");
   return colon != std::string::npos && colon > 0 && line.find_first_of(" (\t") > colon;
@@ -84,7 +84,7 @@ std::string shorten_script_error(const std::string& message) {
   const size_t start = message.rfind("Traceback of TorchScript");
   if (start == std::string::npos) return message;
   const std::vector<std::string> lines = lines_of_message(message.substr(start));
-  std::vector<PythonFrame> frames;  // The innermost is first.
+  std::vector<PythonFrame> frames;  // The innermost frame is first.
   std::string cause;
   for (size_t i = 1; i < lines.size(); ++i) {
     const std::string& line = lines[i];
@@ -96,7 +96,7 @@ std::string shorten_script_error(const std::string& message) {
     } else if (line.ends_with("<--- HERE") && !frames.empty()) {
       frames.front().code = unindented(lines[i - 1]);
     } else if (!line.starts_with(' ') && read_frame(line, "", "(", "): ", frame)) {
-      frames.push_back(frame);  // A traced module's, which come innermost first.
+      frames.push_back(frame);  // A traced module lists its innermost frame first.
     }
   }
   if (frames.empty() || cause.empty()) return message;

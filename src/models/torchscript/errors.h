@@ -5,11 +5,12 @@
 
 namespace lockstep {
 
-/// Whether the error's type says that memory, a device or the system failed, and not the module.
+/// Tells whether the error's type says that memory, a device or the system failed, and not the
+/// module.
 bool is_machine_failure(const std::exception& error);
 
-/// The innermost "FILE:LINE" of the user's own Python in the stack that a trace records for an
-/// operator, or "" if it has none.
+/// Finds the innermost "FILE:LINE" of the user's own Python in the stack that a trace records for
+/// an operator, or "" if it has none.
 std::string users_line_in_trace(const std::string& stack);
 
 /// Cuts the TorchScript interpreter's two tracebacks down to the cause and the innermost line of

@@ -40,7 +40,7 @@ void use_channels_last(jit::Node* node, bool winograd) {
   const auto takes_list = [&](size_t i) {
     return node->input(i)->type()->kind() == c10::TypeKind::ListType;
   };
-  if (node->kind() == c10::aten::conv2d && takes_list(4)) {  // Not padding = "same".
+  if (node->kind() == c10::aten::conv2d && takes_list(4)) {  // A string padding is left alone.
     replace_script_node(node, "lockstep::conv2d", with_flag(7));
   } else if (node->kind() == c10::aten::_convolution) {
     replace_script_node(node, "lockstep::_convolution", with_flag(9));

@@ -1,6 +1,6 @@
 #pragma once
 
-// What is read from, and changed in, a loaded module's code before its first call.
+// A loaded module's code is inspected and rewritten before its first call.
 
 #include <c10/core/Device.h>
 
@@ -9,8 +9,8 @@
 namespace lockstep {
 
 struct GraphChanges {
-  at::Device device;  ///< Takes the place of the device that a trace was made on.
-  /// Has 2-D convolutions call those of convolutions.h, and `view`s copy where the layout needs it.
+  at::Device device;  ///< The device that replaces the one on which a trace was made.
+  /// Whether 2-D convolutions use those of convolutions.h, and `view`s copy where they must.
   bool channels_last = false;
   bool winograd = false;
 };

@@ -9,8 +9,8 @@
 namespace lockstep {
 namespace {
 
-// In place, since other attributes may refer to the tensor: an LSTM lists its weights.
-void adopt_tensor(const at::Tensor& tensor, const at::TensorOptions& options) {
+// This works in place, since other attributes may refer to the tensor: an LSTM lists its weights.
+void move_and_cast(const at::Tensor& tensor, const at::TensorOptions& options) {
   const at::ScalarType type =
       tensor.is_floating_point() ? options.dtype().toScalarType() : tensor.scalar_type();
   tensor.set_data(tensor.detach().to(options.dtype(type), /*non_blocking=*/false, /*copy=*/true,
@@ -92,7 +92,7 @@ void ScriptState::visit(const ScriptObject& module, const std::string& prefix, W
       names_.omitted.insert(slot.name);
     } else {
       if (dense && !walk.first_names.contains(value.unsafeToTensorImpl()))
-        adopt_tensor(value.toTensor(), walk.options);
+        move_and_cast(value.toTensor(), walk.options);
       plain_.add(slot, assigned);
     }
   }
@@ -109,11 +109,11 @@ void ScriptState::add_tensor(const ScriptSlot& slot, bool assigned, Walk& walk) 
     const auto [owner, alone] =
         walk.memory.emplace(tensor.const_data_ptr(), NamedTensor{slot.name, tensor.detach()});
     if (!alone && tensor.numel() > 0) sharing_ = {owner->second.name, slot.name};
-    adopt_tensor(tensor, walk.options);
-    // A frozen one is shown through an alias, so that nothing can give the module's a gradient.
+    move_and_cast(tensor, walk.options);
+    // The engine gets an alias of a frozen parameter, so that it cannot unfreeze the module's own.
     parameters_.push_back({slot.name, tensor.requires_grad() ? tensor : tensor.detach()});
   } else {
-    adopt_tensor(tensor.requires_grad_(false), walk.options);
+    move_and_cast(tensor.requires_grad_(false), walk.options);
     walk.buffer_numbers[identity] = buffers_.size();
     buffers_.push_back({slot.name, tensor});
     uses_.push_back({.shape = tensor.sizes().vec()});
@@ -131,14 +131,14 @@ void ScriptState::set_training(bool training) {
   for (const ScriptSlot& slot : modes_) slot.set(training);
 }
 
-void ScriptState::lend(const MethodEffects& effects) {
+void ScriptState::begin_call(const MethodEffects& effects) {
   if (training_ && !sharing_.first.empty()) {
     fail_input(
         "the parameters '{0}' and '{1}' share their memory but are not tied, so training would "
         "part them; tie them with `{1} = {0}`, or give one a clone",
         sharing_.first, sharing_.second);
   }
-  plain_.lend(effects);
+  plain_.begin_call(effects);
   versions_.clear();
   for (const auto& [name, tensor] : parameters_) versions_.push_back(tensor._version());
   for (size_t i = 0; i < uses_.size(); ++i) {
@@ -146,15 +146,15 @@ void ScriptState::lend(const MethodEffects& effects) {
     if (training_ && !use.assigned) continue;
     const ScriptSlot& first = use.slots[0];
     if (first.original.isTensor()) {
-      use.lent = buffers_[i].tensor.clone();
+      use.copy = buffers_[i].tensor.clone();
     } else {  // Reading a number back makes the host wait for an accelerator.
-      use.lent = overwrites_unread(effects, first) ? first.original : buffers_[i].tensor.item();
+      use.copy = overwrites_unread(effects, first) ? first.original : buffers_[i].tensor.item();
     }
-    for (const ScriptSlot& slot : use.slots) slot.set(use.lent);
+    for (const ScriptSlot& slot : use.slots) slot.set(use.copy);
   }
 }
 
-void ScriptState::collect(const MethodEffects& effects) {
+void ScriptState::commit_call(const MethodEffects& effects) {
   for (size_t i = 0; i < parameters_.size(); ++i) {
     if (parameters_[i].tensor._version() != versions_[i])
       fail_changed_parameter(parameters_[i].name);
@@ -162,12 +162,12 @@ void ScriptState::collect(const MethodEffects& effects) {
   for (const ScriptSlot& slot : assigned_parameters_) {
     if (!slot.get().is(slot.original)) fail_changed_parameter(slot.name);
   }
-  plain_.collect(effects, training_);
+  plain_.commit_call(effects, training_);
   const c10::NoGradGuard no_grad;
-  for (size_t i = 0; i < uses_.size(); ++i) collect_buffer(i, effects);
+  for (size_t i = 0; i < uses_.size(); ++i) commit_buffer(i, effects);
 }
 
-void ScriptState::collect_buffer(size_t number, const MethodEffects& effects) {
+void ScriptState::commit_buffer(size_t number, const MethodEffects& effects) {
   const auto& [name, kept] = buffers_[number];
   const Buffer& use = uses_[number];
   if (kept.requires_grad()) kept.detach_();  // It would keep every step's graph alive.
@@ -175,9 +175,9 @@ void ScriptState::collect_buffer(size_t number, const MethodEffects& effects) {
     if (kept.sizes() != at::IntArrayRef(use.shape)) fail_misshapen_buffer(name, kept, use.shape);
     return;
   }
-  c10::IValue last = use.lent;
+  c10::IValue last = use.copy;
   for (const ScriptSlot& slot : use.slots) {
-    if (slot.get().is(use.lent)) continue;
+    if (slot.get().is(use.copy)) continue;
     last = slot.get();
     // A value that the method only leaves there is meant for another one, with its gradient.
     const bool lost = !training_ || (last.isTensor() && last.toTensor().requires_grad());

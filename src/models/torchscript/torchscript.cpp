@@ -46,7 +46,7 @@ ScriptArchive load_script_archive(const fs::path& file, at::Device device) {
   std::error_code error;
   if (!fs::is_regular_file(file, error))
     fail_input("there is no model file {}; {}", file.string(), kHowToSave);
-  // Read first, so that a failing disk is not taken for a bad archive.
+  // The file is read first, so that a failing disk is not taken for a bad archive.
   std::istringstream bytes(read_file(file));
   ScriptArchive archive;
   torch::jit::ExtraFilesMap extra = {{kExporterNotes, ""}};
@@ -128,7 +128,7 @@ class ScriptNetwork final : public Network, public NamedResults {
     const torch::jit::GraphOptimizerEnabledGuard unoptimized(false);
     seed_host_generator_like(device_);
     const auto restore = c10::make_scope_exit([this] { state_.restore(); });
-    state_.lend(effects);
+    state_.begin_call(effects);
     c10::IValue returned;
     try {
       returned = interpret(method, inputs, /*keep_error_type=*/true);
@@ -139,7 +139,7 @@ class ScriptNetwork final : public Network, public NamedResults {
       TORCH_CHECK(typeid(error) != typeid(c10::Error), message);
       TORCH_CHECK_VALUE(false, message);
     }
-    state_.collect(effects);
+    state_.commit_call(effects);
     return script_results(returned, choice);
   }
 
@@ -160,7 +160,7 @@ class ScriptNetwork final : public Network, public NamedResults {
   std::string with_users_line(const std::string& cause, const std::string& method,
                               const std::vector<c10::IValue>& inputs) {
     state_.restore();
-    state_.lend(effects_of(method));
+    state_.begin_call(effects_of(method));
     try {
       interpret(method, inputs, /*keep_error_type=*/false);
     } catch (const std::exception& error) {
@@ -204,7 +204,7 @@ class ScriptNetwork final : public Network, public NamedResults {
   DictKeys dict_keys_;
   at::Device device_;
   bool modes_checked_;
-  std::string layer_stuck_in_eval_;  // Found before `state_` sets the modes.
+  std::string layer_stuck_in_eval_;  // It must be found before `state_` sets the modes.
   ScriptState state_;
   std::map<std::string, MethodEffects> effects_;
 };
@@ -212,7 +212,7 @@ class ScriptNetwork final : public Network, public NamedResults {
 class ScriptArchitecture final : public FileArchitecture, ScriptOptions {
  public:
   void declare(Options& o) override {
-    // A resume compares the file's contents instead.
+    // A resume compares the file's contents, and not its path.
     o.add("file", file.path,
           "The module, as `torch.jit.save` or `lockstep.script.export` wrote it.")
         .required()

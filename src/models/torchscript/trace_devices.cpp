@@ -20,8 +20,8 @@ bool holds_tensors(const c10::TypePtr& type) {
          std::ranges::any_of(type->containedTypes(), holds_tensors);
 }
 
-// The operators that turn sizes and constants into numbers, such as `int(x.size(0) * 2)`. A trace
-// computes those with tensors, and on an accelerator the host would wait for each.
+// Finds the operators that turn sizes and constants into numbers, such as `int(x.size(0) * 2)`. A
+// trace computes those with tensors, and on an accelerator the host would wait for each.
 NodeSet find_size_arithmetic(const std::vector<jit::Node*>& nodes) {
   NodeSet found;
   for (const jit::Node* node : nodes) {
@@ -33,7 +33,7 @@ NodeSet find_size_arithmetic(const std::vector<jit::Node*>& nodes) {
                           kind == c10::prim::NumToTensor || kind == c10::prim::ListConstruct;
     if (computes && std::ranges::all_of(node->inputs(), is_free_of_data)) found.insert(node);
   }
-  // Of those, keep the ones whose tensors only lead to others that are kept.
+  // An operator stays on the host only if its tensors lead to no operator on the device.
   const auto ends_on_host = [&](const jit::Use& use) { return found.contains(use.user); };
   for (const jit::Node* node : std::views::reverse(nodes)) {
     for (const jit::Value* output : node->outputs()) {
@@ -44,7 +44,7 @@ NodeSet find_size_arithmetic(const std::vector<jit::Node*>& nodes) {
   return found;
 }
 
-// These take a CPU scalar beside a tensor of any device, as they take a Python number.
+// Some operators take a CPU scalar beside a tensor of any device, as they take a Python number.
 bool takes_host_scalars(const jit::Node& node) {
   constexpr std::array<std::string_view, 13> kOperators = {
       "add", "sub", "mul", "div", "floor_divide", "remainder", "pow",

@@ -16,7 +16,7 @@ namespace {
 
 namespace jit = torch::jit;
 
-// "dropout (net.py:14)".
+// Names an operator and its source, as in "dropout (net.py:14)".
 std::string describe_traced(const jit::Node& node) {
   const auto original = node.sourceRange().findSourceRangeThatGenerated();
   const std::string line =
@@ -24,7 +24,7 @@ std::string describe_traced(const jit::Node& node) {
   return node.kind().toUnqualString() + (line.empty() ? "" : " (" + printable(line) + ")");
 }
 
-// The constant that the operator is given for the first of these arguments that it has.
+// Returns the constant that the operator is given for the first of these arguments that it has.
 std::optional<c10::IValue> constant_argument(const jit::Node& node,
                                              std::initializer_list<const char*> names) {
   for (const char* name : names) {
@@ -34,7 +34,7 @@ std::optional<c10::IValue> constant_argument(const jit::Node& node,
   return std::nullopt;
 }
 
-// Whether the operator computes the same in both modes, as dropout does at a rate of 0.
+// Says whether the operator computes the same in both modes, as dropout does at a rate of 0.
 bool is_alike_in_both_modes(const jit::Node& node) {
   if (const std::optional<int> index = node.schema().argumentIndexWithName("running_mean"))
     return node.input(*index)->mustBeNone();

@@ -19,10 +19,10 @@ struct TraceFaults {
   std::string changed_constant;   ///< A write to a tensor that the trace took for a constant.
 };
 
-/// Whether tracing recorded this operator, and not scripting. One file may hold both kinds.
+/// Says whether tracing recorded this operator, and not scripting. One file may hold both kinds.
 bool is_traced(const torch::jit::Node& node);
 
-/// `node` is an ATen operator with a schema.
+/// These record the fault of `node`, an ATen operator with a schema, unless one is known already.
 void note_fixed_mode(const torch::jit::Node& node, TraceFaults& faults);
 void note_changed_constant(const torch::jit::Node& node, TraceFaults& faults);
 
@@ -30,7 +30,7 @@ void note_changed_constant(const torch::jit::Node& node, TraceFaults& faults);
 /// stochastic depth, or returns "". The module's modes must be as they were loaded.
 std::string find_layer_traced_in_eval(const c10::intrusive_ptr<c10::ivalue::Object>& module);
 
-/// Throws an `InputError` with the cure, unless `fault` is empty.
+/// Throws an `InputError` that says how to save the model instead, unless `fault` is empty.
 void refuse_trace_fault(const std::string& fault);
 
 }  // namespace lockstep

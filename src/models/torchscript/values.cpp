@@ -4,18 +4,20 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
+
 #include "core/error.h"
 #include "core/text.h"
 
 namespace lockstep {
 namespace {
 
-// Gives one argument the type that the method declares. Each result is absent if the value does
-// not fit.
+// Converts one argument to the type that the method declares, or gives nothing if it does not fit.
+// Wherever a container is declared, a lone value counts as a list of one.
 struct ScriptConverter {
   using Result = std::optional<c10::IValue>;
 
-  const std::vector<std::string>* keys;  // Of a dict; null if the recipe states none.
+  const std::vector<std::string>* keys;  // The argument's `dict_keys`, or null if it has none.
   at::Device device;
 
   Result operator()(const Value& value, const c10::TypePtr& type) const {
@@ -28,8 +30,10 @@ struct ScriptConverter {
       return to_list(value, list->getElementType());
     if (const auto* dict = type->castRaw<c10::DictType>()) return to_dict(value, *dict);
     if (const auto tuple = type->cast<c10::TupleType>()) return to_tuple(value, tuple);
-    if (value.is_list()) return std::nullopt;
-    return to_single(value, type->kind());
+    if (value.is_list() || value.is_dict()) return std::nullopt;
+    if (!value.is_string()) return to_single(value, type->kind());
+    return c10::StringType::get()->isSubtypeOf(*type) ? Result(c10::IValue(value.string()))
+                                                      : std::nullopt;
   }
 
   Result to_single(const Value& value, c10::TypeKind kind) const {
@@ -54,11 +58,13 @@ struct ScriptConverter {
     return value.is_integer() ? at::Scalar(value.integer()) : at::Scalar(value.number());
   }
 
-  // Prefers the choice that leaves the value as it is.
+  // Of a union's types, this prefers the one that leaves the value as it is.
   Result one_of(const Value& value, at::ArrayRef<c10::TypePtr> choices) const {
     Result plain = (*this)(value, c10::AnyType::get());
     for (const c10::TypePtr& choice : choices) {
       if (plain && plain->type()->isSubtypeOf(*choice)) return plain;
+      if (!value.is_dict() || choice->kind() != c10::TypeKind::DictType) continue;
+      if (Result dict = (*this)(value, choice)) return dict;
     }
     for (const c10::TypePtr& choice : choices) {
       if (Result converted = (*this)(value, choice)) return converted;
@@ -66,14 +72,22 @@ struct ScriptConverter {
     return std::nullopt;
   }
 
-  // A lone value counts as a list of one, since a lone key takes a single result that way.
-  static Values items_of(const Value& value) {
-    return value.is_list() ? value.list() : Values{value};
+  // Puts the values of a dict in the order of `names` if those are its keys. Otherwise the items
+  // keep their own order.
+  static Values items_by_name(const Value& value, const std::vector<std::string>& names) {
+    if (!value.is_dict() || value.dict().size() != names.size()) return value.items();
+    Values items;
+    for (const std::string& name : names) {
+      const auto found = std::ranges::find(value.dict(), name, &Value::Dict::value_type::first);
+      if (found == value.dict().end()) return value.items();
+      items.push_back(found->second);
+    }
+    return items;
   }
 
   Result to_list(const Value& value, const c10::TypePtr& element) const {
     c10::impl::GenericList list(element);
-    for (const Value& item : items_of(value)) {
+    for (const Value& item : value.items()) {
       Result converted = (*this)(item, element);
       if (!converted) return std::nullopt;
       list.push_back(std::move(*converted));
@@ -82,7 +96,11 @@ struct ScriptConverter {
   }
 
   Result to_tuple(const Value& value, const c10::TupleTypePtr& type) const {
-    const Values items = items_of(value);
+    std::vector<std::string> fields;
+    if (const auto& schema = type->schema()) {
+      for (const c10::Argument& field : schema->arguments()) fields.push_back(field.name());
+    }
+    const Values items = items_by_name(value, fields);
     if (items.size() != type->elements().size()) return std::nullopt;
     std::vector<c10::IValue> elements;
     for (size_t i = 0; i < items.size(); ++i) {
@@ -95,16 +113,20 @@ struct ScriptConverter {
   }
 
   Result to_dict(const Value& value, const c10::DictType& type) const {
-    const Values items = items_of(value);
-    if (keys == nullptr || keys->size() != items.size() ||
-        type.getKeyType()->kind() != c10::TypeKind::StringType) {
-      return std::nullopt;
+    std::vector<std::string> names = keys != nullptr ? *keys : std::vector<std::string>();
+    // A dict keeps its own keys, unless `dict_keys` has one for each of its values.
+    if (value.is_dict() && value.dict().size() != names.size()) {
+      names.clear();
+      for (const auto& [name, item] : value.dict()) names.push_back(name);
     }
+    const Values items = items_by_name(value, names);
+    if (names.size() != items.size() || type.getKeyType()->kind() != c10::TypeKind::StringType)
+      return std::nullopt;
     c10::impl::GenericDict dict(type.getKeyType(), type.getValueType());
     for (size_t i = 0; i < items.size(); ++i) {
       Result converted = (*this)(items[i], type.getValueType());
       if (!converted) return std::nullopt;
-      dict.insert((*keys)[i], std::move(*converted));
+      dict.insert(names[i], std::move(*converted));
     }
     return dict;
   }
@@ -123,10 +145,12 @@ std::string advice_on(const c10::Argument& argument) {
   const std::string type = argument.type()->annotation_str();
   if (type.find("Dict[str") != std::string::npos) {
     return fmt::format(
-        "; pass a list, and give the network a key for each item: dict_keys.{} = [...]",
+        "; pass {{ dict = {{ NAME = \"KEY\", ... }} }}, or pass a list and give the network a key "
+        "for each item: dict_keys.{} = [...]",
         argument.name());
   }
-  return type == "str" ? "; a recipe cannot pass a string, so give it a default" : "";
+  return type == "str" || type == "Optional[str]" ? R"(; pass a string as { string = "TEXT" })"
+                                                  : "";
 }
 
 using ScriptItems = std::vector<std::pair<std::string, c10::IValue>>;
@@ -135,7 +159,7 @@ bool has_names(const c10::IValue& value) {
   return value.isGenericDict() || (value.isTuple() && value.toTupleRef().type()->schema());
 }
 
-// The items of a container, under their names or else their positions.
+// Lists the items of a container, under their names or else their positions.
 ScriptItems script_items(const c10::IValue& value) {
   ScriptItems items;
   if (value.isGenericDict()) {
@@ -199,15 +223,19 @@ Value from_script(const c10::IValue& value) {
   if (value.isBool()) return value.toBool();
   if (value.isInt()) return value.toInt();
   if (value.isDouble()) return value.toDouble();
+  if (value.isString()) return value.toStringRef();
   if (!value.isTuple() && !value.isList() && !value.isGenericDict()) {
     fail_input(
-        "the method returns a {}, but may return only tensors, numbers and None, and tuples, lists "
-        "and dicts of those",
+        "the method returns a {}, but may return only tensors, numbers, strings and None, and "
+        "tuples, lists and dicts of those",
         value.type()->annotation_str());
   }
-  Values items;
-  for (const auto& [name, item] : script_items(value)) items.push_back(from_script(item));
-  return items;
+  Value::Dict items;
+  for (const auto& [name, item] : script_items(value)) items.emplace_back(name, from_script(item));
+  const Value dict = std::move(items);
+  const bool has_string_keys =
+      value.isGenericDict() && value.toGenericDict().keyType()->kind() == c10::TypeKind::StringType;
+  return has_string_keys ? dict : Value(dict.items());
 }
 
 }  // namespace
@@ -238,10 +266,8 @@ std::vector<c10::IValue> script_arguments(const c10::FunctionSchema& method, con
 }
 
 Values script_results(const c10::IValue& returned, const ResultChoice& choice) {
-  if (choice.names.empty() || !(choice.always_by_name || has_names(returned))) {
-    const Value value = from_script(returned);
-    return value.is_list() ? value.list() : Values{value};
-  }
+  if (choice.names.empty() || !(choice.always_by_name || has_names(returned)))
+    return from_script(returned).items();
   Values results;
   for (const std::string& name : choice.names) {
     const std::optional<c10::IValue> found = find_result(returned, name);
