@@ -20,7 +20,7 @@ class Component {
   virtual void validate() {}
 };
 
-/// The types of one kind of component, by name.
+/// Holds the types of one kind of component, sorted by name.
 class RegistryBase {
  public:
   struct Type {
@@ -28,7 +28,7 @@ class RegistryBase {
     std::string summary;
     std::function<std::shared_ptr<Component>()> make;
 
-    /// For documentation only: these cannot be read.
+    /// Lists the type's options for documentation. They cannot be used to read a table.
     std::deque<Option> options() const;
   };
   using DeclareMore = std::function<void(Options&)>;
@@ -68,7 +68,7 @@ class Registry : public RegistryBase {
   }
 };
 
-/// An option that holds a component. `Base` has `static Registry<Base>& registry()`.
+/// An option that holds a component. `Base` has `static const Registry<Base>& registry()`.
 template <class Base>
 struct OptionType<std::shared_ptr<Base>> {
   static std::string name() { return Base::registry().kind(); }
@@ -77,5 +77,11 @@ struct OptionType<std::shared_ptr<Base>> {
   }
   static std::optional<Node> show(const std::shared_ptr<Base>& /*value*/) { return std::nullopt; }
 };
+
+/// Declares `void function(Registry<Base>&)`, which another file defines, and calls it. Because the
+/// function is called by name, the linker keeps its file even in a static library.
+#define LOCKSTEP_REGISTER(registry, function) \
+  void function(decltype(registry)&);         \
+  function(registry)
 
 }  // namespace lockstep

@@ -2,29 +2,22 @@
 
 namespace lockstep {
 
-// Each family defines its function beside its options.
-void add_canvas(Registry<Architecture>& all);
-void add_dit(Registry<Architecture>& all);
-void add_aesfa(Registry<Architecture>& all);
-void add_features(Registry<Architecture>& all);
-void add_flowavenet(Registry<Architecture>& all);
-void add_mlp(Registry<Architecture>& all);
-void add_srgan(Registry<Architecture>& all);
-void add_torchscript(Registry<Architecture>& all);
+// Each line names a function that adds the types of one file. See docs/extending.md.
+static Registry<Architecture> built_in_networks() {
+  Registry<Architecture> all("network");
+  LOCKSTEP_REGISTER(all, add_aesfa);
+  LOCKSTEP_REGISTER(all, add_canvas);
+  LOCKSTEP_REGISTER(all, add_dit);
+  LOCKSTEP_REGISTER(all, add_features);
+  LOCKSTEP_REGISTER(all, add_flowavenet);
+  LOCKSTEP_REGISTER(all, add_mlp);
+  LOCKSTEP_REGISTER(all, add_srgan);
+  LOCKSTEP_REGISTER(all, add_torchscript);
+  return all;
+}
 
 Registry<Architecture>& Architecture::registry() {
-  static Registry<Architecture> types = [] {
-    Registry<Architecture> all("network");
-    add_canvas(all);
-    add_dit(all);
-    add_aesfa(all);
-    add_features(all);
-    add_flowavenet(all);
-    add_mlp(all);
-    add_srgan(all);
-    add_torchscript(all);
-    return all;
-  }();
+  static Registry<Architecture> types = built_in_networks();
   return types;
 }
 

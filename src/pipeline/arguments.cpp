@@ -1,39 +1,53 @@
 #include "pipeline/arguments.h"
 
+#include "pipeline/injector.h"
+
 namespace lockstep {
-namespace {
-
-Values resolve_arguments(const std::vector<Argument>& items, const State& state, int64_t step) {
-  Values values;
-  for (const Argument& item : items) values.push_back(item.resolve(state, step));
-  return values;
-}
-
-std::vector<std::string> keys_of_arguments(const std::vector<Argument>& items) {
-  std::vector<std::string> keys;
-  for (const Argument& item : items) {
-    for (std::string& key : item.keys()) keys.push_back(std::move(key));
-  }
-  return keys;
-}
-
-}  // namespace
 
 Value Argument::resolve(const State& state, int64_t step) const {
   if (const auto* key = std::get_if<std::string>(&source_)) return state.at(*key);
   if (const auto* scalar = std::get_if<Scalar>(&source_)) return scalar->at(step);
   if (const auto* constant = std::get_if<Value>(&source_)) return *constant;
-  return resolve_arguments(std::get<std::vector<Argument>>(source_), state, step);
+  Values items;
+  for (const Argument& item : std::get<std::vector<Argument>>(source_))
+    items.push_back(item.resolve(state, step));
+  if (!dict_keys_) return items;
+  Value::Dict dict;
+  for (const std::string& key : *dict_keys_) dict.emplace_back(key, items[dict.size()]);
+  return dict;
 }
 
 std::vector<std::string> Argument::keys() const {
   if (const auto* key = std::get_if<std::string>(&source_)) return {*key};
-  const auto* items = std::get_if<std::vector<Argument>>(&source_);
-  return items != nullptr ? keys_of_arguments(*items) : std::vector<std::string>();
+  std::vector<std::string> all;
+  if (const auto* items = std::get_if<std::vector<Argument>>(&source_)) {
+    for (const Argument& item : *items) all = concat_keys(std::move(all), item.keys());
+  }
+  return all;
 }
 
 void Argument::read(Node& node, const Place& place) {
-  if (const auto* text = node.as<std::string>()) {
+  auto* table = node.as<Node::Table>();
+  const std::string only_key = table != nullptr && table->size() == 1 ? table->front().key : "";
+  dict_keys_.reset();
+  if (only_key == "string") {
+    std::string literal;
+    read_option(table->front().value, place.child(only_key), literal);
+    source_.emplace<Value>(std::move(literal));
+  } else if (only_key == "dict") {
+    auto* entries = table->front().value.as<Node::Table>();
+    if (entries == nullptr) fail_type(table->front().value, "{ dict = { NAME = ARGUMENT, ... } }");
+    auto& items = source_.emplace<std::vector<Argument>>();
+    dict_keys_.emplace();
+    for (auto& [key, item] : *entries) {
+      dict_keys_->push_back(key);
+      read_option(item, place.child(only_key).child(key), items.emplace_back());
+    }
+  } else if (table != nullptr && node.find("type") == nullptr) {
+    fail_input(
+        "needs a 'type' to be a schedule; write a dict as {{ dict = {{ NAME = ARGUMENT, ... }} }}, "
+        "and a string as {{ string = \"TEXT\" }}");
+  } else if (const auto* text = node.as<std::string>()) {
     if (*text == "None") {
       source_.emplace<Value>();
     } else {
@@ -54,25 +68,6 @@ std::optional<Node> Argument::show() const {
   const auto* constant = std::get_if<Value>(&source_);
   if (constant == nullptr || !constant->is_number()) return std::nullopt;
   return Node(constant->number());
-}
-
-Values Arguments::resolve(const State& state, int64_t step) const {
-  return resolve_arguments(items_, state, step);
-}
-
-Values Arguments::spread(const State& state, int64_t step) const {
-  Values values = resolve(state, step);
-  if (lone_ && values.front().is_list()) return values.front().list();
-  return values;
-}
-
-std::vector<std::string> Arguments::keys() const {
-  return keys_of_arguments(items_);
-}
-
-void Arguments::read(Node& node, const Place& place) {
-  lone_ = node.as<Node::Array>() == nullptr;
-  read_option(node, place, items_);
 }
 
 }  // namespace lockstep

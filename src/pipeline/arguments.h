@@ -11,40 +11,40 @@
 namespace lockstep {
 
 /// An option that stands for one value. The string "None" is none, and any other string a key of
-/// the state; a number or a boolean is itself; a table is a schedule; a list is a list of these.
+/// the state. A number or a boolean is itself, and `{ string = "text" }` is that text. A list, or
+/// `{ dict = { name = ... } }`, holds further arguments. Any other table is a schedule.
 class Argument {
  public:
-  Argument() = default;  ///< None.
+  Argument() = default;  ///< The default argument is none.
   explicit Argument(double number) : source_(Value(number)) {}
 
   Value resolve(const State& state, int64_t step) const;
-  /// The state keys that it reads, in order.
+  /// Lists the state keys that `resolve` reads, in order.
   std::vector<std::string> keys() const;
 
   static std::string type_name() { return "key, constant or schedule"; }
   void read(Node& node, const Place& place);
   std::optional<Node> show() const;
 
- private:
+ protected:
   std::variant<Value, std::string, Scalar, std::vector<Argument>> source_;
+  std::optional<std::vector<std::string>> dict_keys_;  // If set, they name the items of `source_`.
 };
 
 /// An option that gives the positional arguments of a call: a list of `Argument`s, or a lone one.
-class Arguments {
+class Arguments : private Argument {
  public:
-  /// One value for each that was written.
-  Values resolve(const State& state, int64_t step) const;
-  /// The same, except that a lone key, written without brackets, that holds a list gives its items.
-  Values spread(const State& state, int64_t step) const;
-  std::vector<std::string> keys() const;
-  size_t size() const { return items_.size(); }
+  Arguments() { source_.emplace<std::vector<Argument>>(); }
+
+  Values resolve(const State& state, int64_t step) const {
+    return Argument::resolve(state, step).list();
+  }
+  using Argument::keys;
 
   static std::string type_name() { return "list of keys or constants"; }
-  void read(Node& node, const Place& place);
-
- private:
-  std::vector<Argument> items_;
-  bool lone_ = false;
+  void read(Node& node, const Place& place) {
+    read_option(node, place, std::get<std::vector<Argument>>(source_));
+  }
 };
 
 }  // namespace lockstep

@@ -12,33 +12,32 @@
 
 namespace lockstep {
 
-/// Which network to call, and how.
+/// Says which network to call, and how.
 struct NetworkCall {
   std::string network;
   std::string method = "forward";
-  bool ema = false;   ///< Use its averaged weights, in eval mode.
-  bool eval = false;  ///< Use eval mode even while training.
+  bool ema = false;   ///< Whether to use the network's EMA weights, in eval mode.
+  bool eval = false;  ///< Whether to use eval mode even in training.
   ResultChoice results;
 };
 
 /// What an injector or a loss may know beyond the state. It holds nothing of ranks.
 struct Context {
-  int64_t step = 0;  ///< Counted from 0.
-  /// False in validation and inference.
-  bool training = true;
-  /// This injector's or loss's own key in this step and micro-batch; all its draws come from it.
+  int64_t step = 0;      ///< The step, counted from 0.
+  bool training = true;  ///< It is false in validation and inference.
+  /// The random key of this injector or loss, step and micro-batch. All draws must come from it.
   /// Outside training it does not depend on the step.
   Key key;
   at::Device device = at::kCPU;
-  int64_t samples = 1;  ///< In this micro-batch.
-  /// Those of a full micro-batch, if this one may have fewer, as the last of a validation does.
+  int64_t samples = 1;  ///< The number of samples in this micro-batch.
+  /// The size of a full micro-batch, if this one may be shorter, as the last of a validation is.
   int64_t full_samples = 0;
-  std::span<const std::string> items;  ///< As `MicroBatch::items`; may be empty.
+  std::span<const std::string> items;  ///< The names of the samples' items, if known.
 
   /// Calls a network, with arguments by position and by name. Its randomness follows from `key`
-  /// and the number of calls that this injector or loss has made. May throw anything: let it pass.
+  /// and the number of calls that this injector or loss has made. Let its exceptions pass.
   std::function<Values(const NetworkCall&, Values, const std::map<std::string, Value>& named)> call;
-  /// The padding of `results`, which `call` gave for the keys `arguments` of `inputs`.
+  /// Finds the padding of `results`, which `call` gave for the keys `arguments` of `inputs`.
   std::function<Paddings(const NetworkCall&, const State& inputs,
                          const std::vector<std::string>& arguments, const Values& results)>
       trace_padding;

@@ -5,7 +5,7 @@
 
 namespace lockstep {
 
-/// How a loss takes one key for the classes that another scores.
+/// Names the keys of a classification loss, so that the engine can check labels before training.
 struct ClassLabels {
   std::string logits;
   std::string labels;
@@ -15,17 +15,17 @@ struct ClassLabels {
   void check(int64_t label, int64_t classes, const std::string& item) const;
 };
 
-/// A part of a phase's objective. The engine applies its weight and its gates.
+/// A part of a phase's objective. The engine applies the weight and the condition of its entry.
 class Loss : public Operation {
  public:
-  /// One or more terms, the same ones in every micro-batch. The engine takes each term's mean over
-  /// the whole step, by the counts, and adds those. Padding must be in no sum and no count.
+  /// Returns one or more terms, the same ones in every micro-batch. The engine adds up each term's
+  /// mean over the whole step, weighted by the counts. Padding must be in no sum and no count.
   virtual Terms compute(const State& state, const Context& context) const = 0;
 
-  /// The keys that `counts` reads. Where counts differ between micro-batches, the injectors that
-  /// make these keys run twice, so a loss names as few as it can.
+  /// Lists the keys that `counts` reads. Where counts differ between micro-batches, the injectors
+  /// that make these keys run twice, so a loss names as few as it can.
   virtual std::vector<std::string> counted_inputs(int64_t step) const { return inputs(step); }
-  /// The counts of the terms that `compute` would give.
+  /// Returns the counts of the terms that `compute` would give.
   virtual std::vector<Count> counts(const State& state, const Context& context) const;
 
   virtual std::optional<ClassLabels> class_labels() const { return std::nullopt; }

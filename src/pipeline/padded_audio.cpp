@@ -30,12 +30,12 @@ PaddedFrames::PaddedFrames(const StftSettings& settings, const at::Tensor& audio
   }
 }
 
-// Each clip, then what the transform would put after its end, then silence.
+// Each clip is followed by what the transform would put after its end, and then by silence.
 at::Tensor PaddedFrames::continued(const at::Tensor& audio) const {
   const at::Tensor silenced = padding_.fill(audio);
   if (mirrored_ == 0) return silenced;
   const int64_t last = audio.dim() - 1;
-  const at::Tensor ends = beside(padding_.lengths_along(audio, last), audio).unsqueeze(1) - 1;
+  const at::Tensor ends = to_device_of(padding_.lengths_along(audio, last), audio).unsqueeze(1) - 1;
   const at::Tensor past = at::arange(audio.size(last) + mirrored_, ends.options()) - ends;
   return gather_per_sample(silenced, last, (ends - past.abs()).clamp_min(0))
       .masked_fill(along_dim(past > mirrored_, audio, last), 0);

@@ -8,7 +8,7 @@ namespace lockstep {
 /// Gives each clip of a padded batch the frames that it would have alone.
 class PaddedFrames {
  public:
-  /// For audio [B, ..., L] with that padding, and a transform with those settings.
+  /// `audio` is [B, ..., L], `padding` is its padding, and `settings` are the transform's.
   PaddedFrames(const StftSettings& settings, const at::Tensor& audio, const Padding& padding);
 
   /// Applies a transform from [B, ..., L] to [B, ..., bins, frames] to audio of that shape.
@@ -17,7 +17,7 @@ class PaddedFrames {
     if (padding_.empty()) return transform(audio);
     return transform(continued(audio)).narrow(-1, 0, frames_);
   }
-  /// That of the transform's results.
+  /// Returns the padding of the transform's results.
   const Padding& result_padding() const { return result_padding_; }
 
  private:

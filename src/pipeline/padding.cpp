@@ -3,25 +3,17 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
-#include <span>
 
 namespace lockstep {
-namespace {
 
-std::span<const int64_t> host_lengths(const at::Tensor& lengths) {
-  return {lengths.const_data_ptr<int64_t>(), static_cast<size_t>(lengths.numel())};
-}
-
-}  // namespace
-
-at::Tensor beside(const at::Tensor& x, const at::Tensor& other) {
+at::Tensor to_device_of(const at::Tensor& x, const at::Tensor& other) {
   return x.to(other.device(), x.scalar_type(), /*non_blocking=*/!other.is_cpu());
 }
 
 void Padding::set(int64_t dim, const at::Tensor& lengths, int64_t size) {
   const at::Tensor given = lengths.to(at::kLong).contiguous();
   if (given.is_cpu() &&
-      std::ranges::all_of(host_lengths(given), [&](int64_t length) { return length >= size; })) {
+      std::ranges::all_of(host_values(given), [&](int64_t length) { return length >= size; })) {
     lengths_.erase(dim);
   } else {
     lengths_[dim] = given.clamp(0, size);
@@ -37,7 +29,7 @@ bool Padding::equals(const Padding& other) const {
   return std::ranges::equal(lengths_, other.lengths_, [](const auto& a, const auto& b) {
     if (a.first != b.first) return false;
     if (!a.second.is_cpu() || !b.second.is_cpu()) return a.second.is_same(b.second);
-    return std::ranges::equal(host_lengths(a.second), host_lengths(b.second));
+    return std::ranges::equal(host_values(a.second), host_values(b.second));
   });
 }
 
@@ -48,7 +40,7 @@ at::Tensor Padding::fill(const at::Tensor& x, const at::Scalar& value) const {
     shape[0] = x.size(0);
     shape[dim] = x.size(dim);
     const at::Tensor positions = at::arange(x.size(dim), x.options().dtype(at::kLong));
-    const at::Tensor along = positions.ge(beside(lengths, x).unsqueeze(1)).view(shape);
+    const at::Tensor along = positions.ge(to_device_of(lengths, x).unsqueeze(1)).view(shape);
     beyond = beyond.defined() ? beyond.logical_or(along) : along;
   }
   return beyond.defined() ? x.masked_fill(beyond, value) : x;
@@ -58,19 +50,19 @@ at::Tensor Padding::crop(const at::Tensor& x, int64_t sample) const {
   at::Tensor part = x.narrow(0, sample, 1);
   for (const auto& [dim, lengths] : lengths_) {
     const at::Tensor host = lengths.cpu();
-    part = part.narrow(dim, 0, host_lengths(host)[sample]);
+    part = part.narrow(dim, 0, host_values(host)[sample]);
   }
   return part;
 }
 
-// int64 [B], on the CPU unless some lengths are not.
+// Counts each sample's true elements as int64 [B], on the CPU unless some lengths are not there.
 at::Tensor Padding::true_elements(const at::Tensor& x) const {
   int64_t others = 1;
   for (int64_t dim = 1; dim < x.dim(); ++dim) others *= lengths_.contains(dim) ? 1 : x.size(dim);
   at::Tensor elements = at::full({x.size(0)}, others, at::kLong);
   for (const auto& [dim, lengths] : lengths_) {
-    elements = lengths.is_cpu() ? elements * beside(lengths, elements)
-                                : beside(elements, lengths) * lengths;
+    elements = lengths.is_cpu() ? elements * to_device_of(lengths, elements)
+                                : to_device_of(elements, lengths) * lengths;
   }
   return elements;
 }
@@ -85,7 +77,7 @@ Term Padding::mean(const at::Tensor& x) const {
 }
 
 at::Tensor Padding::sample_sizes(const at::Tensor& x) const {
-  return beside(true_elements(x).clamp_min(1).to(x.scalar_type()), x);
+  return to_device_of(true_elements(x).clamp_min(1).to(x.scalar_type()), x);
 }
 
 at::Tensor Padding::sample_means(const at::Tensor& x) const {

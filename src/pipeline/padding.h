@@ -11,11 +11,11 @@ namespace lockstep {
 /// tensor, or one of its shape. Only `crop` waits for a device, if the lengths are on one.
 class Padding {
  public:
-  /// int64 [B] by dimension, on the CPU wherever the host knows them.
+  /// Maps a dimension to its true lengths, int64 [B], which are on the CPU if the host knows them.
   using Lengths = std::map<int64_t, at::Tensor>;
 
   Padding() = default;
-  /// Along one dimension, as `set` takes it.
+  /// Makes the padding of one dimension. The arguments are those of `set`.
   Padding(int64_t dim, const at::Tensor& lengths, int64_t size) { set(dim, lengths, size); }
 
   /// Gives the true lengths along `dim`, which is positive and has `size` elements. A dimension
@@ -23,23 +23,23 @@ class Padding {
   void set(int64_t dim, const at::Tensor& lengths, int64_t size);
   bool empty() const { return lengths_.empty(); }
   const Lengths& lengths() const { return lengths_; }
-  /// int64 [B]: the true lengths along a positive `dim`, padded or not.
+  /// Returns the true lengths, int64 [B], along a positive `dim`, padded or not.
   at::Tensor lengths_along(const at::Tensor& x, int64_t dim) const;
-  /// Whether the host can tell that both are the same.
+  /// Says whether the host can tell, without waiting for a device, that the paddings are equal.
   bool equals(const Padding& other) const;
 
-  /// `x` with `value` in its padding, which then gets no gradient.
+  /// Returns `x` with `value` in its padding, which then gets no gradient.
   at::Tensor fill(const at::Tensor& x, const at::Scalar& value = 0) const;
-  /// The true part of one sample, [1, ...].
+  /// Returns one sample without its padding, as [1, ...].
   at::Tensor crop(const at::Tensor& x, int64_t sample) const;
 
-  /// The number of true elements.
+  /// Counts the true elements, which are those outside the padding.
   Count count(const at::Tensor& x) const;
-  /// The mean of the true elements.
+  /// Returns the mean of the true elements, with their count.
   Term mean(const at::Tensor& x) const;
-  /// [B], in the type and on the device of `x`: each sample's number of true elements, or 1.
+  /// Returns each sample's number of true elements, at least 1, as [B] with the options of `x`.
   at::Tensor sample_sizes(const at::Tensor& x) const;
-  /// [B]: the mean of each sample's true elements.
+  /// Returns the mean of each sample's true elements, as [B].
   at::Tensor sample_means(const at::Tensor& x) const;
 
  private:
@@ -48,10 +48,10 @@ class Padding {
   Lengths lengths_;
 };
 
-/// One for each tensor of a value, in the order of `Value::tensors`; or empty if none is padded.
+/// The padding of each tensor of a value, in the order of `Value::tensors`; empty if none has any.
 using Paddings = std::vector<Padding>;
 
-/// `x` on the device of `other`. The host does not wait.
-at::Tensor beside(const at::Tensor& x, const at::Tensor& other);
+/// Moves `x` to the device of `other`. The host does not wait for an accelerator.
+at::Tensor to_device_of(const at::Tensor& x, const at::Tensor& other);
 
 }  // namespace lockstep

@@ -3,7 +3,6 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
-#include <span>
 
 #include "core/error.h"
 #include "core/tensor/map_tensors.h"
@@ -36,7 +35,7 @@ bool is_same_view(const at::Tensor& a, const at::Tensor& b) {
          a.strides() == b.strides();
 }
 
-// Whether `x` has the input's padded sizes in the same dimensions, and in no others.
+// Says whether `x` has the input's padded sizes in the same dimensions, and in no others.
 bool keeps_padded_sizes(const TracedInput& input, const at::Tensor& x) {
   if (x.dim() != input.tensor.dim() || x.size(0) != input.tensor.size(0)) return false;
   for (const auto& [padded, lengths] : input.padding.lengths()) {
@@ -48,7 +47,7 @@ bool keeps_padded_sizes(const TracedInput& input, const at::Tensor& x) {
   return true;
 }
 
-// For a maker that takes only one size, so that nothing can be measured.
+// Finds the padded dimension by its size, for a producer that accepts only one size of input.
 Padding padding_by_size(const TracedInput& input, const at::Tensor& x) {
   Padding padding;
   if (input.padding.lengths().size() != 1 || x.size(0) != input.tensor.size(0)) return padding;
@@ -98,7 +97,7 @@ Padding locate_padding(const std::string& name, const at::Tensor& x, std::vector
 }  // namespace
 
 struct PaddingTracer::Job {
-  const std::string& maker;
+  const std::string& producer;
   const std::string& name;
   const State& inputs;
   const Run& run;
@@ -108,12 +107,12 @@ struct PaddingTracer::Job {
   int64_t samples() const { return padded.front().tensor.size(0); }
   int64_t longest() const {
     const at::Tensor lengths = padded.front().padding.lengths().begin()->second.cpu();
-    const std::span all(lengths.const_data_ptr<int64_t>(), lengths.numel());
+    const auto all = host_values(lengths);
     return std::ranges::max_element(all) - all.begin();
   }
 
-  // The inputs of one sample, each true length rounded up to `multiple`. `whole` says whether that
-  // left all the padding in.
+  // Returns the inputs of one sample, each true length rounded up to `multiple`. `whole` says
+  // whether that left all the padding in.
   State sample(int64_t index, int64_t multiple, bool& whole) const {
     whole = true;
     State one;
@@ -133,15 +132,15 @@ struct PaddingTracer::Job {
         }
         return part.contiguous();
       };
-      one.set(key, map_tensors({inputs.at(key)}, cut).front(), inputs.sample_rate(key));
+      one.set(key, map_value(inputs.at(key), cut), inputs.sample_rate(key));
     }
     return one;
   }
 };
 
-Paddings PaddingTracer::trace(const std::string& maker, const std::string& name,
+Paddings PaddingTracer::trace(const std::string& producer, const std::string& name,
                               const State& inputs, const Value& result, const Run& run) {
-  Job job{maker, name, inputs, run, result.tensors()};
+  Job job{producer, name, inputs, run, result.tensors()};
   const std::vector<TracedInput> all = traced_inputs(inputs);
   for (const TracedInput& input : all) {
     if (!input.padding.empty()) job.padded.push_back(input);
@@ -211,7 +210,7 @@ std::optional<PaddingTracer::Shapes> PaddingTracer::shapes_alone(const Job& job,
 }
 
 const PaddingTracer::Shapes& PaddingTracer::shapes_of(const Job& job, const State& sample) {
-  std::string sizes = job.maker;
+  std::string sizes = job.producer;
   for (const std::string& key : sample.keys()) sizes += sample.at(key).describe();
   if (const auto found = known_.find(sizes); found != known_.end()) return found->second;
   if (const auto found = refused_.find(sizes); found != refused_.end())

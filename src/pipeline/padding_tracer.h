@@ -15,20 +15,20 @@ namespace lockstep {
 /// A sample's true part of a result is as large as the result of that sample alone, without its
 /// padding. Shapes do not tell a pooled embedding from a strided sequence, or how a stride rounds,
 /// so the sample is run alone, once for each size. A result that is padded to the very size of its
-/// inputs takes their padding with no such run. One thread at a time.
+/// inputs takes their padding with no such run. It is not thread-safe.
 class PaddingTracer {
  public:
   /// Makes the result again from other inputs, changing nothing. It throws `InputError` for sizes
   /// that it cannot take.
   using Run = std::function<Value(State inputs)>;
 
-  /// `maker` stands for `run` among the sizes that are remembered, and `name` for the result in
+  /// `producer` identifies `run` in the cache of shapes, and `name` names the result in
   /// messages. Throws `InputError` if the result holds padding that is not at its samples' ends.
-  Paddings trace(const std::string& maker, const std::string& name, const State& inputs,
+  Paddings trace(const std::string& producer, const std::string& name, const State& inputs,
                  const Value& result, const Run& run);
 
  private:
-  using Shapes = std::vector<std::vector<int64_t>>;  // One for each tensor of a result.
+  using Shapes = std::vector<std::vector<int64_t>>;  // The shape of each tensor of a result.
   struct Job;
 
   void measure(const Job& job, const std::vector<size_t>& open, Paddings& paddings);

@@ -26,8 +26,8 @@ class LinearScalar final : public ScalarSchedule {
     o.add("start_step", start_, "The step at which the ramp starts.").at_least(0);
   }
   double at(int64_t step) const override {
-    const double share = static_cast<double>(step - start_) / static_cast<double>(steps_);
-    return std::lerp(first_, last_, std::clamp(share, 0.0, 1.0));
+    const double fraction = static_cast<double>(step - start_) / static_cast<double>(steps_);
+    return std::lerp(first_, last_, std::clamp(fraction, 0.0, 1.0));
   }
   ScalarRange range() const override { return {std::min(first_, last_), std::max(first_, last_)}; }
 
@@ -64,8 +64,8 @@ class SinusoidalScalar final : public ScalarSchedule {
 
 }  // namespace
 
-Registry<ScalarSchedule>& ScalarSchedule::registry() {
-  static Registry<ScalarSchedule> types = [] {
+const Registry<ScalarSchedule>& ScalarSchedule::registry() {
+  static const Registry<ScalarSchedule> types = [] {
     Registry<ScalarSchedule> all("scalar schedule");
     all.add<FixedScalar>("fixed", "The same value at every step.");
     all.add<LinearScalar>("linear_decay", "A straight ramp, down or up, between two values.");

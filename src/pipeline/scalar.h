@@ -9,7 +9,7 @@
 
 namespace lockstep {
 
-/// The least and the greatest value that something takes.
+/// The least and the greatest value of a schedule.
 struct ScalarRange {
   double low = 0;
   double high = 0;
@@ -21,7 +21,7 @@ class ScalarSchedule : public Component {
   virtual double at(int64_t step) const = 0;
   virtual ScalarRange range() const = 0;
 
-  static Registry<ScalarSchedule>& registry();
+  static const Registry<ScalarSchedule>& registry();
 };
 
 /// An option written as a number, or as a schedule such as { type = "linear_decay", ... }.

@@ -67,7 +67,7 @@ void State::set_host_copy(const std::string& key, at::Tensor values, std::string
   found.data_key = std::move(data_key);
 }
 
-const at::Tensor& State::nearest(const std::string& key) const {
+const at::Tensor& State::tensor_preferring_host(const std::string& key) const {
   const at::Tensor& copy = entry(key).host_copy;
   return copy.defined() ? copy : tensor(key);
 }

@@ -23,29 +23,28 @@ class State {
   /// `sample_rate` marks the value as audio of that many hertz. Whatever else was known of the key
   /// is forgotten.
   void set(const std::string& key, Value value, std::optional<int64_t> sample_rate = {});
-  /// Known for audio from a store or a file, and for what injectors pass it on to.
+  /// The sample rate is known for audio from a store or a file, and injectors pass it on.
   std::optional<int64_t> sample_rate(const std::string& key) const;
 
   /// Says how a key's one tensor is padded, or that it is not. Where an injector does not say, the
   /// engine finds out from its inputs: see `PaddingTracer`.
   void set_padding(const std::string& key, Padding padding);
-  /// The same for all of a key's tensors. `find` is called once, when they are first asked for.
+  /// Says how each of a key's tensors is padded. `find` is called once, when that is first needed.
   void defer_paddings(const std::string& key, std::function<Paddings()> find);
-  /// Whether either of those was called since `set`.
+  /// Says whether `set_padding` or `defer_paddings` was called for the key since `set`.
   bool knows_padding(const std::string& key) const;
-  /// Whether the key may hold padding. Unlike `paddings`, it costs nothing.
+  /// Says whether the key, or without one any key, may hold padding. Neither runs a network.
   bool has_padding(const std::string& key) const;
-  /// Whether any key may.
   bool has_padding() const;
   Paddings paddings(const std::string& key) const;
-  /// That of the key's first tensor.
+  /// Returns the padding of the key's first tensor.
   Padding padding(const std::string& key) const;
 
   /// Keeps a CPU tensor with the key's values. `data_key` names it in the loader's micro-batch.
   void set_host_copy(const std::string& key, at::Tensor values, std::string data_key = {});
-  /// The key's tensor on the CPU if it is there or has a copy there, and otherwise where it is.
-  const at::Tensor& nearest(const std::string& key) const;
-  /// The loader's key whose values it holds; empty if there is none.
+  /// Returns the key's copy on the CPU if it has one, and otherwise the key's own tensor.
+  const at::Tensor& tensor_preferring_host(const std::string& key) const;
+  /// Returns the loader's key whose values `key` holds, or "" if there is none.
   const std::string& data_key(const std::string& key) const { return entry(key).data_key; }
 
   /// Gives `key` the value of `source`, with all that is known of it.

@@ -12,7 +12,7 @@
 
 namespace lockstep::testing {
 
-/// From the inside of an inline table: `injector("type = 'pad', in = 'x', ...")`.
+/// Reads an injector from the inside of an inline table: `injector("type = 'pad', in = 'x', ...")`.
 inline std::shared_ptr<Injector> injector(const std::string& table) {
   Node document = parse_toml("injector = {" + table + "}");
   Problems problems;
@@ -39,7 +39,7 @@ inline at::Tensor inject_one(const std::string& options, const at::Tensor& x,
   return inject("in = 'x', out = 'y', " + options, state_holding({{"x", x}}), context).tensor("y");
 }
 
-/// float64 0, 1, 2, ..., so that each element says where it came from.
+/// Returns float64 0, 1, 2, ..., so that each element says where it came from.
 inline at::Tensor numbered(at::IntArrayRef shape) {
   return at::arange(c10::multiply_integers(shape), at::kDouble).view(shape);
 }

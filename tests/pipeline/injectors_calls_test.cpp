@@ -50,11 +50,26 @@ TEST(ArgumentsOption, ResolvesKeysConstantsListsAndSchedules) {
   EXPECT_INPUT_ERROR(arguments.resolve({}, 0), "no key 'a'");
 }
 
-TEST(ArgumentsOption, OnlyALoneKeyIsSpread) {
+TEST(ArgumentsOption, AKeyThatHoldsAListIsOneArgument) {
   const State state = state_holding({{"pair", Values{1.0, 2.0}}});
-  EXPECT_EQ(option_written_as<Arguments>("'pair'").spread(state, 0).size(), 2);
-  EXPECT_EQ(option_written_as<Arguments>("['pair']").spread(state, 0).size(), 1);
   EXPECT_EQ(option_written_as<Arguments>("'pair'").resolve(state, 0).size(), 1);
+  EXPECT_EQ(option_written_as<Arguments>("['pair']").resolve(state, 0).size(), 1);
+}
+
+TEST(ArgumentsOption, ResolvesStringsAndDicts) {
+  const auto arguments = option_written_as<Arguments>(
+      "[{string = 'a'}, {string = 'None'}, {dict = {}}, "
+      "{dict = {z = 'b', type = {string = 'c'}, inner = {dict = {all = ['a', 1]}}}}]");
+  EXPECT_THAT(arguments.keys(), ElementsAre("b", "a"));
+  const Values values = arguments.resolve(state_holding({{"a", at::ones({2})}, {"b", 1.5}}), 0);
+  EXPECT_EQ(Value(values).describe(),
+            "('a', 'None', {}, {'z': 1.5, 'type': 'c', 'inner': {'all': (float32 [2], 1)}})");
+}
+
+TEST(ArgumentsOption, SaysHowToWriteAStringOrADict) {
+  EXPECT_INPUT_ERROR(option_written_as<Argument>("{image = 'x'}"), "write a dict as { dict = {");
+  EXPECT_INPUT_ERROR(option_written_as<Argument>("{dict = 'x'}"), "NAME = ARGUMENT");
+  EXPECT_INPUT_ERROR(option_written_as<Argument>("{string = [1]}"), "value.string: must be");
 }
 
 // A network that hands back its arguments, and notes how it was called.
@@ -98,6 +113,15 @@ TEST_F(CallInjector, ChecksTheNumberOfResults) {
   EXPECT_INPUT_ERROR(run(options + "out = 'y'"), "gives 0 values");
   EXPECT_EQ(run(options + "in = ['x', 1], out = 'y'").at("y").describe(), "(float32 [2], 1)");
   EXPECT_EQ(run(options + "in = 'x', out = 'y'").at("y").describe(), "float32 [2]");
+}
+
+TEST_F(CallInjector, PassesAndKeepsADictWhole) {
+  const State state =
+      run("type = 'generator', generator = 'net', in = {dict = {x = 'x'}}, out = 'y', "
+          "args = {mode = {string = 'fast'}}, grad = false");
+  EXPECT_EQ(named_.at("mode").string(), "fast");
+  EXPECT_EQ(state.at("y").describe(), "{'x': float32 [2]}");
+  EXPECT_FALSE(state.at("y").tensors().at(0).requires_grad());
 }
 
 TEST_F(CallInjector, GradControlsOnlyTheGraph) {

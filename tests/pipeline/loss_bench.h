@@ -8,7 +8,7 @@
 
 namespace lockstep::loss_tests {
 
-/// float64 sin(rate * n^2 + 1) for n = 0, 1, ...: easy to make in PyTorch too.
+/// Returns float64 sin(rate * n^2 + 1) for n = 0, 1, ..., which is easy to make in PyTorch too.
 inline at::Tensor chirp(at::IntArrayRef shape, double rate) {
   const at::Tensor n = at::arange(c10::multiply_integers(shape), at::kDouble);
   return (rate * n * n + 1).sin().view(shape);
@@ -54,7 +54,7 @@ struct LossBench {
     return value;
   }
   double value(const std::string& table) { return compute(table).item<double>(); }
-  /// For a loss of the keys "fake" and "real".
+  /// Computes a loss that compares the keys "fake" and "real".
   at::Tensor compare(const std::string& type, const std::string& more = "") {
     return compute(fmt::format("type = '{}', fake = 'fake', real = 'real'{}{}", type,
                                more.empty() ? "" : ", ", more));

@@ -13,9 +13,11 @@ TEST(DirectLoss, SumsMeansOverListsAndTakesNumbers) {
   LossBench bench;
   bench.state.set("x", Values{doubles({1, 2}), Values{at::arange(5)}});
   EXPECT_DOUBLE_EQ(bench.value("type = 'direct', key = 'x'"), 1.5 + 2);
+  bench.state.set("x", Value::Dict{{"a", doubles({1, 2})}, {"b", at::arange(5)}});
+  EXPECT_DOUBLE_EQ(bench.value("type = 'direct', key = 'x'"), 1.5 + 2);
   bench.state.set("x", 0.25);
   EXPECT_DOUBLE_EQ(bench.value("type = 'direct', key = 'x'"), 0.25);
-  for (const Value& nothing : {Value(), Value(Values{}), Value(at::zeros({0}))}) {
+  for (const Value& nothing : {Value(), Value(Values{}), Value("text"), Value(at::zeros({0}))}) {
     bench.state.set("x", nothing);
     EXPECT_INPUT_ERROR(bench.value("type = 'direct', key = 'x'"), "'x' must");
   }

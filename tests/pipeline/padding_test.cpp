@@ -23,6 +23,20 @@ std::vector<double> traced_lengths(const std::function<at::Tensor(const at::Tens
   return found[0].empty() ? std::vector<double>() : elements(found[0].lengths_along(result, dim));
 }
 
+TEST(PaddingTracer, FollowsTheTensorsOfADict) {
+  const at::Tensor x = numbered({2, 3, 24});
+  State inputs = state_holding({{"batch", Value::Dict{{"name", "clips"}, {"x", x}}}});
+  inputs.defer_paddings("batch", [] { return Paddings{Padding(2, at::tensor({10, 24}), 24)}; });
+  const auto make = [](const State& state) -> Value {
+    const at::Tensor clips = state.at("batch").dict().at(1).second.tensor();
+    return Value::Dict{{"pooled", clips.sum(2)}, {"strided", clips.unfold(2, 4, 4).sum(3)}};
+  };
+  const Value result = make(inputs);
+  const Paddings found = PaddingTracer().trace("maker", "'y'", inputs, result, make);
+  EXPECT_TRUE(found.at(0).empty());
+  EXPECT_THAT(elements(found.at(1).lengths_along(result.tensors()[1], 2)), ElementsAre(2, 6));
+}
+
 TEST(PaddingTracer, FindsWhatEachSampleGivesAlone) {
   const auto strided = [](const at::Tensor& x) { return x.unfold(2, 4, 4).sum(3); };
   EXPECT_THAT(traced_lengths(strided, 2), ElementsAre(2, 6));

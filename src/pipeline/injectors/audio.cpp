@@ -13,13 +13,12 @@
 namespace lockstep {
 namespace {
 
-class MelInjector final : public Injector {
+class MelInjector final : public InOutInjector {
  public:
   explicit MelInjector(std::string preset) { options_.preset = std::move(preset); }
 
   void declare(Options& o) override {
-    o.add("in", in_, "The key to read.").required();
-    o.add("out", out_, "The key to write.").required();
+    InOutInjector::declare(o);
     options_.declare(o);
     o.add("mel_norm_file", norm_file_,
           "A positive divisor for each band: an NPY file, or `norm` in a safetensors file.");
@@ -42,8 +41,6 @@ class MelInjector final : public Injector {
     norms_ = ConstantTensor(norms.t());
   }
   std::optional<int64_t> sample_rate() const override { return mel_.settings().sample_rate; }
-  std::vector<std::string> inputs(int64_t /*step*/) const override { return {in_}; }
-  std::vector<std::string> outputs() const override { return {out_}; }
 
   void run(State& state, const Context& /*context*/) const override {
     mel_.check_rate(in_, state.sample_rate(in_));
@@ -61,8 +58,6 @@ class MelInjector final : public Injector {
   }
 
  private:
-  std::string in_;
-  std::string out_;
   MelOptions options_;
   NumberFile norm_file_{{"norm"}};
   MelTransform mel_;
@@ -81,14 +76,14 @@ struct TrueLengths {
     if (!key.empty()) keys.push_back(key);
     return keys;
   }
-  // int64 [B], on the CPU wherever the host knows them.
+  // Returns the clips' true lengths as int64 [B], on the CPU if the host knows them.
   at::Tensor of(const State& state, const std::string& audio_key) const {
     const at::Tensor& audio = state.tensor(audio_key);
     if (audio.dim() < 2 || audio.numel() == 0) fail_shape(audio_key, audio, "audio, [B, ..., L]");
     const std::string name = key.empty() ? audio_key + "_length" : key;
     if (key.empty() && !state.has(name))
       return state.padding(audio_key).lengths_along(audio, audio.dim() - 1);
-    const at::Tensor& lengths = state.nearest(name);
+    const at::Tensor& lengths = state.tensor_preferring_host(name);
     if (lengths.dim() != 1 || lengths.size(0) != audio.size(0) || lengths.is_floating_point()) {
       fail_shape(name, lengths, fmt::format("int64 [{}], a length for each clip", audio.size(0)));
     }
@@ -102,16 +97,16 @@ void set_true_lengths(State& state, const std::string& key, const at::Tensor& le
   const at::Tensor audio = state.tensor(key);
   state.set_padding(key, {audio.dim() - 1, lengths, audio.size(-1)});
   if (!as_key) return;
-  state.set(key + "_length", beside(lengths, audio));
+  state.set(key + "_length", to_device_of(lengths, audio));
   if (lengths.is_cpu()) state.set_host_copy(key + "_length", lengths);
 }
 
-class AudioResample final : public Injector {
+class AudioResample final : public InOutInjector {
  public:
   void declare(Options& o) override {
     constexpr double kHighest = SincResampler::kHighestRate;
-    o.add("in", in_, "Audio [B, ..., L].").required();
-    o.add("out", out_, "The key to write; OUT_length gets the new true lengths.").required();
+    declare_keys(o, "Audio [B, ..., L].",
+                 "The key to write; OUT_length gets the new true lengths.");
     o.add("input_sample_rate", from_, "In hertz.").required().at_least(1).at_most(kHighest);
     o.add("output_sample_rate", to_, "In hertz.").required().at_least(1).at_most(kHighest);
     lengths_.declare(o);
@@ -133,8 +128,6 @@ class AudioResample final : public Injector {
   }
 
  private:
-  std::string in_;
-  std::string out_;
   int64_t from_ = 1;
   int64_t to_ = 1;
   TrueLengths lengths_;
@@ -158,10 +151,7 @@ class RandomAudioCrop final : public Injector {
     lengths_.declare(o);
   }
   void validate() override {
-    if (out_.names.size() != in_.size()) {
-      fail_option("out", "must name {} keys, as 'in' does, but names {}", in_.size(),
-                  out_.names.size());
-    }
+    out_.require_one_for_each(in_);
     if (hops_.empty()) hops_.assign(in_.size(), 1);
     if (hops_.size() != in_.size() || hops_.front() != 1) {
       fail_option("hop_length", "must list a hop for each key of 'in', starting with 1, but is {}",
@@ -178,10 +168,7 @@ class RandomAudioCrop final : public Injector {
     return lengths_.added_to(in_);
   }
   std::vector<std::string> outputs() const override {
-    std::vector<std::string> keys = out_.names;
-    keys.push_back(out_.names.front() + "_start");
-    keys.push_back(out_.names.front() + "_length");
-    return keys;
+    return concat_keys(out_.names, {out_.names[0] + "_start", out_.names[0] + "_length"});
   }
 
   // Lengths that a network made stay on its device, and are waited for only to be checked.
@@ -199,8 +186,8 @@ class RandomAudioCrop final : public Injector {
     const at::Tensor starts = (on_device(draws, lengths.device()) * choices).to(at::kLong) * grid_;
 
     const State before = state;
-    const at::Tensor device_starts = beside(starts, before.tensor(in_.front()));
-    const at::Tensor device_lengths = beside(lengths, device_starts);
+    const at::Tensor device_starts = to_device_of(starts, before.tensor(in_.front()));
+    const at::Tensor device_lengths = to_device_of(lengths, device_starts);
     const at::Tensor kept =
         short_clips_ == "repeat" ? at::full_like(lengths, size_) : lengths.clamp_max(size_);
     for (size_t i = 0; i < in_.size(); ++i) {

@@ -58,9 +58,8 @@ class CallNetwork final : public Injector {
 
   std::vector<std::string> inputs(int64_t /*step*/) const override {
     std::vector<std::string> keys = in_.keys();
-    for (const auto& [name, argument] : named_) {
-      for (std::string& key : argument.keys()) keys.push_back(std::move(key));
-    }
+    for (const auto& [name, argument] : named_)
+      keys = concat_keys(std::move(keys), argument.keys());
     return keys;
   }
   std::vector<std::string> outputs() const override { return out_.keys.names; }
@@ -86,8 +85,8 @@ class CallNetwork final : public Injector {
   std::string mode_ = "auto";
 };
 
-// out(y, x) = image(y + dy, x + dx), bilinear and clamped to the image, where `flow` [B, 2, H, W]
-// holds dx and dy in pixels: the warp of FlowNet 2.0 (Ilg and others, 2017).
+// Computes out(y, x) = image(y + dy, x + dx), bilinear and clamped to the image, where `flow` [B,
+// 2, H, W] holds dx and dy in pixels: the warp of FlowNet 2.0 (Ilg and others, 2017).
 at::Tensor warp_by_flow(const at::Tensor& image, const at::Tensor& flow) {
   constexpr int64_t kBilinear = 0;
   constexpr int64_t kBorder = 1;
@@ -105,14 +104,14 @@ at::Tensor warp_by_flow(const at::Tensor& image, const at::Tensor& flow) {
       .to(image.dtype());
 }
 
-class MultiFrameCombiner final : public Injector {
+class MultiFrameCombiner final : public InOutInjector {
  public:
   void declare(Options& o) override {
     o.add("mode", mode_, "Aligns a video's frames to its middle one, or repeats a still picture.")
         .required()
         .one_of({"combine", "synthesize"});
-    o.add("in", in_, "Video [B, F, C, H, W] to combine, or pictures [B, C, H, W].").required();
-    o.add("out", out_, "Gets [B, F·C, H, W]; combine also writes OUT_flow_sample.").required();
+    declare_keys(o, "Video [B, F, C, H, W] to combine, or pictures [B, C, H, W].",
+                 "Gets [B, F·C, H, W]; combine also writes OUT_flow_sample.");
     o.add("in_hq", in_hq_, "The target video or pictures, if any.");
     o.add("out_hq", out_hq_, "Gets the target's middle frame, or the pictures as they are.");
     o.add("flow", flow_, "For combine: a network from [B, C, 2, H, W] to flow [B, 2, H, W].");
@@ -185,8 +184,6 @@ class MultiFrameCombiner final : public Injector {
   }
 
   std::string mode_;
-  std::string in_;
-  std::string out_;
   std::string in_hq_;
   std::string out_hq_;
   std::string flow_;

@@ -7,9 +7,9 @@
 
 namespace lockstep {
 
-void UnaryInjector::declare(Options& o) {
-  o.add("in", in_, "The key to read.").required();
-  o.add("out", out_, "The key to write.").required();
+void InOutInjector::declare_keys(Options& o, std::string in_doc, std::string out_doc) {
+  o.add("in", in_, std::move(in_doc)).required();
+  o.add("out", out_, std::move(out_doc)).required();
 }
 
 void UnaryInjector::run(State& state, const Context& context) const {
@@ -24,6 +24,11 @@ void OutputKeys::assign(State& state, Values values, std::string_view source) co
                values.size(), values.size() == 1 ? "" : "s", names.size(), fmt::join(names, ", "));
   }
   for (size_t i = 0; i < names.size(); ++i) state.set(names[i], std::move(values[i]));
+}
+
+void OutputKeys::require_one_for_each(const std::vector<std::string>& in) const {
+  if (names.size() == in.size()) return;
+  fail_option("out", "must name {} keys, as 'in' does, but names {}", in.size(), names.size());
 }
 
 void OutputKeys::read(Node& node, const Place& place) {
@@ -86,14 +91,6 @@ void lose_padding(State& state, const std::string& key, const State& before,
     fail_input("'{}' holds padding that {}; give the data a `crop` that every item fills", key,
                why);
   });
-}
-
-at::Tensor on_device(const std::vector<int64_t>& values, at::Device device) {
-  return at::tensor(values, at::kLong).to(device, at::kLong, /*non_blocking=*/true);
-}
-
-at::Tensor on_device(const std::vector<double>& values, at::Device device) {
-  return at::tensor(values, at::kDouble).to(device, at::kDouble, /*non_blocking=*/true);
 }
 
 at::Tensor along_dim(const at::Tensor& index, const at::Tensor& x, int64_t dim) {

@@ -12,7 +12,7 @@
 namespace lockstep {
 namespace {
 
-// int64 [B, count]: 0, 1, ... plus each sample's own offset along `dim`, uniform on ±`most`.
+// Returns int64 [B, count]: 0, 1, ... plus each sample's offset along `dim`, uniform on ±`most`.
 at::Tensor jittered_positions(const at::Tensor& x, int64_t dim, int64_t count, int64_t most,
                               Key key) {
   std::vector<int64_t> offsets;
@@ -56,19 +56,16 @@ class MarginRemoval final : public UnaryInjector {
   int64_t shift_ = 0;
 };
 
-class RandomShift final : public Injector {
+class RandomShift final : public InOutInjector {
  public:
   void declare(Options& o) override {
-    o.add("in", in_, "The key to read.").required();
-    o.add("out", out_, "The key to write.").required();
+    InOutInjector::declare(o);
     o.add("max_shift", most_, "The farthest move, either way, in each dimension after C.")
         .required()
         .at_least(0)
         .at_most(1e9);
     o.add("fill", fill_, "What moves in from outside.").one_of({"zero", "reflect", "wrap"});
   }
-  std::vector<std::string> inputs(int64_t /*step*/) const override { return {in_}; }
-  std::vector<std::string> outputs() const override { return {out_}; }
 
   // Each sample moves within its true size.
   void run(State& state, const Context& context) const override {
@@ -79,7 +76,7 @@ class RandomShift final : public Injector {
     for (int64_t dim = 2; dim < x.dim(); ++dim) {
       const at::Tensor from = jittered_positions(x, dim, x.size(dim), most_, context.key);
       if (padding.lengths().contains(dim)) {
-        const at::Tensor last = beside((padding.lengths_along(x, dim) - 1).clamp_min(0), x);
+        const at::Tensor last = to_device_of((padding.lengths_along(x, dim) - 1).clamp_min(0), x);
         y = shifted(y, dim, from, last.unsqueeze(1), (2 * last).clamp_min(1).unsqueeze(1));
       } else {
         const int64_t last = x.size(dim) - 1;
@@ -107,8 +104,6 @@ class RandomShift final : public Injector {
     return gather_per_sample(x, dim, inside).masked_fill(along_dim(inside != from, x, dim), 0);
   }
 
-  std::string in_;
-  std::string out_;
   int64_t most_ = 0;
   std::string fill_ = "zero";
 };
@@ -134,10 +129,7 @@ class RandomCrop final : public Injector {
         .one_of({"nearest", "nearest-exact", "area", "bilinear", "bicubic"});
   }
   void validate() override {
-    if (out_.names.size() != in_.size()) {
-      fail_option("out", "must name {} keys, as 'in' does, but names {}", in_.size(),
-                  out_.names.size());
-    }
+    out_.require_one_for_each(in_);
     if (!area_.empty() && (area_.size() != 2 || area_[0] > area_[1])) {
       fail_option("area", "must be [least, most], but is [{}]", fmt::join(area_, ", "));
     }
@@ -185,8 +177,8 @@ class RandomCrop final : public Injector {
     if (area_.empty()) {
       side = random.integer(std::min(side_, shorter), shorter);
     } else {
-      const double share = std::lerp(area_[0], area_[1], random.uniform());
-      side = std::llround(std::sqrt(share * static_cast<double>(height * width)));
+      const double fraction = std::lerp(area_[0], area_[1], random.uniform());
+      side = std::llround(std::sqrt(fraction * static_cast<double>(height * width)));
       side = std::clamp<int64_t>(side, 1, shorter);
     }
     return {side, random.integer(0, height - side), random.integer(0, width - side)};

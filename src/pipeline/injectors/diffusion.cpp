@@ -12,7 +12,7 @@
 namespace lockstep {
 namespace {
 
-const at::Tensor& real_samples(const State& state, const std::string& key) {
+const at::Tensor& float_batch(const State& state, const std::string& key) {
   const at::Tensor& x = state.tensor(key);
   if (x.dim() < 2 || x.numel() == 0 || !x.is_floating_point()) {
     fail_shape(key, x, "a floating-point batch [B, ...]");
@@ -57,8 +57,7 @@ class DenoiserOptions {
   }
 
   std::vector<std::string> inputs(std::vector<std::string> others) const {
-    for (std::string& key : labels_.keys()) others.push_back(std::move(key));
-    return others;
+    return concat_keys(std::move(others), labels_.keys());
   }
   const NetworkCall& call() const { return call_; }
   NetworkCall call(std::string method) const {
@@ -67,10 +66,10 @@ class DenoiserOptions {
     return other;
   }
   bool preconditions() const { return preconditioning_.has_value(); }
-  /// Those of its own preconditioning; empty where that knows all levels.
+  /// Returns the noise levels that the preconditioning accepts, or none if it accepts any.
   at::Tensor levels() const { return levels_.defined() ? levels_.values() : at::empty({0}); }
 
-  /// For `samples` samples that each come `repeats` times in a row. It must not outlive `context`.
+  /// Makes a denoiser for `samples` samples, each repeated `repeats` times. It refers to `context`.
   Denoiser bind(const State& state, const Context& context, int64_t samples,
                 int64_t repeats = 1) const {
     const at::Tensor labels = labels_of(state, context, samples, repeats);
@@ -124,11 +123,10 @@ class DenoiserOptions {
   ConstantTensor levels_;
 };
 
-class DiffusionNoise final : public Injector {
+class DiffusionNoise final : public InOutInjector {
  public:
   void declare(Options& o) override {
-    o.add("in", in_, "The clean samples.").required();
-    o.add("out", out_, "Gets them with noise.").required();
+    declare_keys(o, "The clean samples.", "Gets them with noise.");
     o.add("sigma", sigma_, "Gets each sample's noise level.");
     levels_.declare(o);
   }
@@ -136,11 +134,10 @@ class DiffusionNoise final : public Injector {
     levels_.validate();
     if (sigma_ == out_) fail_option("sigma", "must differ from 'out', but both are '{}'", out_);
   }
-  std::vector<std::string> inputs(int64_t /*step*/) const override { return {in_}; }
   std::vector<std::string> outputs() const override { return {out_, sigma_}; }
 
   void run(State& state, const Context& context) const override {
-    const at::Tensor x = at_least_float32(real_samples(state, in_));
+    const at::Tensor x = at_least_float32(float_batch(state, in_));
     const auto draw = levels_.takes_normal_draws() ? normal_noise : uniform_noise;
     const at::Tensor sigma =
         levels_.sigma(draw(context.key.fold("sigma"), {x.size(0)}, x.options()));
@@ -150,13 +147,11 @@ class DiffusionNoise final : public Injector {
   }
 
  private:
-  std::string in_;
-  std::string out_;
   std::string sigma_ = "sigma";
   NoiseLevels levels_;
 };
 
-class Denoise final : public Injector {
+class Denoise final : public InOutInjector {
  public:
   void declare(Options& o) override {
     o.add("in", in_, "The noisy samples.").required();
@@ -168,11 +163,10 @@ class Denoise final : public Injector {
   std::vector<std::string> inputs(int64_t /*step*/) const override {
     return denoiser_.inputs({in_, sigma_});
   }
-  std::vector<std::string> outputs() const override { return {out_}; }
   std::vector<NetworkCall> calls() const override { return {denoiser_.call()}; }
 
   void run(State& state, const Context& context) const override {
-    const at::Tensor x = at_least_float32(real_samples(state, in_));
+    const at::Tensor x = at_least_float32(float_batch(state, in_));
     const at::Tensor& sigma = state.tensor(sigma_);
     if (sigma.numel() != x.size(0)) {
       fail_shape(sigma_, sigma, fmt::format("a level for each of the {} samples", x.size(0)));
@@ -182,9 +176,7 @@ class Denoise final : public Injector {
   }
 
  private:
-  std::string in_;
   std::string sigma_ = "sigma";
-  std::string out_;
   DenoiserOptions denoiser_;
 };
 
@@ -218,7 +210,7 @@ class SampleByHeun final : public Injector {
 
   void run(State& state, const Context& context) const override {
     const c10::NoGradGuard no_grad;
-    const at::Tensor latent = in_ ? at_least_float32(real_samples(state, *in_))
+    const at::Tensor latent = in_ ? at_least_float32(float_batch(state, *in_))
                                   : noise_by_sample(context.key.fold("latent"), context.samples,
                                                     shape(context), at::device(context.device));
     const auto noise = [&](int64_t step) {
@@ -265,11 +257,11 @@ class SampleByHeun final : public Injector {
   HeunSampler sampler_;
 };
 
-class GuidanceGradient final : public Injector {
+class GuidanceGradient final : public InOutInjector {
  public:
   void declare(Options& o) override {
-    o.add("in", in_, "What is being optimised: a batch in the prior's shape and range.").required();
-    o.add("out", out_, "Gets the gradient, a constant in the same shape.").required();
+    declare_keys(o, "What is being optimised: a batch in the prior's shape and range.",
+                 "Gets the gradient, a constant in the same shape.");
     o.add("denoised", denoised_, "Gets every draw's estimate, [B, draws, ...].");
     o.add("draws", draws_, "Noise levels for each sample of a micro-batch, denoised in one call.")
         .at_least(1)
@@ -295,7 +287,7 @@ class GuidanceGradient final : public Injector {
   std::vector<NetworkCall> calls() const override { return {prior_.call()}; }
 
   void run(State& state, const Context& context) const override {
-    const at::Tensor x = at_least_float32(real_samples(state, in_).detach());
+    const at::Tensor x = at_least_float32(float_batch(state, in_).detach());
     const at::Tensor sigma =
         uniform_noise(context.key.fold("sigma"), {x.size(0), draws_}, x.options())
             .mul_(sigma_span_.at(context.step))
@@ -312,8 +304,6 @@ class GuidanceGradient final : public Injector {
   }
 
  private:
-  std::string in_;
-  std::string out_;
   std::optional<std::string> denoised_;
   int64_t draws_ = 32;
   double sigma_min_ = 0.01;

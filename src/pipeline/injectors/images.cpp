@@ -79,18 +79,15 @@ class InterpolateInjector final : public UnaryInjector {
   Interpolation resize_;
 };
 
-class ImagePatch final : public Injector {
+class ImagePatch final : public InOutInjector {
  public:
   void declare(Options& o) override {
-    o.add("in", in_, "Pictures [B, C, H, W].").required();
-    o.add("out", out_,
-          "Gets the top left patch, beside OUT_top_left, OUT_top_right, OUT_bottom_left and "
-          "OUT_bottom_right. Outside training, all five get the whole picture.")
-        .required();
+    declare_keys(o, "Pictures [B, C, H, W].",
+                 "Gets the top left patch, beside OUT_top_left, OUT_top_right, OUT_bottom_left and "
+                 "OUT_bottom_right. Outside training, all five get the whole picture.");
     o.add("patch_size", side_, "The side of a patch.").required().at_least(1);
     o.add("resize", resize_, "Then resizes each to this side, by nearest neighbour.").at_least(1);
   }
-  std::vector<std::string> inputs(int64_t /*step*/) const override { return {in_}; }
   std::vector<std::string> outputs() const override {
     std::vector<std::string> keys = {out_};
     for (const char* corner : kCorners) keys.push_back(out_ + corner);
@@ -120,8 +117,6 @@ class ImagePatch final : public Injector {
  private:
   static constexpr std::array kCorners = {"_top_left", "_top_right", "_bottom_left",
                                           "_bottom_right"};
-  std::string in_;
-  std::string out_;
   int64_t side_ = 1;
   std::optional<int64_t> resize_;
 };

@@ -31,7 +31,7 @@ at::Tensor resize_by_area(const at::Tensor& x, at::IntArrayRef size) {
   return x.dim() == 4 ? at::adaptive_avg_pool2d(x, size) : at::adaptive_avg_pool3d(x, size);
 }
 
-// The rank that a mode needs, or 0 for any.
+// Returns the number of dimensions that a mode needs, or 0 if any will do.
 int64_t rank_for_mode(const std::string& mode) {
   if (mode == "linear") return 3;
   if (mode == "bilinear" || mode == "bicubic") return 4;

@@ -13,7 +13,6 @@ struct Interpolation {
   bool antialias = false;
 
   static std::vector<std::string> modes();
-  /// Whether the mode has an antialiased form.
   bool can_antialias() const { return mode == "bilinear" || mode == "bicubic"; }
 
   /// `size` has an entry for each dimension after C. `factors`, if given, gave those sizes, and

@@ -28,7 +28,9 @@ class StepInterleave final : public Injector {
     }
   }
 
-  std::vector<std::string> inputs(int64_t step) const override { return turn(step).inputs(step); }
+  std::vector<std::string> inputs(int64_t step) const override {
+    return active_child(step).inputs(step);
+  }
   std::vector<std::string> outputs() const override { return children_.front()->outputs(); }
   std::vector<NetworkCall> calls() const override {
     std::vector<NetworkCall> all;
@@ -50,11 +52,11 @@ class StepInterleave final : public Injector {
   void run(State& state, const Context& context) const override {
     Context own = context;
     own.key = context.key.fold(context.step % std::ssize(children_));
-    turn(context.step).run(state, own);
+    active_child(context.step).run(state, own);
   }
 
   // A lone child's sums go out as they are, so that others can borrow them; several are stacked.
-  bool needs_statistics() const override { return measuring() > 0; }
+  bool needs_statistics() const override { return measuring_children() > 0; }
   at::Tensor measure(const State& state) const override {
     std::vector<at::Tensor> sums;
     for (const auto& child : children_) {
@@ -66,7 +68,7 @@ class StepInterleave final : public Injector {
     return sums.size() == 1 ? sums.front() : at::stack(sums);
   }
   void set_statistics(const Totals& totals) override {
-    const bool stacked = measuring() > 1;
+    const bool stacked = measuring_children() > 1;
     int64_t row = 0;
     for (const auto& child : children_) {
       if (!child->needs_statistics()) {
@@ -82,8 +84,10 @@ class StepInterleave final : public Injector {
   }
 
  private:
-  const Injector& turn(int64_t step) const { return *children_[step % std::ssize(children_)]; }
-  int64_t measuring() const {
+  const Injector& active_child(int64_t step) const {
+    return *children_[step % std::ssize(children_)];
+  }
+  int64_t measuring_children() const {
     return std::ranges::count_if(children_, &Injector::needs_statistics);
   }
 
@@ -95,24 +99,24 @@ class InnerInjector {
  public:
   using Keys = std::vector<std::string>;
 
-  /// The keys must have been read before this is.
+  /// The options `in` and `out` must be read before this option is.
   InnerInjector(const Keys& in, const Keys& out) : in_(&in), out_(&out) {}
   Injector* operator->() const { return injector_.get(); }
 
   static std::string type_name() { return "injector"; }
   void read(Node& node, const Place& place) {
-    if (in_->empty() || out_->empty()) return;  // The table around it reports that.
+    if (in_->empty() || out_->empty()) return;  // The enclosing table reports the missing keys.
     Node table = node;
-    const bool lent_in = lend(table, "in", *in_);
-    const bool lent_out = lend(table, "out", *out_);
+    const bool inherits_in = inherit(table, "in", *in_);
+    const bool inherits_out = inherit(table, "out", *out_);
     injector_ = Injector::registry().read(table, place);
-    if (lent_in) table.erase("in");
-    if (lent_out) table.erase("out");
+    if (inherits_in) table.erase("in");
+    if (inherits_out) table.erase("out");
     node = std::move(table);
   }
 
  private:
-  static bool lend(Node& table, const std::string& option, const Keys& keys) {
+  static bool inherit(Node& table, const std::string& option, const Keys& keys) {
     const Node* type = table.find("type");
     if (type == nullptr || type->as<std::string>() == nullptr || table.find(option) != nullptr) {
       return false;
@@ -154,9 +158,7 @@ class ForEach final : public Injector {
       fail_option(in_.empty() ? "in" : "out", "must name a key, but is empty");
     }
     std::vector<std::string> read;
-    for (int64_t step = 0; step < period(); ++step) {
-      std::ranges::move(child_->inputs(step), std::back_inserter(read));
-    }
+    for (int64_t step = 0; step < period(); ++step) read = concat_keys(read, child_->inputs(step));
     for (const std::string& key : in_) {
       if (std::ranges::count(read, key) == 0)
         fail_option("in", "the injector never reads '{}'", key);
@@ -200,7 +202,7 @@ class ForEach final : public Injector {
   void set_statistics(const Totals& totals) override { child_->set_statistics(totals); }
 
  private:
-  // A copy of the state for each slice, in which the keys of `in` hold that slice.
+  // Returns a copy of the state for each slice, in which the keys of `in` hold that slice.
   std::vector<State> sliced(const State& state) const {
     std::vector<State> slices;
     for (const std::string& key : in_) {

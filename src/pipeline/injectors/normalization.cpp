@@ -18,7 +18,7 @@ at::Tensor shift_and_scale(const at::Tensor& x, const Factor& shift, const Facto
   return way == Scaling::kNormalize ? (x - shift) / scale : x * scale + shift;
 }
 
-// A value for each element of dimension 1, shaped to broadcast against `x`.
+// Reshapes one value for each channel to broadcast against `x` [B, C, ...].
 at::Tensor per_channel(const at::Tensor& values, const at::Tensor& x) {
   return along_dim(values.unsqueeze(0), x, 1);
 }
@@ -75,14 +75,14 @@ class FrequencyBinNormalize final : public UnaryInjector {
 
   void declare(Options& o) override {
     UnaryInjector::declare(o);
-    o.add("stats_of", lender_,
+    o.add("stats_of", stats_of_,
           "Borrows the statistics of the frequency_bin_normalize that writes this key.");
     o.add("stats_file", file_,
           "Takes them from an NPY file [2, bins], or `shift` and `scale` in a safetensors file.");
     o.add("min_scale", min_scale_, "The least scale, which keeps a constant bin finite.").above(0);
   }
   void validate() override {
-    if (file_.given() && !lender_.empty()) fail_input("give stats_of or stats_file, not both");
+    if (file_.given() && !stats_of_.empty()) fail_input("give stats_of or stats_file, not both");
     if (way_ == Scaling::kDenormalize && needs_statistics()) {
       fail_input("needs stats_of or stats_file, to know what to undo");
     }
@@ -90,12 +90,12 @@ class FrequencyBinNormalize final : public UnaryInjector {
     if (const auto least = file_.rows()[1].min().item<double>(); least < 0) {
       fail_option("stats_file", "must hold no negative scale, but holds {}", least);
     }
-    adopt(file_.rows()[0], file_.rows()[1]);
+    set_shift_and_scale(file_.rows()[0], file_.rows()[1]);
   }
 
-  bool needs_statistics() const override { return !file_.given() && lender_.empty(); }
+  bool needs_statistics() const override { return !file_.given() && stats_of_.empty(); }
 
-  // [3, bins]: the count, the sum and the sum of squares.
+  // Returns [3, bins]: the count, the sum and the sum of squares.
   at::Tensor measure(const State& state) const override {
     const Padding padding = state.padding(in_);
     const at::Tensor x = checked(state.tensor(in_)).detach().to(at::kDouble);
@@ -113,11 +113,11 @@ class FrequencyBinNormalize final : public UnaryInjector {
     if (!moments.isfinite().all().item<bool>()) {
       fail_input("the statistics of '{}' are not finite: its data holds NaN or infinity", source());
     }
-    adopt(moments[1], (moments[2] - moments[1].square()).clamp_min(0).sqrt());
+    set_shift_and_scale(moments[1], (moments[2] - moments[1].square()).clamp_min(0).sqrt());
   }
 
  private:
-  const std::string& source() const { return lender_.empty() ? out_ : lender_; }
+  const std::string& source() const { return stats_of_.empty() ? out_ : stats_of_; }
 
   [[noreturn]] void fail_unmeasured() const {
     fail_input(
@@ -131,7 +131,7 @@ class FrequencyBinNormalize final : public UnaryInjector {
     return x;
   }
 
-  void adopt(const at::Tensor& shift, const at::Tensor& scale) {
+  void set_shift_and_scale(const at::Tensor& shift, const at::Tensor& scale) {
     statistics_ = ConstantTensor(at::stack({shift, scale.clamp_min(min_scale_)}).unsqueeze(2));
   }
 
@@ -146,10 +146,10 @@ class FrequencyBinNormalize final : public UnaryInjector {
   }
 
   Scaling way_;
-  std::string lender_;
+  std::string stats_of_;
   NumberFile file_{std::vector<std::string>{"shift", "scale"}};
   double min_scale_ = 1e-3;
-  ConstantTensor statistics_;  // [2, bins, 1]
+  ConstantTensor statistics_;  // The shift and the scale, as [2, bins, 1].
 };
 
 }  // namespace

@@ -14,11 +14,11 @@ namespace lockstep {
 /// run keeps them in its recipe and a resume notices if they changed.
 class NumberFile {
  public:
-  /// The rows' names in a safetensors file.
+  /// `names` are the rows' names in a safetensors file.
   explicit NumberFile(std::vector<std::string> names) : names_(std::move(names)) {}
 
   bool given() const { return rows_.defined(); }
-  /// float64 [rows, length], on the CPU.
+  /// Returns the numbers as float64 [rows, length], on the CPU.
   const at::Tensor& rows() const { return rows_; }
 
   static std::string type_name() { return "path or numbers"; }

@@ -9,19 +9,12 @@
 namespace lockstep {
 namespace {
 
-class DirectInjector final : public Injector {
+class DirectInjector final : public InOutInjector {
  public:
   void declare(Options& o) override {
-    o.add("in", in_, "The key to read, which may hold any value.").required();
-    o.add("out", out_, "The key to write.").required();
+    declare_keys(o, "The key to read, which may hold any value.");
   }
-  std::vector<std::string> inputs(int64_t /*step*/) const override { return {in_}; }
-  std::vector<std::string> outputs() const override { return {out_}; }
   void run(State& state, const Context& /*context*/) const override { state.alias(out_, in_); }
-
- private:
-  std::string in_;
-  std::string out_;
 };
 
 class PadInjector final : public UnaryInjector {
@@ -111,7 +104,7 @@ class Concatenate final : public Injector {
     const int64_t dim = checked_dim(out_, joined, dim_);
     state.defer_paddings(out_, [this, before, joined, dim] {
       return Paddings{dim == 0 ? stacked_padding(before, joined)
-                               : shared_padding(before, joined, dim)};
+                               : merged_padding(before, joined, dim)};
     });
   }
 
@@ -127,8 +120,8 @@ class Concatenate final : public Injector {
     return padding;
   }
 
-  // A place is true where it is true in every part that has padding.
-  Padding shared_padding(const State& before, const at::Tensor& joined, int64_t along) const {
+  // An element counts as padding if it is padding in any of the joined tensors.
+  Padding merged_padding(const State& before, const at::Tensor& joined, int64_t along) const {
     Padding padding;
     for (size_t i = 0; i < in_.size(); ++i) {
       const Padding part = before.padding(in_[i]);
@@ -180,11 +173,10 @@ class IndicesExtractor final : public Injector {
   int64_t dim_ = 1;
 };
 
-class DecomposeDimension final : public Injector {
+class DecomposeDimension final : public InOutInjector {
  public:
   void declare(Options& o) override {
-    o.add("in", in_, "The key to read.").required();
-    o.add("out", out_, "Row k·B + b gets slice k of sample b.").required();
+    declare_keys(o, "The key to read.", "Row k·B + b gets slice k of sample b.");
     o.add("dim", dim_, "The dimension to merge into the batch.").required();
     o.add("cutoff_dim", rows_,
           "Keeps only this many rows, or all if -1. Only then are OUT_reverse_shape and "
@@ -195,7 +187,6 @@ class DecomposeDimension final : public Injector {
     if (dim_ == 0) fail_option("dim", "must not be 0, which is the batch itself");
     if (rows_ == 0) fail_option("cutoff_dim", "must be -1 or a number of rows, but is 0");
   }
-  std::vector<std::string> inputs(int64_t /*step*/) const override { return {in_}; }
   std::vector<std::string> outputs() const override {
     if (rows_ > 0) return {out_};
     return {out_, out_ + "_reverse_shape", out_ + "_reverse_permute"};
@@ -235,28 +226,24 @@ class DecomposeDimension final : public Injector {
       const at::Tensor is_true =
           at::arange(moved.size(0), lengths.options()).unsqueeze(1).lt(lengths).flatten();
       const int64_t last = rows.dim() - 1;
-      set(last,
-          beside(padding.lengths_along(rows, last), is_true) * is_true.slice(0, 0, rows.size(0)));
+      set(last, to_device_of(padding.lengths_along(rows, last), is_true) *
+                    is_true.slice(0, 0, rows.size(0)));
     }
     return padding;
   }
 
-  std::string in_;
-  std::string out_;
   int64_t dim_ = 1;
   int64_t rows_ = -1;
 };
 
-class RecomposeDimension final : public Injector {
+class RecomposeDimension final : public InOutInjector {
  public:
   void declare(Options& o) override {
-    o.add("in", in_, "The decomposed rows, whose other sizes may have changed.").required();
-    o.add("out", out_, "The key to write.").required();
+    declare_keys(o, "The decomposed rows, whose other sizes may have changed.");
     o.add("reverse_shape", shape_, "The OUT_reverse_shape of decompose_dimension.").required();
     o.add("reverse_permute", order_, "Its OUT_reverse_permute.").required();
   }
   std::vector<std::string> inputs(int64_t /*step*/) const override { return {in_, shape_, order_}; }
-  std::vector<std::string> outputs() const override { return {out_}; }
 
   void run(State& state, const Context& /*context*/) const override {
     const std::vector<int64_t> shape = integers(state, shape_);
@@ -304,8 +291,6 @@ class RecomposeDimension final : public Injector {
     return numbers;
   }
 
-  std::string in_;
-  std::string out_;
   std::string shape_;
   std::string order_;
 };

@@ -50,20 +50,16 @@ class ConstantInjector final : public Injector {
   Scalar value_{0};
 };
 
-class AddNoise final : public Injector {
+class AddNoise final : public InOutInjector {
  public:
   void declare(Options& o) override {
-    o.add("in", in_, "The key to read.").required();
-    o.add("out", out_, "The key to write.").required();
+    InOutInjector::declare(o);
     o.add("scale", scale_, "The noise's factor; a key may hold one for each sample.");
     o.add("mode", mode_, "Draws from N(0, 1) or from [0, 1).").one_of({"normal", "uniform"});
   }
   std::vector<std::string> inputs(int64_t /*step*/) const override {
-    std::vector<std::string> keys = scale_.keys();
-    keys.insert(keys.begin(), in_);
-    return keys;
+    return concat_keys({in_}, scale_.keys());
   }
-  std::vector<std::string> outputs() const override { return {out_}; }
 
   void run(State& state, const Context& context) const override {
     const at::Tensor& x = state.tensor(in_);
@@ -95,8 +91,6 @@ class AddNoise final : public Injector {
         format_shape(x.sizes()), scale.describe());
   }
 
-  std::string in_;
-  std::string out_;
   Argument scale_{1};
   std::string mode_ = "normal";
 };
@@ -146,7 +140,7 @@ class NoiseInjector final : public NoiseSource {
   std::vector<int64_t> shape_;
 };
 
-// The style mixing of Karras, Laine and Aila (2019).
+// Draws the latents for the style mixing of Karras, Laine and Aila (2019).
 class StyleNoise final : public NoiseSource {
  public:
   void declare(Options& o) override {

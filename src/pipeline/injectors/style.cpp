@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "core/tensor/full_precision.h"
+#include "core/tensor/map_tensors.h"
 #include "pipeline/injectors/common.h"
 #include "pipeline/losses/distributions.h"
 #include "signal/constant_tensor.h"
@@ -14,18 +15,8 @@
 namespace lockstep {
 namespace {
 
-/// `value`, with each of its tensors replaced by what `change` makes of it.
-template <class Change>
-Value with_each_tensor(const Value& value, const Change& change) {
-  if (value.is_tensor()) return change(value.tensor());
-  if (!value.is_list()) return value;
-  Values items;
-  for (const Value& item : value.list()) items.push_back(with_each_tensor(item, change));
-  return items;
-}
-
-/// The size of the first dimension, on which all of a key's tensors must agree.
-int64_t samples_under(const State& state, const std::string& key) {
+/// Returns the size of the first dimension, on which all of a key's tensors must agree.
+int64_t batch_size_of(const State& state, const std::string& key) {
   const std::vector<at::Tensor> tensors = state.at(key).tensors();
   const auto fits = [&](const at::Tensor& x) {
     return x.dim() > 0 && x.size(0) == tensors[0].size(0);
@@ -37,21 +28,18 @@ int64_t samples_under(const State& state, const std::string& key) {
   return tensors[0].size(0);
 }
 
-class ListItem final : public Injector {
+class ListItem final : public InOutInjector {
  public:
   void declare(Options& o) override {
-    o.add("in", in_, "The key of a list, such as a network's feature maps.").required();
-    o.add("out", out_, "The key to write.").required();
+    declare_keys(o, "The key of a list, such as a network's feature maps.");
     o.add("index", index_, "Which item, counted from 0; a lone value is item 0.")
         .required()
         .at_least(0);
   }
-  std::vector<std::string> inputs(int64_t /*step*/) const override { return {in_}; }
-  std::vector<std::string> outputs() const override { return {out_}; }
 
   void run(State& state, const Context& /*context*/) const override {
     const Value& value = state.at(in_);
-    const Values items = value.is_list() ? value.list() : Values{value};
+    const Values items = value.items();
     if (index_ >= std::ssize(items)) {
       fail_input("'index' counts from 0 and is {}, but '{}' is {}", index_, in_, value.describe());
     }
@@ -59,39 +47,31 @@ class ListItem final : public Injector {
   }
 
  private:
-  std::string in_;
-  std::string out_;
   int64_t index_ = 0;
 };
 
-class SortChannels final : public Injector {
+class SortChannels final : public InOutInjector {
  public:
   void declare(Options& o) override {
-    o.add("in", in_, "Feature maps [B, C, ...], or a list of them.").required();
-    o.add("out", out_, "Gets them in the same shapes.").required();
+    declare_keys(o, "Feature maps [B, C, ...], or a list of them.",
+                 "Gets them in the same shapes.");
   }
-  std::vector<std::string> inputs(int64_t /*step*/) const override { return {in_}; }
-  std::vector<std::string> outputs() const override { return {out_}; }
 
   void run(State& state, const Context& /*context*/) const override {
     const Paddings paddings = state.paddings(in_);
     size_t next = 0;
-    state.set(out_, with_each_tensor(state.at(in_), [&](const at::Tensor& maps) {
+    state.set(out_, map_value(state.at(in_), [&](const at::Tensor& maps) {
                 if (maps.dim() < 3 || maps.numel() == 0) fail_shape(in_, maps, "[B, C, ...]");
                 return sort_true_channels(at_least_float32(maps),
                                           paddings.empty() ? Padding() : paddings[next++]);
               }));
     if (!paddings.empty()) state.defer_paddings(out_, [paddings] { return Paddings(paddings); });
   }
-
- private:
-  std::string in_;
-  std::string out_;
 };
 
-/// The mean squared difference between each row of `a` and each of `b`, from their products.
+/// Computes the mean squared difference between each row of `a` and each of `b`, by products.
 at::Tensor all_row_distances(const at::Tensor& a, const at::Tensor& b) {
-  // In pieces: one product of a few very long rows is slow, and loses digits.
+  // The rows are cut into pieces, since a product of very long rows is slow and loses digits.
   const int64_t piece = std::gcd(a.size(1), int64_t{1024});
   const auto pieces = [&](const at::Tensor& rows) { return rows.unflatten(1, {-1, piece}); };
   const auto squares = [&](const at::Tensor& rows) {
@@ -125,7 +105,7 @@ class NearestOther final : public Injector {
     fake.require_dims(2, "[B, C, ...]");
     fake.require_same_shapes(real);
     // The last micro-batch of a validation may hold one sample, which then chooses itself.
-    if (samples_under(state, fake_) == 1 && context.training) {
+    if (batch_size_of(state, fake_) == 1 && context.training) {
       fail_input(
           "chooses each sample's negative among the others of its micro-batch, but that holds only "
           "1; set run.micro_batch to 2 or more");
@@ -162,10 +142,10 @@ class EveryPair final : public Injector {
   std::vector<std::string> outputs() const override { return out_.names; }
 
   void run(State& state, const Context& /*context*/) const override {
-    const std::vector counts = {samples_under(state, in_[0]), samples_under(state, in_[1])};
+    const std::vector counts = {batch_size_of(state, in_[0]), batch_size_of(state, in_[1])};
     Values results;
     for (const int side : {0, 1}) {
-      results.push_back(with_each_tensor(state.at(in_[side]), [&](const at::Tensor& x) {
+      results.push_back(map_value(state.at(in_[side]), [&](const at::Tensor& x) {
         return at::stack(std::vector(counts[1 - side], x), 1 - side).flatten(0, 1);
       }));
     }
@@ -177,7 +157,7 @@ class EveryPair final : public Injector {
   OutputKeys out_;
 };
 
-class PairTable final : public Injector {
+class PairTable final : public InOutInjector {
  public:
   void declare(Options& o) override {
     o.add("in", in_, "Pictures [M·N, C, H, W], in the order of `every_pair`.").required();
@@ -188,7 +168,6 @@ class PairTable final : public Injector {
   std::vector<std::string> inputs(int64_t /*step*/) const override {
     return {in_, rows_, columns_};
   }
-  std::vector<std::string> outputs() const override { return {out_}; }
 
   void run(State& state, const Context& /*context*/) const override {
     const at::Tensor cells = at_least_float32(state.tensor(in_));
@@ -213,10 +192,8 @@ class PairTable final : public Injector {
     return at::adaptive_avg_pool2d(x, cells.sizes().slice(2));
   }
 
-  std::string in_;
   std::string rows_;
   std::string columns_;
-  std::string out_;
 };
 
 }  // namespace

@@ -16,9 +16,9 @@ struct Scores {
   Scores(const Operand& all, size_t index)
       : padding(all.padding(index)), values(padding.fill(all[index])) {}
 
-  /// The mean of what was made of `values`.
-  Term mean(const at::Tensor& made, double weight = 1) const {
-    Term term = padding.mean(made);
+  /// Averages a loss for each score, leaving out the padding.
+  Term mean(const at::Tensor& losses, double weight = 1) const {
+    Term term = padding.mean(losses);
     term.weight = weight;
     return term;
   }
@@ -28,8 +28,8 @@ struct Scores {
   at::Tensor values;
 };
 
-/// Small when the scores of `high` say "real" and those of `low` say "fake".
-Terms separation(const std::string& variant, const Scores& high, const Scores& low) {
+/// Returns terms that are small when the scores `high` say "real" and the scores `low` say "fake".
+Terms separation_terms(const std::string& variant, const Scores& high, const Scores& low) {
   const at::Tensor& h = high.values;
   const at::Tensor& l = low.values;
   if (variant == "least_squares") return {high.mean((h - 1).square()), low.mean(l.square())};
@@ -41,12 +41,12 @@ Terms separation(const std::string& variant, const Scores& high, const Scores& l
   return {high.mean(at::softplus(-h)), low.mean(at::softplus(l))};
 }
 
-/// The same for each of two operands' tensors.
-Terms separations(const std::string& variant, const Operand& high, const Operand& low,
-                  double weight) {
+/// Returns the weighted `separation_terms` of each pair of tensors of the two operands.
+Terms all_separation_terms(const std::string& variant, const Operand& high, const Operand& low,
+                           double weight) {
   Terms all;
   for (size_t i = 0; i < high.tensors.size(); ++i) {
-    for (Term& term : separation(variant, {high, i}, {low, i})) {
+    for (Term& term : separation_terms(variant, {high, i}, {low, i})) {
       term.weight *= weight;
       all.push_back(std::move(term));
     }
@@ -54,8 +54,8 @@ Terms separations(const std::string& variant, const Operand& high, const Operand
   return all;
 }
 
-/// Small when the scores say "real".
-Term deception(const std::string& variant, const Scores& scores) {
+/// Returns the generator's term, which is small when the scores say "real".
+Term generator_term(const std::string& variant, const Scores& scores) {
   if (variant == "least_squares") return scores.mean((scores.values - 1).square());
   if (variant == "non_saturating") return scores.mean(at::softplus(-scores.values));
   return scores.mean(scores.values, -1);
@@ -70,17 +70,18 @@ class GanLoss : public Loss {
              "score with a mean over its micro-batch.")
         .one_of({"non_saturating", "relativistic", "least_squares", "hinge", "wasserstein"});
     options.add("fake", fake_, "The key of the generated samples, or of their scores.").required();
-    judge_.declare(options,
-                   "The discriminator, which is called on `fake` and `real`. Without it, the keys "
-                   "hold its scores.");
+    network_.declare(
+        options,
+        "The discriminator, which is called on `fake` and `real`. Without it, the keys "
+        "hold its scores.");
   }
-  void validate() override { judge_.validate(); }
-  std::vector<NetworkCall> calls() const override { return judge_.calls(); }
+  void validate() override { network_.validate(); }
+  std::vector<NetworkCall> calls() const override { return network_.calls(); }
 
  protected:
   std::string variant_ = "non_saturating";
   std::string fake_;
-  Judge judge_;
+  LossNetwork network_;
 };
 
 class DiscriminatorLoss final : public GanLoss {
@@ -90,21 +91,21 @@ class DiscriminatorLoss final : public GanLoss {
     options.add("real", real_, "The key of the true samples, or of their scores.").required();
   }
   std::vector<std::string> inputs(int64_t /*step*/) const override {
-    return judge_.inputs({fake_, real_});
+    return network_.inputs({fake_, real_});
   }
 
   Terms compute(const State& state, const Context& context) const override {
     const Operand real = scores(real_, state, context);
     const Operand fake = scores(fake_, state, context);
     fake.require_same_count(real);
-    return separations(variant_, real, fake, 1);
+    return all_separation_terms(variant_, real, fake, 1);
   }
 
  private:
   Operand scores(const std::string& key, const State& state, const Context& context) const {
-    // This loss must never teach a generator to be caught.
+    // The discriminator's loss must send no gradient to the generator.
     const Value& value = state.at(key);
-    return judge_(key, judge_.network ? value.detached() : value, state, context);
+    return network_(key, network_.name ? value.detached() : value, state, context);
   }
 
   std::string real_;
@@ -124,16 +125,16 @@ class GeneratorLoss final : public GanLoss {
     }
   }
   std::vector<std::string> inputs(int64_t /*step*/) const override {
-    return relativistic() ? judge_.inputs({fake_, *real_}) : judge_.inputs({fake_});
+    return relativistic() ? network_.inputs({fake_, *real_}) : network_.inputs({fake_});
   }
 
   Terms compute(const State& state, const Context& context) const override {
-    const Operand fake = judge_(fake_, state.at(fake_), state, context);
+    const Operand fake = network_(fake_, state.at(fake_), state, context);
     if (!relativistic())
-      return fake.terms([&](size_t i) { return deception(variant_, {fake, i}); });
-    const Operand real = judge_.constant(*real_, state, context);
+      return fake.terms([&](size_t i) { return generator_term(variant_, {fake, i}); });
+    const Operand real = network_.constant(*real_, state, context);
     fake.require_same_count(real);
-    return separations(variant_, fake, real, 0.5);
+    return all_separation_terms(variant_, fake, real, 0.5);
   }
 
  private:
@@ -143,13 +144,13 @@ class GeneratorLoss final : public GanLoss {
 };
 
 /// A penalty on the gradient of each sample's mean score with respect to that sample.
-class SlopePenalty : public Loss {
+class InputGradientPenalty : public Loss {
  public:
   void declare(Options& options) override {
     options.add("real", real_, "The key of the true samples.").required();
-    judge_.declare(options, "The discriminator.").required();
+    network_.declare(options, "The discriminator.").required();
   }
-  std::vector<NetworkCall> calls() const override { return judge_.calls(); }
+  std::vector<NetworkCall> calls() const override { return network_.calls(); }
 
   std::vector<std::string> counted_inputs(int64_t /*step*/) const final { return {real_}; }
   std::vector<Count> counts(const State& state, const Context& /*context*/) const final {
@@ -158,37 +159,37 @@ class SlopePenalty : public Loss {
 
   Terms compute(const State& state, const Context& context) const final {
     // Validation records no graph, but the penalty's value is itself a gradient.
-    const bool learning = c10::GradMode::is_enabled();
+    const bool training = c10::GradMode::is_enabled();
     const c10::InferenceMode no_inference(false);
     const c10::AutoGradMode record(true);
 
     const at::Tensor input = samples(state, context).detach().clone().requires_grad_();
-    const Operand scores = judge_(real_, input, state, context);
+    const Operand scores = network_(real_, input, state, context);
     const at::Tensor mean = scores.sum([&](size_t i) {
       const Padding padding = scores.padding(i);
       const at::Tensor total = padding.empty() ? scores[i].mean() * input.size(0)
                                                : padding.sample_means(scores[i]).sum();
-      at::Tensor slope;
+      at::Tensor gradient;
       if (total.requires_grad()) {
-        slope = torch::autograd::grad({total}, {input}, {}, /*retain_graph=*/true,
-                                      /*create_graph=*/learning, /*allow_unused=*/true)[0];
+        gradient = torch::autograd::grad({total}, {input}, {}, /*retain_graph=*/true,
+                                         /*create_graph=*/training, /*allow_unused=*/true)[0];
       }
-      if (!slope.defined()) {
+      if (!gradient.defined()) {
         fail_input(
             "{} has no gradient with respect to its input at element {}; choose the scores "
             "with 'results'",
             scores.name, i);
       }
-      return penalty(slope.flatten(1)).mean();
+      return penalty(gradient.flatten(1)).mean();
     });
     return {{mean, Count::of(input.size(0))}};
   }
 
  protected:
-  /// Where the gradient is taken: [B, ...].
+  /// Returns the points [B, ...] at which the gradient is taken.
   virtual at::Tensor samples(const State& state, const Context& context) const = 0;
-  /// [B] from [B, N].
-  virtual at::Tensor penalty(const at::Tensor& slope) const = 0;
+  /// Returns each sample's penalty [B], given the gradients [B, N].
+  virtual at::Tensor penalty(const at::Tensor& gradient) const = 0;
 
   static Operand batch_of(const State& state, const std::string& key) {
     Operand batch(fmt::format("'{}'", key), state.tensor(key));
@@ -197,32 +198,34 @@ class SlopePenalty : public Loss {
   }
 
   std::string real_;
-  Judge judge_;
+  LossNetwork network_;
 };
 
-/// Mescheder, Geiger and Nowozin (2018).
-class R1Penalty final : public SlopePenalty {
+/// The R1 penalty of Mescheder, Geiger and Nowozin (2018).
+class R1Penalty final : public InputGradientPenalty {
  public:
   std::vector<std::string> inputs(int64_t /*step*/) const override {
-    return judge_.inputs({real_});
+    return network_.inputs({real_});
   }
 
  private:
   at::Tensor samples(const State& state, const Context& /*context*/) const override {
     return batch_of(state, real_)[0];
   }
-  at::Tensor penalty(const at::Tensor& slope) const override { return slope.square().sum(1) / 2; }
+  at::Tensor penalty(const at::Tensor& gradient) const override {
+    return gradient.square().sum(1) / 2;
+  }
 };
 
-/// Gulrajani et al. (2017).
-class GradientPenalty final : public SlopePenalty {
+/// The WGAN-GP penalty of Gulrajani and others (2017).
+class GradientPenalty final : public InputGradientPenalty {
  public:
   void declare(Options& options) override {
     options.add("fake", fake_, "The key of the generated samples.").required();
-    SlopePenalty::declare(options);
+    InputGradientPenalty::declare(options);
   }
   std::vector<std::string> inputs(int64_t /*step*/) const override {
-    return judge_.inputs({fake_, real_});
+    return network_.inputs({fake_, real_});
   }
 
  private:
@@ -232,11 +235,11 @@ class GradientPenalty final : public SlopePenalty {
     fake.require_same_shapes(real);
     std::vector<int64_t> shape(real[0].dim(), 1);
     shape[0] = real[0].size(0);
-    const at::Tensor share = uniform_noise(context.key.fold("mix"), shape, real[0].options());
-    return real[0] + share * (fake[0] - real[0]);
+    const at::Tensor fraction = uniform_noise(context.key.fold("mix"), shape, real[0].options());
+    return real[0] + fraction * (fake[0] - real[0]);
   }
-  at::Tensor penalty(const at::Tensor& slope) const override {
-    return (at::linalg_vector_norm(slope, 2, 1) - 1).square();
+  at::Tensor penalty(const at::Tensor& gradient) const override {
+    return (at::linalg_vector_norm(gradient, 2, 1) - 1).square();
   }
 
   std::string fake_;

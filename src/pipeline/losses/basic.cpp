@@ -49,7 +49,8 @@ class DirectLoss final : public Loss {
  private:
   Count stated_count(const State& state) const {
     const Value& value = state.at(*count_);
-    Count count = value.is_number() ? Count{value.number()} : Count::sum_of(state.nearest(*count_));
+    Count count = value.is_number() ? Count{value.number()}
+                                    : Count::sum_of(state.tensor_preferring_host(*count_));
     if (count.known < 0 || !std::isfinite(count.known))
       fail_input("the count '{}' must be 0 or more, but is {}", *count_, count.known);
     return count;
@@ -85,9 +86,7 @@ class PixelLoss final : public Comparison {
   }
 
   Terms compute(const State& state, const Context& /*context*/) const override {
-    const Operand fake(state, fake_);
-    const Operand real = Operand::padded(state, real_);
-    fake.require_same_shapes(real);
+    const auto [fake, real] = operands(state);
     return fake.terms([&](size_t i) { return criterion_(fake[i] - real[i], real.padding(i)); });
   }
 
@@ -108,9 +107,7 @@ class PsnrMeasure final : public Comparison {
 
   Terms compute(const State& state, const Context& /*context*/) const override {
     constexpr double kLeastError = 1e-10;  // 100 dB, so that one flat picture leaves a mean finite.
-    const Operand fake(state, fake_);
-    const Operand real = Operand::padded(state, real_);
-    fake.require_same_shapes(real);
+    const auto [fake, real] = operands(state);
     fake.require_dims(2, "[B, ...]");
     return fake.terms([&](size_t i) -> Term {
       const Padding padding = real.padding(i);

@@ -4,7 +4,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <span>
 
 #include "pipeline/losses/operands.h"
 #include "pipeline/losses/score_classes.h"
@@ -12,11 +11,7 @@
 namespace lockstep {
 namespace {
 
-std::span<const int64_t> label_values(const at::Tensor& labels) {
-  return {labels.const_data_ptr<int64_t>(), static_cast<size_t>(labels.numel())};
-}
-
-// The item that a sample of the loader's `key` came from; empty if that is unknown.
+// Names the item that a sample of the loader's `key` came from, or returns "" if that is unknown.
 std::string item_of_sample(const Context& context, std::string key, int64_t sample) {
   constexpr std::string_view kLabel = "_label";
   const auto first_of = [&](const std::string& table) {
@@ -59,7 +54,7 @@ class CrossEntropyLoss final : public Loss {
     if (labels.is_floating_point() && labels.dim() > 1)
       return {padding.count(labels.narrow(1, 0, 1))};
     if (labels.scalar_type() != at::kLong) return {Count()};  // `compute` says what is wrong.
-    return {count_labels(unpadded(state.nearest(keys_.labels), padding))};
+    return {count_labels(unpadded(state.tensor_preferring_host(keys_.labels), padding))};
   }
 
   Terms compute(const State& state, const Context& context) const override {
@@ -75,15 +70,16 @@ class CrossEntropyLoss final : public Loss {
     if (given.is_floating_point()) return {on_probabilities(heads, given, padding, context)};
 
     at::Tensor labels = unpadded(given, padding);
-    const at::Tensor nearest = given.is_cpu() || !state.nearest(keys_.labels).is_cpu()
-                                   ? labels
-                                   : unpadded(state.nearest(keys_.labels), padding);
-    if (nearest.is_cpu()) {
-      check_on_host(nearest, classes, state, context);
+    const at::Tensor countable =
+        given.is_cpu() || !state.tensor_preferring_host(keys_.labels).is_cpu()
+            ? labels
+            : unpadded(state.tensor_preferring_host(keys_.labels), padding);
+    if (countable.is_cpu()) {
+      check_on_host(countable, classes, state, context);
     } else {
       labels = checked_on_device(labels, classes, context);
     }
-    return {on_classes(heads, labels, count_labels(nearest), context)};
+    return {on_classes(heads, labels, count_labels(countable), context)};
   }
 
  private:
@@ -93,7 +89,7 @@ class CrossEntropyLoss final : public Loss {
 
   Count count_labels(const at::Tensor& labels) const {
     if (!labels.is_cpu()) return Count::sum_of(labels.ne(keys_.ignored).sum());
-    return Count::of(labels.numel() - std::ranges::count(label_values(labels), keys_.ignored));
+    return Count::of(labels.numel() - std::ranges::count(host_values(labels), keys_.ignored));
   }
 
   Term on_classes(const Operand& heads, const at::Tensor& labels, const Count& count,
@@ -103,8 +99,8 @@ class CrossEntropyLoss final : public Loss {
       context.report(accuracy_, {scores.accuracy, count});
       return {scores.loss, count};
     }
-    const at::Tensor right = heads[0].argmax(1).eq(labels).bitwise_and_(labels.ne(keys_.ignored));
-    context.report(accuracy_, {count.divide(right.sum()), count});
+    const at::Tensor correct = heads[0].argmax(1).eq(labels).bitwise_and_(labels.ne(keys_.ignored));
+    context.report(accuracy_, {count.divide(correct.sum()), count});
     return {heads.sum([&](size_t i) {
               return count.divide(at::cross_entropy_loss(heads[i], labels, {}, at::Reduction::Sum,
                                                          keys_.ignored, smoothing_));
@@ -114,13 +110,13 @@ class CrossEntropyLoss final : public Loss {
 
   Term on_probabilities(const Operand& heads, const at::Tensor& given, const Padding& padding,
                         const Context& context) const {
-    const at::Tensor shares = padding.fill(given);
-    const at::Tensor right = heads[0].argmax(1, true).eq(shares.argmax(1, true));
-    const Count count = padding.count(right);
-    context.report(accuracy_, {count.divide(padding.fill(right).sum()), count});
+    const at::Tensor probabilities = padding.fill(given);
+    const at::Tensor correct = heads[0].argmax(1, true).eq(probabilities.argmax(1, true));
+    const Count count = padding.count(correct);
+    context.report(accuracy_, {count.divide(padding.fill(correct).sum()), count});
     return {heads.sum([&](size_t i) {
               const at::Tensor each =
-                  at::cross_entropy_loss(heads[i], shares.to(heads[i].scalar_type()), {},
+                  at::cross_entropy_loss(heads[i], probabilities.to(heads[i].scalar_type()), {},
                                          at::Reduction::None, keys_.ignored, smoothing_);
               return count.divide(padding.fill(each.unsqueeze(1)).sum());
             }),
@@ -144,7 +140,7 @@ class CrossEntropyLoss final : public Loss {
 
   void check_on_host(const at::Tensor& labels, int64_t classes, const State& state,
                      const Context& context) const {
-    const auto values = label_values(labels);
+    const auto values = host_values(labels);
     const auto bad = std::ranges::find_if(values, [&](int64_t label) {
       return label != keys_.ignored && (label < 0 || label >= classes);
     });

@@ -20,9 +20,7 @@ class DenoisingLoss final : public Comparison {
   }
 
   Terms compute(const State& state, const Context& /*context*/) const override {
-    const Operand fake(state, fake_);
-    const Operand real = Operand::padded(state, real_);
-    fake.require_same_shapes(real);
+    const auto [fake, real] = operands(state);
     fake.require_dims(2, "[B, ...]");
     const at::Tensor& sigma = state.tensor(sigma_);
     return fake.terms([&](size_t i) -> Term {

@@ -11,7 +11,7 @@
 namespace lockstep {
 namespace {
 
-/// The mean square of each row. Autograd's own backward pass would make three more tensors.
+/// Computes each row's mean square. Autograd's own backward pass would make three more tensors.
 struct RowMeanSquares : torch::autograd::Function<RowMeanSquares> {
   static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& rows) {
     context->save_for_backward({rows});
@@ -24,44 +24,44 @@ struct RowMeanSquares : torch::autograd::Function<RowMeanSquares> {
   }
 };
 
-/// [B]: over the sorted maps, the sum of the mean squared differences between each sample of `fake`
-/// and the same sample of `real`, or that which `partners` names.
+/// Returns [B]: the mean squared difference, summed over the maps, between each sample of `fake`
+/// and the same sample of `real`, or the one that `negatives` names.
 at::Tensor sample_distances(const Operand& fake, const Operand& real,
-                            const at::Tensor& partners = {}) {
+                            const at::Tensor& negatives = {}) {
   fake.require_same_shapes(real);
   return fake.sum([&](size_t i) {
     if (const Padding padding = real.padding(i); !padding.empty())
       return padding.sample_means(padding.fill(fake[i] - real[i]).square());
     const auto [ours, theirs] = sample_rows(fake[i], real[i]);
-    return RowMeanSquares::apply(ours -
-                                 (partners.defined() ? theirs.index_select(0, partners) : theirs));
+    return RowMeanSquares::apply(
+        ours - (negatives.defined() ? theirs.index_select(0, negatives) : theirs));
   });
 }
 
-class DistributionLoss final : public Comparison {
+Operand sorted_channels(Operand maps) {
+  maps.require_dims(3, "[B, C, ...]");
+  for (size_t i = 0; i < maps.tensors.size(); ++i)
+    maps.tensors[i] = sort_true_channels(maps[i], maps.padding(i));
+  return maps;
+}
+
+class DistributionLoss final : public FeatureComparison {
  public:
   void declare(Options& options) override {
-    Comparison::declare(options);
-    judge_.declare(options,
-                   "The network that turns `fake` and `real` into feature maps. Without it, the "
-                   "two keys hold the maps.");
+    FeatureComparison::declare(options);
     options.add("sorted", sorted_,
                 "Whether the maps come from `sort_channels`, and need no sorting.");
   }
   void validate() override {
-    judge_.validate();
-    if (sorted_ && judge_.network) {
+    FeatureComparison::validate();
+    if (sorted_ && network_.name) {
       fail_option("sorted", "cannot be true of a network's maps; remove 'sorted' or 'network'");
     }
-  }
-  std::vector<NetworkCall> calls() const override { return judge_.calls(); }
-  std::vector<std::string> inputs(int64_t /*step*/) const override {
-    return judge_.inputs({fake_, real_});
   }
 
   Terms compute(const State& state, const Context& context) const override {
     const auto maps_of = [&](const std::string& key) {
-      Operand maps = judge_(key, state.at(key), state, context);
+      Operand maps = network_(key, state.at(key), state, context);
       maps.require_dims(3, "[B, C, ...]");
       return sorted_ ? maps : sorted_channels(maps);
     };
@@ -79,7 +79,6 @@ class DistributionLoss final : public Comparison {
   }
 
  private:
-  Judge judge_;
   bool sorted_ = false;
 };
 
@@ -100,10 +99,7 @@ class ContrastLoss final : public Loss {
     }
   }
   std::vector<std::string> inputs(int64_t /*step*/) const override {
-    std::vector<std::string> keys = fake_;
-    keys.insert(keys.end(), real_.begin(), real_.end());
-    keys.push_back(negatives_);
-    return keys;
+    return concat_keys(concat_keys(fake_, real_), {negatives_});
   }
 
   Terms compute(const State& state, const Context& context) const override {
@@ -160,13 +156,6 @@ void require_one_size(const Operand& maps) {
       "the samples of {} are compared with each other, but differ in size before they are padded; "
       "give the data a `crop` that every item fills",
       maps.name);
-}
-
-Operand sorted_channels(Operand maps) {
-  maps.require_dims(3, "[B, C, ...]");
-  for (size_t i = 0; i < maps.tensors.size(); ++i)
-    maps.tensors[i] = sort_true_channels(maps[i], maps.padding(i));
-  return maps;
 }
 
 std::pair<at::Tensor, at::Tensor> sample_rows(const at::Tensor& a, const at::Tensor& b) {

@@ -7,15 +7,13 @@
 
 namespace lockstep {
 
-/// `maps` [B, C, ...], with the true part of each channel of each sample sorted. Padding becomes 0.
+/// Sorts the true part of each channel of each sample of `maps` [B, C, ...]. Padding becomes 0.
 at::Tensor sort_true_channels(const at::Tensor& maps, const Padding& padding);
-/// The same for each tensor.
-Operand sorted_channels(Operand maps);
 
-/// Throws `InputError` if `maps` hold padding, for what compares one sample with another.
+/// Throws `InputError` if `maps` hold padding, since their samples cannot then be compared.
 void require_one_size(const Operand& maps);
 
-/// Two maps of one shape as matrices with a row a sample, their columns in the same order. Maps
+/// Flattens two maps of one shape to a row for each sample, with columns in the same order. Maps
 /// that both have their channels last are not copied.
 std::pair<at::Tensor, at::Tensor> sample_rows(const at::Tensor& a, const at::Tensor& b);
 

@@ -8,26 +8,18 @@
 namespace lockstep {
 namespace {
 
-class FeatureLoss : public Comparison {
+class FeatureLoss : public FeatureComparison {
  public:
   void declare(Options& options) override {
-    Comparison::declare(options);
-    judge_.declare(options,
-                   "The network that turns `fake` and `real` into feature maps. Without it, the "
-                   "two keys hold the maps.");
+    FeatureComparison::declare(options);
     criterion_.declare(options);
     options.add("map_weights", weights_, "A factor for each feature map; by default, 1.")
         .at_least(0);
   }
-  void validate() override { judge_.validate(); }
-  std::vector<NetworkCall> calls() const override { return judge_.calls(); }
-  std::vector<std::string> inputs(int64_t /*step*/) const override {
-    return judge_.inputs({fake_, real_});
-  }
 
   Terms compute(const State& state, const Context& context) const override {
-    const Operand real = compared(judge_.constant(real_, state, context));
-    const Operand fake = compared(judge_(fake_, state.at(fake_), state, context));
+    const Operand real = compared(network_.constant(real_, state, context));
+    const Operand fake = compared(network_(fake_, state.at(fake_), state, context));
     fake.require_same_shapes(real);
     if (!weights_.empty() && weights_.size() != fake.tensors.size()) {
       fail_input("'map_weights' needs a factor for each of the {} maps of {}, but has {}",
@@ -41,17 +33,16 @@ class FeatureLoss : public Comparison {
   }
 
  protected:
-  /// What is compared, given the maps.
+  /// Turns the feature maps into what the loss compares.
   virtual Operand compared(Operand maps) const { return maps; }
 
   Criterion criterion_;
 
  private:
-  Judge judge_;
   std::vector<double> weights_;
 };
 
-/// Gatys, Ecker and Bethge (2016), scaled as by Johnson, Alahi and Fei-Fei (2016).
+/// The style loss of Gatys and others (2016), scaled as by Johnson, Alahi and Fei-Fei (2016).
 class GramLoss final : public FeatureLoss {
  public:
   GramLoss() { criterion_.name = "l2"; }

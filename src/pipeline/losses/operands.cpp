@@ -92,8 +92,8 @@ Term Criterion::operator()(const at::Tensor& difference, const Padding& padding)
   return padding.mean(d.square().add(epsilon * epsilon).sqrt());
 }
 
-Option& Judge::declare(Options& options, std::string doc) {
-  Option& option = options.add("network", network, std::move(doc));
+Option& LossNetwork::declare(Options& options, std::string doc) {
+  Option& option = options.add("network", name, std::move(doc));
   options.add("method", method, "The method of `network` to call.");
   options.add("conditions", conditions, "Keys passed to `network` after its first argument.");
   options
@@ -103,8 +103,8 @@ Option& Judge::declare(Options& options, std::string doc) {
   return option;
 }
 
-void Judge::validate() const {
-  if (network) return;
+void LossNetwork::validate() const {
+  if (name) return;
   for (const auto& [key, given] : {std::pair{"method", method != "forward"},
                                    {"conditions", !conditions.empty()},
                                    {"results", !results.empty()}}) {
@@ -112,20 +112,15 @@ void Judge::validate() const {
   }
 }
 
-std::vector<NetworkCall> Judge::calls() const {
-  if (!network) return {};
-  return {{.network = *network, .method = method}};
+std::vector<NetworkCall> LossNetwork::calls() const {
+  if (!name) return {};
+  return {{.network = *name, .method = method}};
 }
 
-std::vector<std::string> Judge::inputs(std::vector<std::string> keys) const {
-  keys.insert(keys.end(), conditions.begin(), conditions.end());
-  return keys;
-}
-
-Operand Judge::operator()(const std::string& key, const Value& input, const State& state,
-                          const Context& context) const {
+Operand LossNetwork::operator()(const std::string& key, const Value& input, const State& state,
+                                const Context& context) const {
   const Paddings given = state.paddings(key);
-  if (!network) {
+  if (!name) {
     Operand plain(fmt::format("'{}'", key), input);
     plain.paddings = given;
     return plain;
@@ -139,19 +134,20 @@ Operand Judge::operator()(const std::string& key, const Value& input, const Stat
   Values chosen;
   for (const int64_t index : results) {
     if (index >= std::ssize(all)) {
-      fail_input("'results' counts from 0 and asks for {}, but '{}' returns only {}", index,
-                 *network, Value(all).describe());
+      fail_input("'results' counts from 0 and asks for {}, but '{}' returns only {}", index, *name,
+                 Value(all).describe());
     }
     chosen.push_back(all[index]);
   }
-  Operand judged(fmt::format("{}({})", *network, key), results.empty() ? all : chosen);
-  if (!state.has_padding()) return judged;
+  Operand operand(fmt::format("{}({})", *name, key), results.empty() ? all : chosen);
+  if (!state.has_padding()) return operand;
   const Paddings traced = context.trace_padding(calls().front(), state, inputs({key}), all);
-  judged.paddings = results.empty() ? traced : paddings_of_results(all, traced, results);
-  return judged;
+  operand.paddings = results.empty() ? traced : paddings_of_results(all, traced, results);
+  return operand;
 }
 
-Operand Judge::constant(const std::string& key, const State& state, const Context& context) const {
+Operand LossNetwork::constant(const std::string& key, const State& state,
+                              const Context& context) const {
   const c10::NoGradGuard no_grad;
   return (*this)(key, state.at(key).detached(), state, context);
 }
@@ -159,6 +155,12 @@ Operand Judge::constant(const std::string& key, const State& state, const Contex
 void Comparison::declare(Options& options) {
   options.add("fake", fake_, "The key that a network made.").required();
   options.add("real", real_, "The key that it should resemble.").required();
+}
+
+std::pair<Operand, Operand> Comparison::operands(const State& state) const {
+  std::pair both{Operand(state, fake_), Operand::padded(state, real_)};
+  both.first.require_same_shapes(both.second);
+  return both;
 }
 
 std::vector<std::string> Comparison::counted_inputs(int64_t step) const {
@@ -171,6 +173,14 @@ std::vector<Count> Comparison::counts(const State& state, const Context& context
   State alike = state;
   if (std::ranges::count(counted_inputs(context.step), fake_) == 0) alike.alias(fake_, real_);
   return Loss::counts(alike, context);
+}
+
+void FeatureComparison::declare(Options& options) {
+  Comparison::declare(options);
+  network_.declare(
+      options,
+      "The network that turns `fake` and `real` into feature maps. Without it, the two "
+      "keys hold the maps.");
 }
 
 }  // namespace lockstep

@@ -26,9 +26,7 @@ class MelLoss final : public Comparison {
 
   Terms compute(const State& state, const Context& /*context*/) const override {
     for (const std::string& key : {fake_, real_}) mel_.check_rate(key, state.sample_rate(key));
-    const Operand fake(state, fake_);
-    const Operand real = Operand::padded(state, real_);
-    fake.require_same_shapes(real);
+    const auto [fake, real] = operands(state);
     return fake.terms([&](size_t i) {
       const PaddedFrames frames(mel_.settings().stft, real[i], real.padding(i));
       return criterion_(frames(fake[i], mel_) - frames(real[i], mel_), frames.result_padding());
@@ -41,7 +39,7 @@ class MelLoss final : public Comparison {
   MelTransform mel_;
 };
 
-/// Yamamoto, Song and Kim (2020), whose resolutions are the defaults.
+/// The STFT loss of Yamamoto, Song and Kim (2020), whose resolutions are the defaults.
 class MultiResolutionStftLoss final : public Comparison {
  public:
   void declare(Options& options) override {
@@ -80,9 +78,7 @@ class MultiResolutionStftLoss final : public Comparison {
   }
 
   Terms compute(const State& state, const Context& /*context*/) const override {
-    const Operand fake(state, fake_);
-    const Operand real = Operand::padded(state, real_);
-    fake.require_same_shapes(real);
+    const auto [fake, real] = operands(state);
     Terms terms;
     for (size_t i = 0; i < fake.tensors.size(); ++i) {
       // A lone waveform is a batch of one.
@@ -113,11 +109,11 @@ class MultiResolutionStftLoss final : public Comparison {
     const auto norms = [&](const at::Tensor& x) {
       return at::linalg_vector_norm(frames.result_padding().fill(x), 2, dims);
     };
-    const double share = 1 / static_cast<double>(transforms_.size());
+    const double fraction = 1 / static_cast<double>(transforms_.size());
     terms.push_back({(norms(made - wanted) / norms(wanted)).mean(), Count::of(real.size(0)),
-                     convergence_weight_ * share});
+                     convergence_weight_ * fraction});
     terms.push_back(frames.result_padding().mean((made / wanted).log().abs()));
-    terms.back().weight = magnitude_weight_ * share;
+    terms.back().weight = magnitude_weight_ * fraction;
   }
 
   std::vector<int64_t> sizes_{1024, 2048, 512};
