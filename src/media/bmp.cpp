@@ -1,3 +1,5 @@
+// python/lockstep/store/bmp.py must give the same pixels as this decoder.
+
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -11,8 +13,8 @@ namespace {
 
 constexpr size_t kBmpFileHeader = 14;
 constexpr uint64_t kBmpPlain = 0;
-constexpr uint64_t kBmpRuns8 = 1;
-constexpr uint64_t kBmpRuns4 = 2;
+constexpr uint64_t kBmpRle8 = 1;
+constexpr uint64_t kBmpRle4 = 2;
 constexpr uint64_t kBmpMasks = 3;
 constexpr uint64_t kBmpAlphaMasks = 6;
 
@@ -22,11 +24,11 @@ struct BmpLayout {
   bool top_down = false;
   uint64_t bits = 0;
   uint64_t compression = kBmpPlain;
-  std::array<uint64_t, 4> masks{};  // Red, green, blue, alpha.
+  std::array<uint64_t, 4> masks{};  // The masks select red, green, blue and alpha.
   std::array<std::array<uint8_t, 3>, 256> palette{};
   std::string_view data;
 
-  bool has_runs() const { return compression == kBmpRuns8 || compression == kBmpRuns4; }
+  bool is_rle() const { return compression == kBmpRle8 || compression == kBmpRle4; }
   bool has_masks() const { return compression == kBmpMasks || compression == kBmpAlphaMasks; }
   int64_t shown_row(int64_t stored) const { return top_down ? stored : height - 1 - stored; }
   uint64_t row_size() const { return ((width * bits) + 31) / 32 * 4; }
@@ -35,7 +37,7 @@ struct BmpLayout {
 void check_bmp_encoding(const BmpLayout& bmp) {
   const uint64_t bits = bmp.bits;
   if ((bmp.compression == kBmpPlain && (bits == 24 || (std::has_single_bit(bits) && bits <= 32))) ||
-      (bmp.compression == kBmpRuns8 && bits == 8) || (bmp.compression == kBmpRuns4 && bits == 4) ||
+      (bmp.compression == kBmpRle8 && bits == 8) || (bmp.compression == kBmpRle4 && bits == 4) ||
       (bmp.has_masks() && (bits == 16 || bits == 32))) {
     return;
   }
@@ -71,13 +73,19 @@ BmpLayout parse_bmp(std::string_view bytes) {
   check_bmp_encoding(bmp);
   read_bmp_masks(bytes, header_size, bmp);
 
-  const uint64_t data_start = little_at(bytes, 10, 4);
+  uint64_t data_start = little_at(bytes, 10, 4);
   if (data_start > bytes.size()) fail_input("truncated: the file ends before its pixels start");
   if (data_start < kBmpFileHeader + header_size)
     fail_input("damaged: its pixels overlap its header");
-  bmp.data = bytes.substr(data_start);
   const size_t entry_size = is_os2 ? 3 : 4;
   size_t at = kBmpFileHeader + header_size;
+  if (data_start == at && bmp.bits <= 8 && !bmp.is_rle()) {
+    // Some writers state where the palette starts in place of where the pixels do.
+    const uint64_t colours = header_size >= 40 ? little_at(bytes, 46, 4) : 0;
+    const uint64_t end = at + ((colours > 0 ? colours : uint64_t{1} << bmp.bits) * entry_size);
+    if (end <= bytes.size() && bmp.row_size() * bmp.height <= bytes.size() - end) data_start = end;
+  }
+  bmp.data = bytes.substr(data_start);
   for (size_t i = 0; i < bmp.palette.size() && at + entry_size <= data_start; ++i) {
     const uint8_t* entry = unsigned_data(bytes) + at;
     bmp.palette[i] = {entry[2], entry[1], entry[0]};
@@ -86,7 +94,7 @@ BmpLayout parse_bmp(std::string_view bytes) {
   return bmp;
 }
 
-// The `index`-th value of `bits` bits, the first in a byte's high bits.
+// Returns the `index`-th value of `bits` bits. The first lies in a byte's high bits.
 uint8_t packed_index(const uint8_t* row, uint64_t index, uint64_t bits) {
   const uint64_t bit = index * bits;
   return (row[bit / 8] >> (8 - bits - (bit % 8))) & ((1U << bits) - 1);
@@ -99,7 +107,7 @@ void paint_bmp_pixel(const BmpLayout& bmp, int64_t x, int64_t y, uint8_t index, 
 }
 
 // Pixels that the runs pass over keep the palette's first colour.
-Image decode_bmp_runs(const BmpLayout& bmp) {
+Image decode_bmp_rle(const BmpLayout& bmp) {
   Image image{bmp.width, bmp.height, std::vector<uint8_t>(3 * bmp.width * bmp.height)};
   for (size_t i = 0; i < image.pixels.size(); ++i) image.pixels[i] = bmp.palette[0][i % 3];
   size_t at = 0;
@@ -168,7 +176,7 @@ ImageInfo probe_bmp(std::string_view bytes) {
 
 Image decode_bmp(std::string_view bytes) {
   const BmpLayout bmp = parse_bmp(bytes);
-  if (bmp.has_runs()) return decode_bmp_runs(bmp);
+  if (bmp.is_rle()) return decode_bmp_rle(bmp);
   // The last row may lack its padding.
   const uint64_t size = (bmp.row_size() * (bmp.height - 1)) + (((bmp.width * bmp.bits) + 7) / 8);
   if (size > bmp.data.size()) {

@@ -7,38 +7,20 @@ import numpy as np
 import pytest
 import soundfile
 from harness import SHARED_DATA, needs_shared
+from odd_files import (
+    STEREO,
+    audio_of_every_encoding,
+    audio_that_libsndfile_misreads,
+    encoded,
+    whole_mp3s,
+    without_length,
+    without_xing_header,
+)
 from packing import pack, refusal, write_clips, write_files
-
-RATE = 16000
-TIME = np.arange(3 * RATE) / RATE
-STEREO = np.stack([0.5 * np.sin(2765 * TIME), 0.3 * np.sin(900 * TIME**2)], axis=1)
-
-
-def encoded(samples, format, subtype=None, endian=None, rate=RATE, **options):
-    file = io.BytesIO()
-    with soundfile.SoundFile(
-        file, "w", rate, samples[:1].size or 1, subtype, endian, format, **options
-    ) as sound:
-        sound.write(samples)
-    return file.getvalue()
 
 
 def reference(data):
     return soundfile.read(io.BytesIO(data), always_2d=True)[0].mean(axis=1).astype(np.float32)
-
-
-def wav(data, bits, slot, size=None, before=b"", after=b""):
-    header = struct.pack("<4sIHHIIHH", b"fmt ", 16, 1, 1, RATE, RATE * slot, slot, bits)
-    size = struct.pack("<I", len(data) if size is None else size)
-    return b"RIFF\xff\xff\xff\xffWAVE" + header + before + b"data" + size + data + after
-
-
-def without_length(flac):
-    return flac[:21] + bytes([flac[21] & 0xF0]) + bytes(20) + flac[42:]
-
-
-def without_xing_header(mp3):
-    return mp3[mp3.index(mp3[:2], mp3.index(b"LAME") + 40) :]
 
 
 def flipped(data, at):
@@ -46,14 +28,7 @@ def flipped(data, at):
 
 
 def test_every_encoding_matches_libsndfile(tmp_path):
-    plain = ["PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE", "ULAW", "ALAW"]
-    kinds = [(f, s, None) for f in ("WAV", "WAVEX", "RF64") for s in (*plain, "PCM_U8")]
-    kinds += [("WAV", s, "BIG") for s in plain]
-    kinds += [("FLAC", s, None) for s in ("PCM_S8", "PCM_16", "PCM_24")]
-    kinds += [(f, "PCM_16", None) for f in ("AIFF", "AU", "W64", "NIST")]
-    kinds += [("WAV", "IMA_ADPCM", None), ("OGG", "VORBIS", None), ("OGG", "OPUS", None)]
-    kinds += [("MP3", None, None)]
-    files = {"-".join(map(str, kind)): encoded(STEREO, *kind) for kind in kinds}  # No extensions.
+    files = audio_of_every_encoding()
     store = pack("audio", write_files(tmp_path / "in", files), tmp_path / "store")
     assert store.items.keys() == files.keys()
     for name, data in files.items():
@@ -74,42 +49,14 @@ def test_sixteen_bits_stay_lossless(tmp_path):
 
 
 def test_what_libsndfile_misreads(tmp_path):
-    values = np.array([-96, 23052, 8388607, -8388608], "<i4")
-    pcm = b"".join(int(value).to_bytes(3, "little", signed=True) for value in values)
-    flac = encoded(values << 8, "FLAC", "PCM_24")
-    tag = b"ID3\4\0\0\0\1\0\0" + bytes(16384)
-    files = {
-        "low in slot": wav((values & 0xFFFFFF).tobytes(), 24, 4),
-        "sign extended": wav(values.tobytes(), 24, 4),
-        "high in slot": wav((values << 8).tobytes(), 24, 4),
-        "64 bits": wav((values.astype("<i8") << 40).tobytes(), 64, 8),
-        "size zero": wav(pcm, 24, 3, size=0),
-        "size all ones": wav(pcm + b"\1", 24, 3, size=0xFFFFFFFF),
-        "streamed, then tagged": wav(pcm, 24, 3, size=0x7FFF0000, after=b"LIST\4\0\0\0INFO"),
-        "trailing chunk": wav(pcm, 24, 3, after=b"LIST\4\0\0\0INFO"),
-        "padded chunk": wav(pcm, 24, 3, before=b"note\1\0\0\0x\0"),
-        "unpadded chunk": wav(pcm, 24, 3, before=b"note\1\0\0\0x"),
-        "flac of unknown length": without_length(flac),
-        "flac between tags": tag + without_length(flac) + b"TAG" + bytes(125),
-    }
+    files, values = audio_that_libsndfile_misreads()
     store = pack("audio", write_files(tmp_path / "in", files), tmp_path / "store")
     for name in files:
         assert (store.items[name].sound * 2**23).tolist() == values.tolist(), name
 
 
 def test_whole_mp3_files_are_not_taken_for_damaged(tmp_path):
-    mp3 = encoded(STEREO, "MP3")
-    bare = without_xing_header(mp3)
-    tag = b"ID3\3\0\0\0\0\0\x10" + bytes(16)
-    files = {
-        "plain": mp3,
-        "tagged": tag + mp3 + b"TAG" + bytes(125),
-        "padded": bytes(100) + mp3 + bytes(3000),
-        "bare": bare,
-        "bare, padded": bare + bytes(3000),
-        "bare, joined": bare + b"TAG" + bytes(125) + tag + bare,
-        "joined": mp3 + tag + mp3,
-    }
+    files = whole_mp3s()
     store = pack("audio", write_files(tmp_path / "in", files), tmp_path / "store")
     length = {name: store.items[name].shape[1] for name in files}
     assert length["plain"] == length["tagged"] == length["padded"] == len(STEREO)

@@ -7,6 +7,7 @@ import struct
 import h5py
 import numpy as np
 from harness import SHARED_DATA, lockstep, needs_shared
+from odd_files import bmp
 from packing import pack, png_bytes, write_files
 from PIL import Image, ImageOps
 
@@ -61,11 +62,6 @@ def assert_same_sizes_and_moments(store, files):
         np.testing.assert_allclose(found, expected, atol=1 / 255 if is_deep else 0, err_msg=name)
 
 
-def bmp(width, height, bits, compression, table, pixels, header_size=40):
-    header = struct.pack("<IiiHHI20x", header_size, width, height, 1, bits, compression) + table
-    return struct.pack("<2s8xI", b"BM", 14 + len(header)) + header + pixels
-
-
 def test_every_mode_matches_pillow(tmp_path):
     modes = {
         "PNG": ["1", "L", "LA", "P", "RGB", "RGBA"],
@@ -99,11 +95,13 @@ def test_bmp_runs_and_alpha(tmp_path):
         "rle8": bmp(4, 2, 8, 1, greys, b"\0\3\1\2\3\0\1\4\0\0\0\2\2\0\2\5\0\1"),
         "rle4": bmp(4, 2, 4, 2, greys, b"\0\3\x12\x30\1\x40\0\0\0\2\2\0\2\x55\0\1"),
         "alpha": bmp(2, 1, 32, 3, masks, b"\1\2\3\xff\1\2\3\0", header_size=56),
+        "offset of the palette": bmp(4, 2, 4, 0, b"", greys + b"\x12\x34\0\0\0\x55\0\0"),
     }
     store = pack("images", write_files(tmp_path / "in", files), tmp_path / "store")
     runs = np.stack([[[10, 10, 60, 60], [20, 30, 40, 50]]] * 3, axis=-1)
     assert_decodes(store, "rle8", runs)
     assert_decodes(store, "rle4", runs)
+    assert_decodes(store, "offset of the palette", runs)
     assert_decodes(store, "alpha", [[[1, 2, 3], [255, 255, 255]]])
 
 

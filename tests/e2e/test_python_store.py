@@ -14,6 +14,8 @@ import torch
 from harness import SHARED_DATA, lockstep, needs_shared
 from lockstep import InputError, StoreDataset
 from lockstep.store.pictures import decode_picture
+from odd_files import audio_of_every_encoding, audio_that_libsndfile_misreads, odd_bmps, whole_mp3s
+from packing import write_files
 from PIL import Image
 from torch.utils.data import DataLoader
 
@@ -105,9 +107,36 @@ def test_pictures_of_every_form(tmp_path):
 def test_odd_pictures_from_the_wild(tmp_path):
     (tmp_path / "odd").mkdir()
     for file in (SHARED_DATA / "odd-files").iterdir():
-        if file.suffix in (".jpg", ".jpeg", ".png", ".webp") and "exif-" not in file.name:
+        if file.suffix in (".jpg", ".jpeg", ".png", ".webp"):
             shutil.copy(file, tmp_path / "odd")
     assert len(assert_decoded_as_by_the_trainer(tmp_path / "odd", tmp_path)) > 100
+
+
+def test_odd_bmps(tmp_path):
+    files = {f"{name}.bmp": data for name, data in odd_bmps().items()}
+    assert_decoded_as_by_the_trainer(write_files(tmp_path / "odd", files), tmp_path)
+
+
+def test_odd_audio(tmp_path):
+    files = audio_of_every_encoding() | audio_that_libsndfile_misreads()[0] | whole_mp3s()
+    for file in (SHARED_DATA / "odd-files").glob("*"):
+        is_rejected = "early-eof" in file.name or "ieeefloat" in file.name
+        if file.suffix in (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus") and not is_rejected:
+            files[file.name.replace(".", "-")] = file.read_bytes()
+    source = write_files(tmp_path / "odd", {f"{name}.wav": data for name, data in files.items()})
+    (tmp_path / "copy.toml").write_text("""
+        [infer.copy]
+        inputs.x = { kind = "audio", sample_rate = 48000 }
+        outputs.x.kind = "array"
+    """)
+    lockstep("pack", "audio", source, tmp_path / "store", "--sample-rate", 48000)
+    lockstep("infer", "copy.toml", "--input", f"x={source}", "--out", "out", cwd=tmp_path)
+    store = StoreDataset(tmp_path / "store")
+    assert len(store) == len(files)
+    for name in files:
+        found = store[store.index(f"{name}.wav")][0].numpy()
+        expected = np.load(tmp_path / "out" / "x" / f"{name}.npy")
+        np.testing.assert_array_equal(found, expected, name, strict=True)
 
 
 def test_pillows_limit_on_pixels_does_not_apply(monkeypatch):

@@ -106,7 +106,7 @@ class StoreDataset(Dataset[tuple[Tensor, int]]):
         return self._numbers[name]
 
     def shape(self, item: int) -> tuple[int, ...]:
-        """Of the decoded item, without reading it."""
+        """Returns the decoded item's shape without reading it."""
         return tuple(int(size) for size in self._field("shape", item) if size >= 0)
 
     def peak(self, item: int) -> float:
@@ -115,7 +115,7 @@ class StoreDataset(Dataset[tuple[Tensor, int]]):
 
     @cached_property
     def labels(self) -> Tensor:
-        """Every item's, as int64."""
+        """The labels of all items, as int64."""
         return torch.from_numpy(np.concatenate([shard.index["label"] for shard in self._shards]))
 
     @cached_property
@@ -138,7 +138,7 @@ class StoreDataset(Dataset[tuple[Tensor, int]]):
         data = shard.read(int(shard.index["offset"][row]), int(shard.index["size"][row]))
         encoding, shape = shard.index["encoding"][row].decode(), self.shape(item)
         if self.kind != "image":
-            # Copied, since an item may start at any byte.
+            # The values are copied, since an item may start at any byte.
             values = torch.from_numpy(np.frombuffer(data, encoding).reshape(shape).copy())
             return values / 32768 if (self.kind, encoding) == ("audio", "int16") else values
         if encoding not in PICTURE_FILES:

@@ -11,16 +11,14 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import BmpImagePlugin, Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
+from PIL import Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
+
+from lockstep.store.bmp import decode_bmp
 
 Pixels = NDArray[Any]
-"""[height, width, channels]"""
+"""Pixels have the shape [height, width, channels]."""
 
-OPENERS = {
-    "jpeg": JpegImagePlugin.JpegImageFile,
-    "webp": WebPImagePlugin.WebPImageFile,
-    "bmp": BmpImagePlugin.BmpImageFile,
-}
+OPENERS = {"jpeg": JpegImagePlugin.JpegImageFile, "webp": WebPImagePlugin.WebPImageFile}
 PNG_GREY, PNG_RGB, PNG_PALETTE, PNG_GREY_ALPHA, PNG_RGBA = 0, 2, 3, 4, 6
 
 
@@ -42,7 +40,7 @@ def _upright(pixels: Pixels, exif: bytes | None) -> Pixels:
 
 
 def _over_white(pixels: Pixels) -> Pixels:
-    """Grey or RGB, perhaps followed by alpha, as RGB."""
+    """Turns grey or RGB pixels, perhaps with alpha, into RGB ones on a white background."""
     if pixels.shape[2] in (2, 4):
         alpha = pixels[..., -1:].astype(np.uint16)
         pixels = ((pixels[..., :-1] * alpha + 255 * (255 - alpha) + 127) // 255).astype(np.uint8)
@@ -50,7 +48,7 @@ def _over_white(pixels: Pixels) -> Pixels:
 
 
 def _split_png(data: bytes) -> tuple[bytes, dict[bytes, bytes]]:
-    """The file with only what its pixels need, and the first chunk of each kind."""
+    """Returns the file with only what its pixels need, and the first chunk of each kind."""
     kept, chunks, at = [data[:8]], dict[bytes, bytes](), 8
     while at + 12 <= len(data):
         size, kind = struct.unpack_from(">I4s", data, at)
@@ -69,7 +67,7 @@ def _png_as(data: bytes, raw_mode: str) -> Pixels:
 
 
 def _png_samples(data: bytes, depth: int, colours: int) -> Pixels:
-    """At 8 or 16 bits. Of 16-bit colour Pillow keeps one byte, so it is asked for each."""
+    """Returns 8- or 16-bit values. Pillow keeps one byte of 16-bit colour, so it is asked twice."""
     if depth == 16 and colours == PNG_GREY_ALPHA:
         both = _png_as(data, "RGBA")
         return both[..., 0::2] << 8 | both[..., 1::2]
@@ -94,11 +92,11 @@ def _decode_png(data: bytes) -> Pixels:
 
 
 def decode_picture(data: bytes, encoding: str) -> Pixels:
-    """Upright RGB bytes, [height, width, 3], of a "jpeg", "png", "webp" or "bmp" file."""
+    """Returns upright RGB bytes, [height, width, 3], of a "jpeg", "png", "webp" or "bmp" file."""
     if encoding == "png":
         return _decode_png(data)
+    if encoding == "bmp":
+        return _over_white(decode_bmp(data))
     with OPENERS[encoding](io.BytesIO(data)) as image:
         pixels = np.asarray(image if image.mode in ("RGB", "RGBA") else image.convert("RGB"))
-        if encoding == "bmp" and not pixels[..., 3:].any():
-            pixels = pixels[..., :3]  # An alpha of all zeros means opaque.
         return _upright(_over_white(pixels), image.info.get("exif"))

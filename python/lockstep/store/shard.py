@@ -44,13 +44,13 @@ class Shard:
             raise self._damaged("the manifest miscounts its items")
 
     def read(self, offset: int, size: int) -> memoryview:
-        """A writable copy of those bytes."""
+        """Returns a writable copy of that range of the items' bytes."""
         return with_retries(lambda: self._read(offset, size))
 
     def _read_index(self) -> dict[str, Any]:
         with self._open() as file:
             self._verify_index(file)
-            with h5py.File(file, "r") as shard:  # Through our handle, so HDF5 takes no lock.
+            with h5py.File(file, "r") as shard:  # HDF5 takes no lock on an open handle.
                 return {name: column[()] for name, column in shard["index"].items()}
 
     def _read(self, offset: int, size: int) -> memoryview:
