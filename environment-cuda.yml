@@ -40,6 +40,8 @@ dependencies:
   - libwebp-base=1.6
   - zlib=1.3
   - libzip=1
+  - libcrc32c=1.1
+  - libiconv=1
   - mkl-devel=2025.3
   # For the scripts in data/. Training never needs Python.
   - python=3.12

@@ -9,6 +9,7 @@ find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(tomlplusplus REQUIRED)
 find_package(CLI11 REQUIRED)
+find_package(Crc32c REQUIRED)
 find_package(ZLIB REQUIRED)
 find_package(JPEG REQUIRED)
 find_package(PNG REQUIRED)
@@ -29,7 +30,7 @@ pkg_check_modules(soxr REQUIRED IMPORTED_TARGET soxr)
 pkg_check_modules(webp REQUIRED IMPORTED_TARGET libwebp libwebpdemux)
 find_library(ZIP_LIBRARY zip REQUIRED)
 
-# Not HDF5::HDF5, which hands on the macros that HDF5 itself was compiled with.
+# HDF5::HDF5 is avoided, since it hands on the macros that HDF5 itself was compiled with.
 add_library(lockstep_hdf5 INTERFACE)
 target_include_directories(lockstep_hdf5 SYSTEM INTERFACE ${HDF5_C_INCLUDE_DIRS})
 target_link_libraries(lockstep_hdf5 INTERFACE ${HDF5_C_LIBRARIES})

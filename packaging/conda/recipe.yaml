@@ -55,6 +55,8 @@ requirements:
     - libwebp-base 1.6.*
     - zlib 1.3.*
     - libzip 1.*
+    - libcrc32c 1.1.*
+    - libiconv 1.*
     - llvm-openmp # LibTorch's OpenMP, which the program must share.
     - if: flavour == "cuda"
       then:

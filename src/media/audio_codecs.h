@@ -7,10 +7,10 @@
 
 #include "media/audio.h"
 
-/// The decoders behind `decode_audio`, one a file.
+/// These are the decoders behind `decode_audio`.
 namespace lockstep {
 
-/// Where every decoder sends its samples: checks them and averages their channels.
+/// Every decoder sends its samples to a `Downmix`, which checks them and averages their channels.
 class Downmix {
  public:
   explicit Downmix(const DecodeLimits& limits) : limits_(limits) {}
@@ -39,7 +39,7 @@ struct MemoryFile {
     return count;
   }
 
-  /// As `lseek`.
+  /// Moves the position as `lseek` does, and returns it or -1.
   int64_t seek(int64_t offset, int whence) {
     const int64_t base = whence == SEEK_SET ? 0 : whence == SEEK_CUR ? position : std::ssize(bytes);
     if (offset < -base || offset > INT64_MAX - base) return -1;
@@ -51,9 +51,12 @@ void decode_wav(std::string_view bytes, Downmix& out);
 void decode_flac(std::string_view bytes, bool in_ogg, Downmix& out);
 void decode_mp3(std::string_view bytes, Downmix& out);
 void decode_ogg(std::string_view bytes, Downmix& out);
-/// AIFF, AU, Wave64 and SPHERE.
+/// Decodes AIFF, AU, Wave64 and SPHERE.
 void decode_other_audio(std::string_view bytes, Downmix& out);
 /// Trusts the file to be whole, as libsndfile does.
 void decode_with_sndfile(std::string_view bytes, Downmix& out);
+/// Decodes whole frames that have no header. `format` is libsndfile's subtype and byte order.
+void decode_raw_samples(std::string_view bytes, int format, int64_t channels, int64_t sample_rate,
+                        Downmix& out);
 
 }  // namespace lockstep

@@ -6,7 +6,7 @@
 
 #include "core/error.h"
 
-/// Bounds-checked reading of headers, for the codecs alone.
+/// These functions read the headers of media files, and check every bound.
 namespace lockstep {
 
 /// Deflate never shrinks its input by more than this, which exposes a header that lies.
@@ -16,7 +16,7 @@ inline bool has_text_at(std::string_view bytes, size_t offset, std::string_view 
   return offset <= bytes.size() && bytes.substr(offset).starts_with(text);
 }
 
-/// The unsigned integer of `size` bytes, at most 8, at `offset`.
+/// Returns the unsigned integer of `size` bytes, at most 8, at `offset`.
 inline uint64_t integer_at(std::string_view bytes, size_t offset, size_t size, bool big_endian) {
   if (offset > bytes.size() || size > bytes.size() - offset) {
     fail_input("truncated: the file ends inside a header");
@@ -40,7 +40,7 @@ inline const uint8_t* unsigned_data(std::string_view bytes) {
   return reinterpret_cast<const uint8_t*>(bytes.data());
 }
 
-/// The size of the ID3v2 tag that `bytes` starts with, or 0.
+/// Returns the size of the ID3v2 tag that `bytes` starts with, or 0.
 inline size_t id3_tag_size(std::string_view bytes) {
   if (bytes.size() < 10 || !bytes.starts_with("ID3") || unsigned_data(bytes)[3] > 4) return 0;
   size_t size = 0;

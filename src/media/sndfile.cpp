@@ -1,5 +1,5 @@
-// The formats that libsndfile decodes. It reads as much of a cut or damaged file as it can and
-// says nothing, so each container is checked first.
+// libsndfile reads as much of a truncated or damaged file as it can and says nothing, so each
+// container is checked first.
 
 #include <ogg/ogg.h>
 #include <sndfile.h>
@@ -17,7 +17,7 @@ namespace {
 using SoundFile = std::unique_ptr<SNDFILE, int (*)(SNDFILE*)>;
 
 SoundFile open_sound(MemoryFile& file, SF_INFO& info) {
-  static SF_VIRTUAL_IO callbacks = {
+  SF_VIRTUAL_IO callbacks = {
       .get_filelen = [](void* self) -> sf_count_t {
         return std::ssize(static_cast<MemoryFile*>(self)->bytes);
       },
@@ -29,12 +29,20 @@ SoundFile open_sound(MemoryFile& file, SF_INFO& info) {
       },
       .write = nullptr,
       .tell = [](void* self) -> sf_count_t { return static_cast<MemoryFile*>(self)->position; }};
-  // Why an open failed is a global variable.
+  // libsndfile keeps the reason for a failed open in a global, so the lock is process-wide.
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
   SoundFile sound(sf_open_virtual(&callbacks, SFM_READ, &info, &file), sf_close);
   if (!sound) fail_input("damaged or unsupported: {}", sf_strerror(nullptr));
   return sound;
+}
+
+void read_frames(SNDFILE* sound, int64_t channels, int64_t sample_rate, Downmix& out) {
+  std::vector<float> block(std::max<int64_t>(16384 / channels, 1) * channels);
+  while (const sf_count_t count = sf_read_float(sound, block.data(), std::ssize(block))) {
+    out.add(std::span(block).first(count), channels, sample_rate);
+  }
+  if (sf_error(sound) != SF_ERR_NO_ERROR) fail_input("damaged: {}", sf_strerror(sound));
 }
 
 // Checks the page at `at`, which must be the stream's `number`-th, and returns its size.
@@ -101,13 +109,15 @@ void decode_with_sndfile(std::string_view bytes, Downmix& out) {
   SF_INFO info{};
   const SoundFile sound = open_sound(file, info);
   if (info.frames != SF_COUNT_MAX) out.expect(info.frames);
-  constexpr sf_count_t kBlockFrames = 4096;
-  std::vector<float> block(kBlockFrames * info.channels);
-  sf_count_t frames = 0;
-  while ((frames = sf_readf_float(sound.get(), block.data(), kBlockFrames)) > 0) {
-    out.add(std::span(block).first(frames * info.channels), info.channels, info.samplerate);
-  }
-  if (sf_error(sound.get()) != SF_ERR_NO_ERROR) fail_input("damaged: {}", sf_strerror(sound.get()));
+  read_frames(sound.get(), info.channels, info.samplerate, out);
+}
+
+void decode_raw_samples(std::string_view bytes, int format, int64_t channels, int64_t sample_rate,
+                        Downmix& out) {
+  MemoryFile file{bytes};
+  // The samples are opened as one channel, since libsndfile limits the number of channels.
+  SF_INFO info{.samplerate = 1, .channels = 1, .format = SF_FORMAT_RAW | format};
+  read_frames(open_sound(file, info).get(), channels, sample_rate, out);
 }
 
 void decode_ogg(std::string_view bytes, Downmix& out) {

@@ -1,8 +1,9 @@
-// WAV is parsed here because libsndfile accepts a truncated file and misreads samples that are
-// narrower than their slots. Compressed encodings still go to it, once the file is known whole.
+// The chunks of a WAV file are parsed here, because libsndfile accepts a truncated file and
+// misreads samples that are narrower than their slots. It converts the samples wherever it can.
+
+#include <sndfile.h>
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cmath>
 #include <optional>
@@ -13,6 +14,8 @@
 
 namespace lockstep {
 namespace {
+
+static_assert(std::endian::native == std::endian::little);
 
 constexpr uint64_t kWavPcm = 1;
 constexpr uint64_t kWavFloat = 3;
@@ -28,7 +31,7 @@ struct WavLayout {
   uint64_t channels = 0;
   uint64_t sample_rate = 0;
   uint64_t frame_size = 0;
-  uint64_t bits = 0;  // That carry the sample.
+  uint64_t bits = 0;  // A sample's own bits may be fewer than its slot's.
   std::string_view data;
 
   uint64_t slot_size() const { return frame_size / channels; }
@@ -66,7 +69,7 @@ bool is_unknown_size(uint64_t size, std::string_view rest, bool big_endian) {
   return near_limit && size > rest.size();
 }
 
-// Some of those programs append tags, which are not sound.
+// Some programs that leave the size unknown append tags, which are not samples.
 std::string_view without_final_tags(std::string_view rest) {
   constexpr size_t kReach = 4096;
   const size_t at = rest.find("LIST", rest.size() - std::min(rest.size(), kReach));
@@ -108,14 +111,6 @@ WavLayout parse_wav(std::string_view bytes) {
   return wav;
 }
 
-// A slot's bytes as the top of 64 bits.
-template <size_t Size>
-uint64_t load_slot(const uint8_t* slot, bool big_endian) {
-  uint64_t value = 0;
-  std::memcpy(&value, slot, Size);
-  return big_endian ? __builtin_bswap64(value) : value << (64 - (8 * Size));
-}
-
 // The standard puts a narrow sample at the top of its slot, but ALSA and its like put it at the
 // bottom, and the header does not say which. The spare bytes do. Returns how far to shift up.
 uint64_t padding_above(const WavLayout& wav) {
@@ -139,40 +134,34 @@ uint64_t padding_above(const WavLayout& wav) {
              wav.bits, slot_bits);
 }
 
-// ITU-T G.711, scaled to 16 bits.
-int expand_mu_law(uint8_t code) {
-  const int bits = code ^ 0xff;
-  const int magnitude = ((((bits & 15) << 3) + 132) << ((bits >> 4) & 7)) - 132;
-  return (bits & 128) != 0 ? -magnitude : magnitude;
+// Returns libsndfile's name for the samples, or 0 for integers of more than 32 bits.
+int sndfile_subtype(const WavLayout& wav) {
+  if (wav.encoding == kWavALaw) return SF_FORMAT_ALAW;
+  if (wav.encoding == kWavMuLaw) return SF_FORMAT_ULAW;
+  if (wav.encoding == kWavFloat) return wav.slot_size() == 4 ? SF_FORMAT_FLOAT : SF_FORMAT_DOUBLE;
+  if (wav.slot_size() == 1) return SF_FORMAT_PCM_U8;
+  if (wav.slot_size() == 2) return SF_FORMAT_PCM_16;
+  if (wav.slot_size() == 3) return SF_FORMAT_PCM_24;
+  return wav.slot_size() == 4 ? SF_FORMAT_PCM_32 : 0;
 }
 
-int expand_a_law(uint8_t code) {
-  const int bits = code ^ 0x55;
-  const int segment = (bits >> 4) & 7;
-  const int step = ((bits & 15) << 4) + 8;
-  const int magnitude = segment == 0 ? step : (step + 256) << (segment - 1);
-  return (bits & 128) != 0 ? magnitude : -magnitude;
-}
-
-template <size_t Size>
-void convert_slots(const WavLayout& wav, uint64_t shift, const uint8_t* in, std::span<float> out) {
-  const auto each = [&](const auto& convert) {
-    for (size_t i = 0; i < out.size(); ++i) {
-      out[i] = convert(load_slot<Size>(in + (i * Size), wav.big_endian));
+// Converts the integers that libsndfile cannot: very wide ones, and those low in their slots.
+void convert_integers(const WavLayout& wav, uint64_t padding, Downmix& out) {
+  const uint64_t size = wav.slot_size();
+  const uint64_t shift = 64 - (8 * size) + padding;
+  const size_t block_size = (65536 / wav.frame_size) * wav.frame_size;
+  std::vector<float> block;
+  for (size_t at = 0; at < wav.data.size(); at += block_size) {
+    std::string bytes(wav.data.substr(at, block_size));
+    block.resize(bytes.size() / size);
+    bytes.append(8, '\0');  // Each slot is loaded as the start of eight bytes.
+    for (size_t i = 0; i < block.size(); ++i) {
+      uint64_t slot = 0;
+      std::memcpy(&slot, &bytes[i * size], 8);
+      if (wav.big_endian) slot = __builtin_bswap64(slot) >> (64 - (8 * size));
+      block[i] = static_cast<float>(static_cast<int64_t>(slot << shift)) * 0x1p-63F;
     }
-  };
-  if (wav.encoding == kWavPcm) {
-    const uint64_t offset = Size == 1 ? uint64_t{1} << 63U : 0;  // Single bytes are unsigned.
-    each([&](uint64_t slot) {
-      return static_cast<float>(static_cast<int64_t>((slot << shift) ^ offset)) * 0x1p-63F;
-    });
-  } else if constexpr (Size == 1) {
-    const auto expand = wav.encoding == kWavALaw ? expand_a_law : expand_mu_law;
-    each([&](uint64_t slot) { return static_cast<float>(expand(slot >> 56U)) * 0x1p-15F; });
-  } else if constexpr (Size == 4) {
-    each([](uint64_t slot) { return std::bit_cast<float>(static_cast<uint32_t>(slot >> 32U)); });
-  } else if constexpr (Size == 8) {
-    each([](uint64_t slot) { return static_cast<float>(std::bit_cast<double>(slot)); });
+    out.add(block, wav.channels, wav.sample_rate);
   }
 }
 
@@ -196,7 +185,6 @@ void append_little(std::string& out, uint64_t value, size_t size) {
 }  // namespace
 
 void decode_wav(std::string_view bytes, Downmix& out) {
-  static_assert(std::endian::native == std::endian::little);
   WavLayout wav = parse_wav(bytes);
   if (wav.encoding == kWavMp3) return decode_mp3(wav.data, out);
   if (wav.encoding != kWavPcm && wav.encoding != kWavFloat && wav.encoding != kWavALaw &&
@@ -207,17 +195,11 @@ void decode_wav(std::string_view bytes, Downmix& out) {
   wav.data.remove_suffix(wav.data.size() % wav.frame_size);
   out.expect(wav.data.size() / wav.frame_size);
 
-  constexpr std::array kConverters = {convert_slots<1>, convert_slots<2>, convert_slots<3>,
-                                      convert_slots<4>, convert_slots<5>, convert_slots<6>,
-                                      convert_slots<7>, convert_slots<8>};
-  const uint64_t shift = padding_above(wav);
-  const size_t block_size = (65536 / wav.frame_size) * wav.frame_size;
-  std::vector<float> block;
-  for (size_t at = 0; at < wav.data.size(); at += block_size) {
-    block.resize(std::min(block_size, wav.data.size() - at) / wav.slot_size());
-    kConverters[wav.slot_size() - 1](wav, shift, unsigned_data(wav.data) + at, block);
-    out.add(block, wav.channels, wav.sample_rate);
-  }
+  const uint64_t padding = padding_above(wav);
+  const int subtype = sndfile_subtype(wav);
+  if (padding > 0 || subtype == 0) return convert_integers(wav, padding, out);
+  decode_raw_samples(wav.data, subtype | (wav.big_endian ? SF_ENDIAN_BIG : SF_ENDIAN_LITTLE),
+                     wav.channels, wav.sample_rate, out);
 }
 
 std::string encode_wav(const Audio& audio, WavSamples samples) {

@@ -1,19 +1,20 @@
 #include "run/event_records.h"
 
+#include <crc32c/crc32c.h>
+
 #include <algorithm>
-#include <array>
 #include <bit>
-#include <cstring>
 #include <fstream>
 
 #include "core/error.h"
+#include "media/bytes.h"
 
 namespace lockstep::events {
 namespace {
 
 static_assert(std::endian::native == std::endian::little);
 
-// Field numbers, from TensorBoard's event.proto and summary.proto.
+// These field numbers come from TensorBoard's event.proto and summary.proto.
 enum EventField : uint8_t { kWallTime = 1, kStep, kFileVersion, kSummary = 5, kSessionLog = 7 };
 enum ValueField : uint8_t { kTag = 1, kSimpleValue, kImage = 4, kAudio = 6 };
 enum ImageField : uint8_t { kHeight = 1, kWidth, kColorspace, kEncodedImage };
@@ -27,33 +28,14 @@ enum Wire : uint8_t { kVarint = 0, kFixed64 = 1, kSized = 2, kFixed32 = 5 };
 constexpr size_t kLengthBytes = 8;
 constexpr size_t kCrcBytes = 4;
 
-// CRC-32C, rotated and offset as the format asks.
+// The format stores a CRC-32C that is rotated and offset.
 uint32_t masked_crc(std::string_view bytes) {
-  static constexpr auto kTable = [] {
-    std::array<uint32_t, 256> table{};
-    for (uint32_t byte = 0; byte < table.size(); ++byte) {
-      uint32_t crc = byte;
-      for (int bit = 0; bit < 8; ++bit) crc = (crc >> 1U) ^ ((crc & 1U) * 0x82f63b78U);
-      table[byte] = crc;
-    }
-    return table;
-  }();
-  uint32_t crc = ~0U;
-  for (const char byte : bytes)
-    crc = kTable[(crc ^ static_cast<uint8_t>(byte)) & 0xffU] ^ (crc >> 8U);
-  return std::rotr(~crc, 15) + 0xa282ead8U;
+  return std::rotr(crc32c::Crc32c(bytes.data(), bytes.size()), 15) + 0xa282ead8U;
 }
 
 template <class T>
 std::string bytes_of(T value) {
   return {reinterpret_cast<const char*>(&value), sizeof value};
-}
-
-template <class T>
-T number_at(std::string_view bytes, size_t offset) {
-  T value{};
-  std::memcpy(&value, bytes.data() + offset, sizeof value);
-  return value;
 }
 
 std::string varint(uint64_t value) {
@@ -92,24 +74,22 @@ std::string tagged_value(std::string_view tag, const std::string& content) {
 
 std::optional<std::string> image_field(std::string_view png) {
   if (png.size() < 26 || !png.starts_with("\x89PNG")) return std::nullopt;
-  const auto size_at = [&](size_t offset) {
-    return __builtin_bswap32(number_at<uint32_t>(png, offset));
-  };
   // PNG's colour type has a bit for colour and one for alpha; the event wants the channels.
-  const auto type = number_at<uint8_t>(png, 25);
-  const unsigned channels = 1 + (type & 2U) + ((type >> 2U) & 1U);
-  return sized_field(kImage,
-                     integer_field(kHeight, size_at(20)) + integer_field(kWidth, size_at(16)) +
-                         integer_field(kColorspace, channels) + sized_field(kEncodedImage, png));
+  const auto type = little_at(png, 25, 1);
+  const uint64_t channels = 1 + (type & 2U) + ((type >> 2U) & 1U);
+  return sized_field(kImage, integer_field(kHeight, big_at(png, 20, 4)) +
+                                 integer_field(kWidth, big_at(png, 16, 4)) +
+                                 integer_field(kColorspace, channels) +
+                                 sized_field(kEncodedImage, png));
 }
 
-// As `encode_wav` lays it out: the format chunk first, and the samples last.
+// Expects the layout of `encode_wav`, with the format chunk first and the samples last.
 std::optional<std::string> audio_field(std::string_view wav) {
   const size_t data = wav.starts_with("RIFF") ? wav.find("data", 36) : std::string_view::npos;
   if (data == std::string_view::npos || data + 8 > wav.size()) return std::nullopt;
-  const size_t frame_bytes = std::max<size_t>(number_at<uint16_t>(wav, 32), 1);
-  return sized_field(kAudio, float_field(kSampleRate, number_at<uint32_t>(wav, 24)) +
-                                 integer_field(kChannels, number_at<uint16_t>(wav, 22)) +
+  const size_t frame_bytes = std::max<size_t>(little_at(wav, 32, 2), 1);
+  return sized_field(kAudio, float_field(kSampleRate, static_cast<double>(little_at(wav, 24, 4))) +
+                                 integer_field(kChannels, little_at(wav, 22, 2)) +
                                  integer_field(kFrames, (wav.size() - data - 8) / frame_bytes) +
                                  sized_field(kEncodedAudio, wav) +
                                  sized_field(kContentType, "audio/wav"));
@@ -129,7 +109,7 @@ std::optional<uint64_t> take_field(std::string_view& bytes, unsigned field, Wire
   return std::nullopt;
 }
 
-// The step and first tag, if `event` is a summary.
+// Returns the step and first tag if `event` is a summary.
 std::optional<std::pair<int64_t, std::string_view>> summary_in(std::string_view event) {
   event.remove_prefix(std::min(event.size(), 1 + sizeof(Stamp::time)));
   const auto step = take_field(event, kStep, kVarint);
@@ -139,11 +119,11 @@ std::optional<std::pair<int64_t, std::string_view>> summary_in(std::string_view 
   return std::pair(static_cast<int64_t>(*step), event.substr(0, tag_size));
 }
 
-// Reads `size` bytes and the checksum after them; false if they are not all there, or differ.
+// Reads `size` bytes and the checksum after them. Returns false if they are cut short or differ.
 bool read_checked(std::istream& input, uint64_t size, std::string& bytes) {
   bytes.resize(size + kCrcBytes);
   if (!input.read(bytes.data(), std::ssize(bytes))) return false;
-  const auto crc = number_at<uint32_t>(bytes, size);
+  const auto crc = little_at(bytes, size, 4);
   bytes.resize(size);
   return crc == masked_crc(bytes);
 }
@@ -176,7 +156,7 @@ uint64_t read_until(const fs::path& file, int64_t last_step,
   const uint64_t file_size = fs::file_size(file);
   uint64_t offset = 0;
   for (std::string bytes; read_checked(input, kLengthBytes, bytes);) {
-    const auto size = number_at<uint64_t>(bytes, 0);
+    const auto size = little_at(bytes, 0, 8);
     if (size > file_size - offset || !read_checked(input, size, bytes)) break;
     if (const auto summary = summary_in(bytes)) {
       if (summary->first > last_step) break;

@@ -10,26 +10,25 @@
 
 #include "core/files.h"
 
-/// TensorBoard's file format: checksummed records, each an `Event` of its event.proto. The few
-/// fields used are encoded here, which spares a link to protobuf.
+/// A TensorBoard file is a run of checksummed records, each an `Event` of its event.proto. The few
+/// fields used are encoded here, which spares a second protobuf beside PyTorch's.
 namespace lockstep::events {
 
 struct Stamp {
-  double time = 0;  ///< Unix seconds.
+  double time = 0;  ///< The wall time, in Unix seconds.
   int64_t step = 0;
 };
 
 using Scalars = std::vector<std::pair<std::string, double>>;
 
-/// The records that begin a file. A reader forgets what it holds of `first.step` and later.
+/// Returns the records that begin a file. They make a reader forget `first.step` and later steps.
 std::string opening_records(Stamp first);
 std::string scalars_record(Stamp stamp, const Scalars& scalars);
-/// A picture from a PNG file's bytes, or audio from a WAV file's; none from anything else.
+/// Returns an image record for a PNG file's bytes, an audio record for a WAV file's, or else none.
 std::optional<std::string> media_record(Stamp stamp, std::string_view tag, std::string_view file);
 
-/// Reads a file of the records above, up to the first that is torn, damaged or a summary of a step
-/// after `last_step`, and returns that one's offset. `visit` gets each summary's step and first
-/// tag.
+/// Reads an event file up to the first record that is torn, damaged or a summary of a step after
+/// `last_step`, and returns that record's offset. `visit` gets each summary's step and first tag.
 uint64_t read_until(const fs::path& file, int64_t last_step,
                     const std::function<void(int64_t, std::string_view)>& visit);
 
