@@ -1,4 +1,4 @@
-# LibTorch, MPI and CUDA for a wheel. packaging/wheel/wheel_backend.py sets these variables.
+# Finds LibTorch, MPI and CUDA for a wheel. packaging/wheel/wheel_backend.py sets these variables.
 set(LOCKSTEP_TORCH_BUILD "" CACHE STRING "The name of that PyTorch's build, such as 2.11.0+cu130")
 set(LOCKSTEP_TORCH_CUDA "" CACHE STRING "The CUDA that it was built for, such as 13.0")
 set(LOCKSTEP_WHEEL_MPI "" CACHE PATH "The prefix of the Open MPI that goes into the wheel")
@@ -34,7 +34,7 @@ target_link_options(torch INTERFACE
 cmake_path(GET ZLIB_LIBRARY_RELEASE PARENT_PATH linked_libraries)
 list(PREPEND CMAKE_BUILD_RPATH "${linked_libraries}")
 
-# The optional kernels of nn/device need an nvcc of PyTorch's major version that takes our compiler.
+# The optional CUDA kernels need an nvcc of PyTorch's major version that takes our compiler.
 set(LOCKSTEP_CUDA_KERNELS OFF)
 if(LOCKSTEP_TORCH_CUDA)
   if(NOT DEFINED ENV{CUDAARCHS})
@@ -55,7 +55,7 @@ if(LOCKSTEP_TORCH_CUDA)
       target_link_options(c10_cuda INTERFACE LINKER:--exclude-libs=libcudart_static.a)
     endif()
   else()
-    unset(CMAKE_CUDA_COMPILER CACHE)  # So that the next build looks again.
+    unset(CMAKE_CUDA_COMPILER CACHE)  # The next build then looks again.
   endif()
   message(STATUS "Optional CUDA kernels, for CUDA ${LOCKSTEP_TORCH_CUDA}: ${LOCKSTEP_CUDA_KERNELS}")
 endif()

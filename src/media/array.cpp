@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <cstring>
 
 #include "core/error.h"
@@ -33,16 +32,6 @@ constexpr std::array<ElementFacts, 12> kElementFacts = {{
     {"float32", "f4"},
     {"float64", "f8"},
 }};
-
-double half_to_double(uint16_t bits) {
-  const int exponent = (bits >> 10) & 31;
-  const int fraction = bits & 1023;
-  const double magnitude = exponent == 0   ? std::ldexp(fraction, -24)
-                           : exponent < 31 ? std::ldexp(fraction + 1024, exponent - 25)
-                           : fraction == 0 ? INFINITY
-                                           : NAN;
-  return bits >= 0x8000 ? -magnitude : magnitude;
-}
 
 template <class T>
 std::vector<double> elements_as(std::string_view bytes) {
@@ -85,12 +74,8 @@ std::vector<double> Array::values() const {
   constexpr std::array kReaders = {
       elements_as<uint8_t>, elements_as<uint8_t>,  elements_as<int8_t>,  elements_as<uint16_t>,
       elements_as<int16_t>, elements_as<uint32_t>, elements_as<int32_t>, elements_as<uint64_t>,
-      elements_as<int64_t>, elements_as<uint16_t>, elements_as<float>,   elements_as<double>};
-  std::vector<double> values = kReaders[static_cast<size_t>(type)](bytes);
-  if (type == ElementType::kFloat16) {
-    for (double& value : values) value = half_to_double(static_cast<uint16_t>(value));
-  }
-  return values;
+      elements_as<int64_t>, elements_as<_Float16>, elements_as<float>,   elements_as<double>};
+  return kReaders[static_cast<size_t>(type)](bytes);
 }
 
 int64_t array_bytes(ElementType type, const std::vector<int64_t>& shape) {
@@ -131,12 +116,7 @@ size_t choose_array(const std::vector<std::string>& keys, const std::string& key
 }
 
 Array read_array(const fs::path& file, const std::string& key, const DecodeLimits& limits) {
-  const InputFile readable(file);  // Its error names the file already.
-  try {
-    return open_array(file, key)->read(limits);
-  } catch (const InputError& error) {
-    fail_input("{}: {}", file.string(), error.what());
-  }
+  return decode_file(file, [&](const InputFile&) { return open_array(file, key)->read(limits); });
 }
 
 std::string encode_npy(const Array& array) {

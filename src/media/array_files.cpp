@@ -22,10 +22,10 @@ namespace {
 class ByteStream {
  public:
   virtual ~ByteStream() = default;
-  /// No more than this many bytes are in it.
+  /// Returns an upper bound on the stream's size.
   virtual uint64_t size_bound() const = 0;
   virtual void read(uint64_t offset, char* out, uint64_t size) = 0;
-  /// Called after the last number has been read.
+  /// Checks the stream's checksum, once the last number has been read.
   virtual void verify() {}
 
   std::string text(uint64_t offset, uint64_t size) {
@@ -46,7 +46,7 @@ class PlainStream : public ByteStream {
   InputFile file_;
 };
 
-// It can only move forwards, or start again, as it does after a fault of the file system.
+// A compressed stream can only move forwards. It starts again to go back, and after a fault.
 class CompressedStream : public ByteStream {
  public:
   void read(uint64_t offset, char* out, uint64_t size) override {
@@ -64,9 +64,9 @@ class CompressedStream : public ByteStream {
   }
 
  protected:
-  /// Also recovers from a `TransientError`.
+  /// Goes back to the start, which also recovers from a `TransientError`.
   virtual void rewind() = 0;
-  /// 0 at the end.
+  /// Reads up to `size` bytes and returns their number, which is 0 at the end.
   virtual uint64_t next(char* out, uint64_t size) = 0;
 
  private:
@@ -169,12 +169,12 @@ class ZipStream final : public CompressedStream {
 struct ArrayHeader {
   ElementType type = ElementType::kUInt8;
   std::vector<int64_t> shape;
-  uint64_t size = 0;  // Of the header.
+  uint64_t size = 0;  // The header's size in bytes.
   bool big_endian = false;
   bool column_major = false;
 };
 
-// What follows `key` in an NPY header, which is a Python dictionary.
+// Returns what follows `key` in an NPY header, which is a Python dictionary.
 std::string_view npy_field(std::string_view header, std::string_view key) {
   const size_t name = header.find(key);
   const size_t start =
@@ -225,7 +225,7 @@ ArrayHeader read_npy_header(ByteStream& stream) {
 
 ArrayHeader read_idx_header(ByteStream& stream) {
   using enum ElementType;
-  // By code, from 8. Sniffing has checked it, and 10 is not in use.
+  // IDX's type codes start at 8 and skip 10. Sniffing has checked the code.
   constexpr std::array kTypes = {kUInt8, kInt8, kInt8, kInt16, kInt32, kFloat32, kFloat64};
   const std::string start = stream.text(0, 4);
   const std::string sizes = stream.text(4, 4 * big_at(start, 3, 1));

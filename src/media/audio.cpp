@@ -36,7 +36,7 @@ void Downmix::add(std::span<const float> interleaved, int64_t channels, int64_t 
   audio_.sample_rate = sample_rate;
   audio_.source_channels = std::max(audio_.source_channels, channels);
 
-  // Written so that NaN fails too.
+  // The comparison is negated so that NaN fails too.
   const auto wild = std::ranges::find_if(
       interleaved, [](float value) { return !(std::abs(value) <= kMaxAudioPeak); });
   if (wild != interleaved.end()) {
@@ -92,12 +92,7 @@ Audio decode_audio(std::string_view bytes, const DecodeLimits& limits) {
 }
 
 Audio read_audio(const fs::path& file, const DecodeLimits& limits) {
-  const InputFile input(file);
-  try {
-    return decode_audio(read_media(input, limits), limits);
-  } catch (const InputError& error) {
-    fail_input("{}: {}", file.string(), error.what());
-  }
+  return decode_file(file, [&](auto& in) { return decode_audio(read_media(in, limits), limits); });
 }
 
 Audio resample(Audio audio, int64_t sample_rate, const DecodeLimits& limits) {

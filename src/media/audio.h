@@ -7,13 +7,13 @@
 
 #include "media/format.h"
 
-/// Sound. Every function may be called from any thread. Bytes that cannot be decoded are an
+/// Every function here may be called from any thread. Bytes that cannot be decoded are an
 /// `InputError` whose message is the reason alone: the caller knows the name.
 namespace lockstep {
 
 struct Audio {
   int64_t sample_rate = 0;
-  std::vector<float> samples;  ///< Mono, full scale ±1.
+  std::vector<float> samples;  ///< Mono samples, whose full scale is ±1.
   int64_t source_channels = 1;
 };
 
@@ -25,10 +25,10 @@ inline constexpr float kMaxAudioPeak = 8;
 /// Truncated, damaged, empty and non-finite audio is an error.
 Audio decode_audio(std::string_view bytes, const DecodeLimits& limits = {});
 
-/// `decode_audio` of a file, whose name starts any error.
+/// Reads and decodes a file, whose name starts any error.
 Audio read_audio(const fs::path& file, const DecodeLimits& limits = {});
 
-/// With soxr's high quality; the length is scaled and rounded. At its own rate, nothing changes.
+/// Resamples at soxr's high quality, rounding the length. Audio already at the rate is unchanged.
 Audio resample(Audio audio, int64_t sample_rate, const DecodeLimits& limits = {});
 
 enum class WavSamples : uint8_t { kFloat32, kInt16 };

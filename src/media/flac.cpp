@@ -1,5 +1,5 @@
-// Straight through libFLAC: libsndfile refuses depths other than 8, 16 and 24 bits, and streams
-// of unknown length.
+// libFLAC is called directly, since libsndfile refuses depths other than 8, 16 and 24 bits, and
+// streams of unknown length.
 
 #include <FLAC/stream_decoder.h>
 
@@ -16,7 +16,7 @@ namespace {
 struct FlacStream {
   MemoryFile file;
   Downmix* out;
-  int64_t stated_frames = 0;  // 0 if unknown.
+  int64_t stated_frames = 0;  // The header's length, or 0 if unknown.
   uint64_t end_of_audio = 0;  // The byte after the last whole frame.
   bool damaged = false;
   std::exception_ptr failure;  // No exception may cross libFLAC.

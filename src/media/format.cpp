@@ -92,7 +92,7 @@ Format gzipped_format(std::string_view head) {
   return looks_like_idx(inside) ? Format::kIdx : Format::kUnknown;
 }
 
-// The size of the MPEG layer II or III frame that starts at `at`, or 0.
+// Returns the size of the MPEG layer II or III frame that starts at `at`, or 0.
 size_t mpeg_frame_size(std::string_view head, size_t at) {
   if (at + 4 > head.size() || head[at] != '\xff') return 0;
   const uint64_t header = big_at(head, at, 4);

@@ -4,57 +4,68 @@
 #include <string>
 #include <string_view>
 
+#include "core/error.h"
 #include "core/files.h"
 
 namespace lockstep {
 
 enum class MediaKind : uint8_t { kOther, kAudio, kImage, kArray };
 
-/// What a file holds, grouped by kind. Those marked "named only" have no decoder, and are known
-/// so that a rejection can name them.
+/// Formats are grouped by `MediaKind`. AAC, GIF, TIFF and HEIF have no decoder, and are
+/// recognised only so that a rejection can name them.
 enum class Format : uint8_t {
   kUnknown,
   kWav,  ///< RIFF, RIFX, RF64 and BW64.
   kFlac,
   kMp3,
-  kOgg,         ///< Vorbis, Opus or FLAC inside.
+  kOgg,         ///< Ogg that holds Vorbis, Opus or FLAC.
   kOtherAudio,  ///< AIFF, AU, Wave64 and NIST SPHERE.
-  kAac,         ///< Named only.
+  kAac,
   kJpeg,
   kPng,
   kWebp,
   kBmp,
-  kGif,   ///< Named only.
-  kTiff,  ///< Named only.
-  kHeif,  ///< Named only; AVIF too.
+  kGif,
+  kTiff,
+  kHeif,  ///< HEIF and AVIF.
   kNpy,
   kNpz,
   kHdf5,
-  kIdx,  ///< Plain or gzipped.
+  kIdx,  ///< IDX, plain or gzipped.
 };
 
-/// The format of a file's bytes, told by content alone.
+/// Tells a file's format by its content alone, of which it reads only a few kilobytes.
 Format sniff_format(std::string_view bytes);
-/// The same, reading only a few kilobytes.
 Format sniff_format(const InputFile& file);
 
 MediaKind kind_of(Format format);
-std::string_view format_name(Format format);  // "JPEG"
+std::string_view format_name(Format format);  ///< A name for messages, such as "JPEG".
 
-/// What a file's extension, in either case, claims. It decides only whether a file of unknown
+/// Returns the kind that a file's extension claims. It decides only whether a file of unknown
 /// content is a damaged item or a stray.
 MediaKind kind_by_extension(std::string_view name);
 
 /// Every decoder compares a header's claims with these before it allocates.
 struct DecodeLimits {
   int64_t max_pixels = 120'000'000;
-  int64_t max_bytes = 2'000'000'000;  ///< Of one file, and of what it decodes to.
+  int64_t max_bytes = 2'000'000'000;  ///< The limit for a file, and for its decoded form.
 };
 
-/// An `InputError`, reading "too large: `what` 3 GB, ...", if `bytes` is over the limit.
+/// Throws an `InputError`, reading "too large: `what` 3 GB, ...", if `bytes` is over the limit.
 void check_byte_limit(std::string_view what, double bytes, const DecodeLimits& limits);
 
-/// A whole file, or an `InputError` if it is over the limit. The message does not name the file.
+/// Reads a whole file. One over the limit is an `InputError` that does not name the file.
 std::string read_media(const InputFile& file, const DecodeLimits& limits);
+
+/// Returns `decode` of the opened file, and puts the file's name before any `InputError` from it.
+template <class Decode>
+auto decode_file(const fs::path& file, const Decode& decode) {
+  const InputFile input(file);
+  try {
+    return decode(input);
+  } catch (const InputError& error) {
+    fail_input("{}: {}", file.string(), error.what());
+  }
+}
 
 }  // namespace lockstep

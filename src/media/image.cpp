@@ -79,7 +79,7 @@ void composite_over_white(Image& image) {
 
 Image apply_orientation(Image stored, int orientation) {
   if (orientation == 1) return stored;
-  // Where in the stored picture the shown one starts, and how it moves along a row and down.
+  // The shown picture begins at the stored pixel `start`, and steps by `along` and `down`.
   const bool from_right = orientation == 2 || orientation == 3 || orientation >= 7;
   const bool from_bottom =
       orientation == 3 || orientation == 4 || orientation == 6 || orientation == 7;
@@ -92,7 +92,7 @@ Image apply_orientation(Image stored, int orientation) {
     std::swap(along, down);
     std::swap(shown.width, shown.height);
   }
-  // In strips, so that a transposition reads from the cache.
+  // The copy goes in strips, so that a transposition reads from the cache.
   constexpr int64_t kStrip = 128;
   for (int64_t left = 0; left < shown.width; left += kStrip) {
     const int64_t right = std::min(left + kStrip, shown.width);
@@ -120,12 +120,7 @@ Image decode_image(std::string_view bytes, const DecodeLimits& limits) {
 }
 
 Image read_image(const fs::path& file, const DecodeLimits& limits) {
-  const InputFile input(file);
-  try {
-    return decode_image(read_media(input, limits), limits);
-  } catch (const InputError& error) {
-    fail_input("{}: {}", file.string(), error.what());
-  }
+  return decode_file(file, [&](auto& in) { return decode_image(read_media(in, limits), limits); });
 }
 
 }  // namespace lockstep

@@ -7,21 +7,21 @@
 
 #include "media/format.h"
 
-/// Pictures. Every function may be called from any thread. Bytes that cannot be decoded are an
+/// Every function here may be called from any thread. Bytes that cannot be decoded are an
 /// `InputError` whose message is the reason alone: the caller knows the name.
 namespace lockstep {
 
 struct Image {
   int64_t width = 0;
   int64_t height = 0;
-  std::vector<uint8_t> pixels;  ///< RGB, row-major: [height, width, 3].
+  std::vector<uint8_t> pixels;  ///< RGB bytes of shape [height, width, 3].
 };
 
 struct ImageInfo {
   Format format = Format::kUnknown;
-  int64_t width = 0;  ///< As shown, so with the orientation applied.
+  int64_t width = 0;  ///< The width after the orientation is applied.
   int64_t height = 0;
-  int orientation = 1;  ///< EXIF's 1 to 8; from 5 on, the stored picture is `height` wide.
+  int orientation = 1;  ///< The EXIF orientation, 1 to 8. From 5 on it swaps the axes.
 };
 
 /// Reads only the headers of a JPEG, PNG, WebP or BMP file.
@@ -32,14 +32,14 @@ ImageInfo probe_image(std::string_view bytes);
 /// an animation gives its first frame. Gamma and colour profiles are ignored.
 Image decode_image(std::string_view bytes, const DecodeLimits& limits = {});
 
-/// `decode_image` of a file, whose name starts any error.
+/// Reads and decodes a file, whose name starts any error.
 Image read_image(const fs::path& file, const DecodeLimits& limits = {});
 
-/// The picture as shown, given its stored pixels and EXIF orientation.
+/// Returns the picture as shown, given its stored pixels and EXIF orientation.
 Image apply_orientation(Image stored, int orientation);
 
 std::string encode_png(const Image& image);
-/// Baseline, with no chroma subsampling. `quality` is 1 to 100.
+/// Writes a baseline JPEG with no chroma subsampling. `quality` is 1 to 100.
 std::string encode_jpeg(const Image& image, int quality = 95);
 
 }  // namespace lockstep

@@ -5,7 +5,7 @@
 
 #include "media/image.h"
 
-/// The decoders behind `decode_image`, one a file. Here sizes and pixels are as stored, before the
+/// The decoders behind `decode_image` give sizes and pixels as stored, before the
 /// orientation; a decoder is called only once its probe's size has been checked.
 namespace lockstep {
 
@@ -19,13 +19,13 @@ Image decode_png(std::string_view bytes);
 Image decode_webp(std::string_view bytes);
 Image decode_bmp(std::string_view bytes);
 
-/// The orientation in an EXIF block; 1 if it has none or is malformed, as viewers take it.
+/// Returns the orientation in an EXIF block, or 1 if it has none or is malformed, as viewers do.
 int exif_orientation(std::string_view exif);
 
 /// Turns RGBA pixels into RGB ones, in place.
 void composite_over_white(Image& image);
 
-/// x / 255, rounded, for a product of two bytes.
+/// Returns x / 255, rounded, for a product of two bytes.
 inline uint8_t divide_by_255(unsigned x) {
   return static_cast<uint8_t>((x + 127) / 255);
 }

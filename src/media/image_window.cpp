@@ -53,10 +53,10 @@ struct StoredWindow {
   PixelSize outputs;
 };
 
-/// Room for pixels, kept from sample to sample so that it stays in the cache.
+/// Returns this thread's scratch buffer, which outlives a sample so that it stays in the cache.
 uint8_t* thread_pixels(int64_t bytes) {
   thread_local std::vector<uint8_t> pixels;
-  constexpr int64_t kMostKept = 64 << 20;  // So that one huge picture leaves no mark.
+  constexpr int64_t kMostKept = 64 << 20;  // The buffer shrinks again after a huge picture.
   const int64_t needed = bytes + kPixelSlack;
   if (std::ssize(pixels) < needed || std::ssize(pixels) > std::max(4 * needed, kMostKept)) {
     pixels = std::vector<uint8_t>(needed);
@@ -64,7 +64,7 @@ uint8_t* thread_pixels(int64_t bytes) {
   return pixels.data();
 }
 
-/// `pixels` is the first of `window.inputs`.
+/// `pixels` points to the top left pixel of `window.inputs`.
 void write_window(const uint8_t* pixels, int64_t stride, const StoredWindow& window,
                   const ChannelLevels& levels, const Planes& out) {
   const auto [height, width] = window.outputs;
@@ -103,7 +103,7 @@ void require_size(PixelSize found, PixelSize expected) {
   fail_input("it is {}x{}, not {}x{}", found.height, found.width, expected.height, expected.width);
 }
 
-/// False for the rare kinds that libjpeg cannot crop or turn into RGB.
+/// Returns false for the rare kinds that libjpeg cannot crop or turn into RGB.
 bool decode_jpeg_window(std::string_view file, const WindowRequest& request, const Planes& out) {
   JpegDecompressor jpeg;
   jpeg.read_header(file);
@@ -122,8 +122,7 @@ bool decode_jpeg_window(std::string_view file, const WindowRequest& request, con
 
   codec.out_color_space = JCS_EXT_RGBX;
   codec.scale_denom = shrink;
-  // Colour is interpolated between its samples, so the crop's own edges must lie outside the
-  // window.
+  // Chroma is interpolated, so the crop's own edges must lie outside the window.
   constexpr int64_t kMargin = 4;
   auto left = static_cast<JDIMENSION>(std::max<int64_t>(inputs.left - kMargin, 0));
   JDIMENSION width = 0;

@@ -4,14 +4,14 @@
 
 #include "media/resampler.h"
 
-/// From a picture to the floats of one training sample, doing only the work that the sample needs.
-/// Any thread.
+/// These functions turn a picture into the floats of one training sample, doing only the work that
+/// the sample needs. Any thread may call them.
 namespace lockstep {
 
 /// The picture's top left part `used` is resized to `size`, and `window` of that is wanted. The
 /// result is what resizing the whole and then cropping would give.
 struct WindowRequest {
-  PixelSize picture;  ///< Upright.
+  PixelSize picture;  ///< The picture's size after its orientation is applied.
   PixelSize used;
   PixelSize size;
   PixelWindow window;
@@ -29,11 +29,11 @@ struct Planes {
   int64_t plane_stride;
 };
 
-/// From a file that `decode_image` reads, and with its errors. Of a JPEG file only the blocks
-/// under the window are reconstructed, and nothing below it is read.
+/// Decodes a window of any file that `decode_image` reads, with the same errors. Of a JPEG file
+/// only the blocks under the window are reconstructed, and nothing below it is read.
 void decode_window(std::string_view file, const WindowRequest& request, const Planes& out);
 
-/// From rows of interleaved RGB.
+/// Writes a window of a picture that is given as rows of interleaved RGB.
 void rgb_window(const uint8_t* rgb, const WindowRequest& request, const Planes& out);
 
 }  // namespace lockstep

@@ -7,7 +7,7 @@
 namespace lockstep {
 namespace {
 
-// Real encoders write about ten. Each costs a pass over the whole picture.
+// Real encoders write about ten scans. Each costs a pass over the whole picture.
 constexpr int kMaxJpegScans = 500;
 
 void limit_jpeg_scans(j_common_ptr codec) {
@@ -17,11 +17,11 @@ void limit_jpeg_scans(j_common_ptr codec) {
   JpegErrors::on_error(codec);
 }
 
-// Inks are stored inverted, as Adobe's programs write them and every reader assumes.
-void inks_to_rgb(const uint8_t* inks, int64_t width, uint8_t* rgb) {
+// CMYK values are stored inverted, as Adobe's programs write them and every reader assumes.
+void cmyk_to_rgb(const uint8_t* cmyk, int64_t width, uint8_t* rgb) {
   for (int64_t x = 0; x < width; ++x) {
     for (int64_t c = 0; c < 3; ++c) {
-      rgb[(3 * x) + c] = divide_by_255(inks[(4 * x) + c] * inks[(4 * x) + 3]);
+      rgb[(3 * x) + c] = divide_by_255(cmyk[(4 * x) + c] * cmyk[(4 * x) + 3]);
     }
   }
 }
@@ -53,8 +53,8 @@ Image decode_jpeg(std::string_view bytes) {
   JpegDecompressor jpeg;
   jpeg.read_header(bytes);
   jpeg_decompress_struct& codec = jpeg.codec;
-  const bool has_inks = codec.out_color_space == JCS_CMYK;
-  if (!has_inks) codec.out_color_space = JCS_RGB;
+  const bool is_cmyk = codec.out_color_space == JCS_CMYK;
+  if (!is_cmyk) codec.out_color_space = JCS_RGB;
   jpeg_progress_mgr monitor{.progress_monitor = limit_jpeg_scans};
   codec.progress = &monitor;
 
@@ -62,15 +62,15 @@ Image decode_jpeg(std::string_view bytes) {
   const size_t row_size = 3 * image.width;
   // Memory is touched row by row, so a header that lies costs nothing.
   image.pixels.reserve(row_size * image.height);
-  std::vector<uint8_t> inks(has_inks ? 4 * image.width : 0);
+  std::vector<uint8_t> cmyk(is_cmyk ? 4 * image.width : 0);
   jpeg.errors.guard([&] {
     jpeg_start_decompress(&codec);
     while (codec.output_scanline < codec.output_height) {
       image.pixels.resize(row_size * (codec.output_scanline + 1));
       uint8_t* rgb = &image.pixels[row_size * codec.output_scanline];
-      JSAMPROW row = has_inks ? inks.data() : rgb;
+      JSAMPROW row = is_cmyk ? cmyk.data() : rgb;
       jpeg_read_scanlines(&codec, &row, 1);
-      if (has_inks) inks_to_rgb(row, image.width, rgb);
+      if (is_cmyk) cmyk_to_rgb(row, image.width, rgb);
     }
     jpeg_finish_decompress(&codec);
   });

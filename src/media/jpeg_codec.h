@@ -1,6 +1,6 @@
 #pragma once
 
-#include <cstdio>  // Before jpeglib.h, which needs it.
+#include <cstdio>  // jpeglib.h needs this first.
 // clang-format off
 #include <jpeglib.h>
 #include <jerror.h>
@@ -13,7 +13,7 @@
 #include "media/bytes.h"
 #include "media/image_codecs.h"
 
-/// libjpeg, with exceptions and destructors.
+/// These classes wrap libjpeg with exceptions and destructors.
 namespace lockstep {
 
 /// Turns libjpeg's errors, and those of its warnings that mean lost pixels, into exceptions.
@@ -68,7 +68,7 @@ class JpegDecompressor {
     });
   }
 
-  /// EXIF's, once the header is read.
+  /// Returns the EXIF orientation, once the header is read.
   int orientation() const {
     for (const auto* marker = codec.marker_list; marker != nullptr; marker = marker->next) {
       const std::string_view data(reinterpret_cast<const char*>(marker->data), marker->data_length);

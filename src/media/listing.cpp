@@ -13,12 +13,12 @@ namespace lockstep {
 namespace {
 
 int64_t modification_time(const struct stat& status) {
-  // Unsigned, so that a date beyond 2262 wraps.
+  // The arithmetic is unsigned, so that a date beyond 2262 wraps.
   return static_cast<int64_t>((static_cast<uint64_t>(status.st_mtim.tv_sec) * 1'000'000'000) +
                               status.st_mtim.tv_nsec);
 }
 
-// False, with `errno` set, where the path is missing or forbidden.
+// Returns false, with `errno` set, where the path is missing or forbidden.
 bool read_status(const fs::path& path, struct stat& status, bool follow_link = true) {
   return retried_call("read", path, [&] {
            return follow_link ? ::stat(path.c_str(), &status) : ::lstat(path.c_str(), &status);

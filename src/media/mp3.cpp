@@ -1,5 +1,5 @@
-// Straight through mpg123: libsndfile hides skipped damage and a missing end, and lets mpg123
-// write to the terminal.
+// mpg123 is called directly, since libsndfile hides skipped damage and a missing end, and lets
+// mpg123 write to the terminal.
 
 #include <mpg123.h>
 
@@ -14,7 +14,7 @@ namespace {
 using Mp3Decoder = std::unique_ptr<mpg123_handle, void (*)(mpg123_handle*)>;
 
 Mp3Decoder open_mp3(MemoryFile& file) {
-  // The portable decoder, so that a shard's bytes do not depend on the node that made it.
+  // The portable decoder keeps a shard's bytes independent of the node that made it.
   Mp3Decoder decoder(mpg123_new("generic", nullptr), mpg123_delete);
   if (!decoder) decoder.reset(mpg123_new(nullptr, nullptr));
   if (!decoder) throw std::bad_alloc();

@@ -22,8 +22,8 @@ class PngReader {
         rest_(bytes) {
     if (info == nullptr) throw std::bad_alloc();
     png_set_read_fn(png, this, on_read);
-    png_set_user_limits(png, PNG_UINT_31_MAX, PNG_UINT_31_MAX);  // The caller has its own.
-    // Skips every chunk that does not hold pixels or transparency.
+    png_set_user_limits(png, PNG_UINT_31_MAX, PNG_UINT_31_MAX);  // The caller checks sizes.
+    // Every chunk that holds neither pixels nor transparency is skipped.
     png_set_keep_unknown_chunks(png, PNG_HANDLE_CHUNK_NEVER, nullptr, -1);
   }
   PngReader(const PngReader&) = delete;

@@ -24,7 +24,7 @@ uint8_t to_byte(int32_t sum) {
 
 void blend_rows(const uint8_t* first, int64_t stride, const int16_t* weights, int64_t taps,
                 int64_t bytes, uint8_t* out) {
-  constexpr int64_t kRun = 16;  // Short and fixed, for the compiler to vectorise.
+  constexpr int64_t kRun = 16;  // The compiler vectorises a short, fixed run.
   for (int64_t x = 0; x < bytes; x += kRun) {
     std::array<int32_t, kRun> sums{};
     for (int64_t k = 0; k < taps; ++k) {
@@ -61,7 +61,7 @@ void blend_columns(const uint8_t* row, const Taps& taps, int64_t first, uint8_t*
   return _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, weights));
 }
 
-/// Four vectors of sums as one of bytes, in each half by itself.
+/// Packs four vectors of sums into one of bytes, each 128-bit lane by itself.
 [[gnu::target("avx2")]] inline __m256i to_bytes(__m256i a, __m256i b, __m256i c, __m256i d) {
   return _mm256_packus_epi16(
       _mm256_packs_epi32(_mm256_srai_epi32(a, Taps::kBits), _mm256_srai_epi32(b, Taps::kBits)),
@@ -94,7 +94,7 @@ void blend_columns(const uint8_t* row, const Taps& taps, int64_t first, uint8_t*
   }
 }
 
-/// The sums of two neighbouring outputs, one in each half. `kCount` is `count`, if that is known.
+/// Returns the sums of two neighbouring outputs, one a lane. `kCount` is `count`, or 0 if unknown.
 template <int64_t kCount>
 [[gnu::target("avx2")]] inline __m256i blend_pair(const uint8_t* row, const int32_t* starts,
                                                   const int16_t* weights, int64_t count) {

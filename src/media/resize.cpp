@@ -11,7 +11,7 @@ namespace {
 double filter_weight(ResizeFilter filter, double distance) {
   const double x = std::abs(distance);
   if (filter == ResizeFilter::kBilinear) return std::max(0.0, 1 - x);
-  // Keys (1981), with a = -0.5.
+  // The cubic filter is that of Keys (1981), with a = -0.5.
   if (x < 1) return (((1.5 * x) - 2.5) * x * x) + 1;
   return x < 2 ? -0.5 * (x - 1) * (x - 2) * (x - 2) : 0;
 }

@@ -21,13 +21,13 @@ struct PixelWindow {
   bool operator==(const PixelWindow&) const = default;
 };
 
-/// Both are antialiased: the filter widens as the picture shrinks, as in Pillow and torchvision.
+/// Resizing is antialiased: the filter widens as the picture shrinks, as in Pillow and torchvision.
 enum class ResizeFilter : uint8_t { kBilinear, kBicubic };
 
-/// The size of the same aspect whose short side is `side`; the long side is rounded down.
+/// Scales `size` so that its short side is `side`. The long side is rounded down.
 PixelSize with_short_side(PixelSize size, int64_t side);
 
-/// Resizes rows of interleaved 8-bit RGB. The result is the same on every processor. Any thread.
+/// Resizes rows of interleaved 8-bit RGB, with the same result on every processor and thread.
 std::vector<uint8_t> resize_rgb(const uint8_t* rgb, PixelSize from, PixelSize to,
                                 ResizeFilter filter = ResizeFilter::kBilinear);
 

@@ -11,7 +11,7 @@ namespace {
 
 Image first_webp_frame(std::string_view bytes) {
   const WebPData data = {unsigned_data(bytes), bytes.size()};
-  // Its default output is RGBA, on a transparent canvas.
+  // The decoder's default output is RGBA, on a transparent canvas.
   const std::unique_ptr<WebPAnimDecoder, void (*)(WebPAnimDecoder*)> decoder(
       WebPAnimDecoderNew(&data, nullptr), WebPAnimDecoderDelete);
   WebPAnimInfo info{};

@@ -32,7 +32,7 @@ std::optional<int64_t> take_numbered(std::string_view& text, std::string_view st
   return number;
 }
 
-// By the time in their names. Files that other programs put here are left alone.
+// Returns lockstep's event files by the time in their names. Other programs' files are left alone.
 std::map<int64_t, fs::path> own_event_files(const fs::path& folder) {
   std::map<int64_t, fs::path> files;
   for (const auto& entry : fs::directory_iterator(folder)) {
@@ -61,10 +61,10 @@ std::optional<SampleName> parse_sample_name(const fs::path& name) {
   return rest.empty() ? std::optional(SampleName{*step, tag}) : std::nullopt;
 }
 
-// Where the event files end. Their last step may lack some of its records.
+// The last step in the event files, which may lack some of its records.
 struct EventsEnd {
   int64_t step = -1;
-  std::set<std::string> tags;  // The first of each record of that step.
+  std::set<std::string> tags;  // The first tag of each of the step's records.
 
   bool lacks(int64_t other, const std::string& tag) const {
     return other > step || (other == step && !tags.contains(tag));
@@ -87,7 +87,7 @@ EventsEnd cut_events_after(const std::map<int64_t, fs::path>& files, int64_t las
   return end;
 }
 
-// Each file by its step and tag.
+// Returns the sample files that the event files lack, by step and tag.
 std::map<std::pair<int64_t, std::string>, fs::path> samples_lacking(const fs::path& folder,
                                                                     const EventsEnd& end,
                                                                     int64_t last_step) {
@@ -118,7 +118,7 @@ void catch_up(const fs::path& run, const EventsEnd& end, int64_t last_step, cons
     records += record;
     if (records.size() > 1'000'000) append_to_file(file, std::exchange(records, ""));
   };
-  double time = unix_time();  // A sample takes that of the line before it.
+  double time = unix_time();  // A sample takes the time of the line before it.
   const auto add_samples_before = [&](int64_t step) {
     while (!samples.empty() && samples.begin()->first.first < step) {
       const auto sample = samples.extract(samples.begin());

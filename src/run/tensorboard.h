@@ -10,28 +10,28 @@ namespace lockstep {
 
 /// A run's tensorboard/ folder, which mirrors its metrics.jsonl and samples/. One thread writes it.
 ///
-/// Each try of a run adds one event file, and steps never fall from one record to the next. Old
+/// Each job of a run adds one event file, and steps never fall from one record to the next. Old
 /// files are only ever shortened: a TensorBoard that is watching holds an offset into them, and its
 /// Python reader never gets past a file that has vanished.
 ///
 /// Nothing here throws. After a failure there is one warning and nothing more is written, so the
-/// files have no gap, and the next try adds what they lack.
+/// files have no gap, and the next job adds what they lack.
 class TensorBoard {
  public:
-  /// Goes on after `step`, to which metrics.jsonl has been rewound: cuts off later and torn
+  /// Resumes after `step`, to which metrics.jsonl has been rewound: cuts off later and torn
   /// records, and adds what the run folder has up to that step and the event files do not.
   TensorBoard(const fs::path& run, int64_t step);
 
-  /// Takes the fields that are numbers.
+  /// Logs the fields that are numbers.
   void add_metrics(int64_t step, const MetricFields& fields);
-  /// `name` is the file's path below samples/. Takes pictures and audio, and passes over arrays.
+  /// `name` is the file's path below samples/. Pictures and audio are logged; arrays are not.
   void add_sample(const fs::path& name, std::string_view bytes);
 
  private:
   void append(std::string_view records);
   void give_up(const std::exception& error);
 
-  fs::path file_;  // Empty after a failure.
+  fs::path file_;  // This job's event file, or empty after a failure.
 };
 
 }  // namespace lockstep

@@ -16,7 +16,7 @@ class ConstantTensor {
 
   bool defined() const { return versions_ != nullptr; }
   const at::Tensor& values() const;
-  /// On the device and in the type of `other`. Nothing may change the result in place.
+  /// Returns the values on `other`'s device and in its dtype. Never change the result in place.
   at::Tensor like(const at::Tensor& other) const;
 
  private:
@@ -24,8 +24,8 @@ class ConstantTensor {
   std::shared_ptr<Versions> versions_;
 };
 
-/// Signal processing needs more bits than half precision has: gives float64 for float64, and
-/// float32 for the other floating-point types. Anything else throws `InputError`.
+/// Returns float64 as it is and other floating-point types as float32, since signal processing
+/// needs more bits than half precision has. Anything else throws `InputError`.
 at::Tensor at_least_float32(const at::Tensor& signal);
 
 }  // namespace lockstep

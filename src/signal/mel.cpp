@@ -6,6 +6,7 @@
 #include <cmath>
 #include <numbers>
 #include <vector>
+
 #include "core/tensor/full_precision.h"
 
 namespace lockstep {
@@ -28,8 +29,8 @@ std::vector<double> mel_edges(const MelSettings& s) {
   const double high = hertz_to_mel(s.high_hertz, s.htk_scale);
   std::vector<double> edges;
   for (int64_t i = 0; i < s.bands + 2; ++i) {
-    const double share = static_cast<double>(i) / static_cast<double>(s.bands + 1);
-    edges.push_back(mel_to_hertz(std::lerp(low, high, share), s.htk_scale));
+    const double fraction = static_cast<double>(i) / static_cast<double>(s.bands + 1);
+    edges.push_back(mel_to_hertz(std::lerp(low, high, fraction), s.htk_scale));
   }
   return edges;
 }
@@ -56,7 +57,7 @@ MelSettings mel_preset(const std::string& name) {
   return s;
 }
 
-// In the order of their enumerations.
+// The names are in the order of their enumerations.
 const std::vector<std::string> kFramingNames = {"center", "same", "valid"};
 const std::vector<std::string> kCompressionNames = {"log", "log10", "unit_db", "none"};
 

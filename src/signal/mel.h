@@ -8,7 +8,7 @@
 
 namespace lockstep {
 
-/// What is done to the energy S of a band, once it is raised to `MelSettings::floor`.
+/// The compression applies to a band's energy S, once that is clamped to `MelSettings::floor`.
 enum class MelCompression : uint8_t {
   kLog,
   kLog10,
@@ -24,9 +24,9 @@ struct MelSettings {
   double low_hertz = 0;
   double high_hertz = 8000;
   int64_t power = 1;            ///< The filters weigh |X| or |X|².
-  double epsilon = 0;           ///< Added to |X|².
-  bool htk_scale = false;       ///< Otherwise Slaney's.
-  bool area_normalized = true;  ///< Otherwise each filter peaks at 1.
+  double epsilon = 0;           ///< A constant that is added to |X|².
+  bool htk_scale = false;       ///< Whether the mel scale is HTK's or Slaney's.
+  bool area_normalized = true;  ///< Whether each filter has unit area or peaks at 1.
   MelCompression compression = MelCompression::kLog;
   double floor = 1e-5;
 };
@@ -56,10 +56,10 @@ struct MelOptions {
   MelSettings settings() const;
 };
 
-/// The triangular filters: float64 [bands, fft_size/2 + 1], on the CPU.
+/// Returns the triangular filters as float64 [bands, fft_size/2 + 1], on the CPU.
 at::Tensor mel_filterbank(const MelSettings& settings);
 
-/// Audio [..., L] to [..., bands, frames], with the guarantees of `Stft`. Make it once, from
+/// Maps audio [..., L] to [..., bands, frames], with the guarantees of `Stft`. Make it once, from
 /// validated options: `MelTransform mel(options.settings())`.
 class MelTransform {
  public:
@@ -75,7 +75,7 @@ class MelTransform {
  private:
   MelSettings settings_;
   Stft stft_;
-  ConstantTensor filters_;  ///< Less the bins above the highest filter.
+  ConstantTensor filters_;  ///< The filterbank, without the bins above the highest filter.
 };
 
 }  // namespace lockstep

@@ -27,7 +27,7 @@ at::Tensor floats_on_host(const at::Tensor& tensor) {
   return tensor.detach().to(at::kCPU, at::kFloat);
 }
 
-/// Oklab (Ottosson, 2020), given in polar form, as linear sRGB.
+/// Converts Oklab (Ottosson, 2020), given in polar form, to linear sRGB.
 std::array<double, 3> oklch_to_linear(double lightness, double chroma, double hue) {
   const double a = chroma * std::cos(hue);
   const double b = chroma * std::sin(hue);
@@ -56,7 +56,7 @@ Colour shade_of(double level) {
   return colour;
 }
 
-/// uint8 [kShades + 1, 3]: the shades, then the colour of a non-finite value.
+/// Returns uint8 [kShades + 1, 3]: the shades, then the colour of a non-finite value.
 at::Tensor shade_table() {
   std::vector<uint8_t> table;
   for (int64_t i = 0; i < kShades; ++i) {
@@ -68,7 +68,7 @@ at::Tensor shade_table() {
   return at::tensor(table).view({-1, 3});
 }
 
-/// Lays out uint8 [B, H, W, 3].
+/// Arranges tiles, which are uint8 [B, H, W, 3], in a grid.
 Image lay_out_tiles(const at::Tensor& tiles, int64_t columns) {
   const int64_t count = tiles.size(0);
   const int64_t down = tiles.size(1) + kTileGap;
@@ -86,7 +86,7 @@ Image lay_out_tiles(const at::Tensor& tiles, int64_t columns) {
   return image;
 }
 
-/// Draws float32 [B, bands, frames].
+/// Draws `levels`, which are float32 [B, bands, frames], as spectrograms.
 Image draw_levels(const at::Tensor& levels, double low, double high) {
   constexpr int64_t kLeastHeight = 128;
   constexpr int64_t kLeastWidth = 256;
@@ -119,7 +119,7 @@ Image picture_grid(const at::Tensor& bchw, double low, double high, int64_t colu
   }
   if (!(low < high)) fail_input("white ({}) must be above black ({})", high, low);
 
-  // A channel at a time, so that a huge picture is never held twice as floats.
+  // Converting one channel at a time never holds a huge picture twice as floats.
   const int64_t count = bchw.size(0);
   const at::Tensor tiles = at::empty({count, bchw.size(2), bchw.size(3), 3}, at::kByte);
   const at::Tensor broken = bchw.isnan().any(1).cpu();

@@ -29,7 +29,7 @@ SincResampler::SincResampler(int64_t from_hertz, int64_t to_hertz) {
   in_ = from_hertz / std::gcd(from_hertz, to_hertz);
   out_ = to_hertz / std::gcd(from_hertz, to_hertz);
   if (in_ == out_) return;
-  // Zero crossings in each input sample.
+  // The cutoff is the number of the sinc's zero crossings in each input sample.
   const double cutoff =
       kSincRollOff * static_cast<double>(std::min(in_, out_)) / static_cast<double>(in_);
   reach_ = static_cast<int64_t>(std::ceil(kSincZeroCrossings / cutoff));

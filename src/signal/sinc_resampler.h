@@ -22,9 +22,8 @@ class SincResampler {
 
   /// Equal rates give back `audio` itself.
   at::Tensor operator()(const at::Tensor& audio) const;
-  /// How many samples `length` become, rounded up.
+  /// Returns how many samples `length` become, rounded up. A tensor of lengths must be int64.
   int64_t length(int64_t length) const { return ((length * out_ + in_) - 1) / in_; }
-  /// The same for each element of an int64 tensor.
   at::Tensor length(const at::Tensor& lengths) const;
 
  private:

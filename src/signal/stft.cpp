@@ -39,7 +39,7 @@ int64_t Stft::shortest() const {
 at::Tensor Stft::padded(const at::Tensor& audio) const {
   if (right_ == 0) return audio;
   if (!settings_.reflect) return at::constant_pad_nd(audio, {left_, right_});
-  // Not reflection_pad1d, whose gradient on a GPU has no deterministic form.
+  // reflection_pad1d is avoided, since its gradient on a GPU has no deterministic form.
   return at::cat({audio.narrow(-1, 1, left_).flip(-1), audio,
                   audio.narrow(-1, audio.size(-1) - 1 - right_, right_).flip(-1)},
                  -1);

@@ -8,11 +8,11 @@
 
 namespace lockstep {
 
-/// Where the frames of L samples lie, for an FFT of N points and a hop of h.
+/// The framing says how L samples are padded, for an FFT of N points and a hop of h.
 enum class Framing : uint8_t {
-  kCenter,  ///< N/2 more samples on each side: 1 + L/h frames, frame t centred on sample t·h.
-  kSame,    ///< (N-h)/2 more on each side: L/h frames, frame t centred on hop t.
-  kValid,   ///< No padding: 1 + (L-N)/h frames.
+  kCenter,  ///< N/2 on each side gives 1 + L/h frames, with frame t centred on sample t·h.
+  kSame,    ///< (N-h)/2 on each side gives L/h frames, with frame t centred on hop t.
+  kValid,   ///< No padding gives 1 + (L-N)/h frames.
 };
 
 struct StftSettings {
@@ -32,12 +32,12 @@ class Stft {
   Stft() = default;
   explicit Stft(const StftSettings& settings);
 
-  /// |X|², in the lowest `bins` bins only if that is positive.
+  /// Returns |X|², in the lowest `bins` bins only if that is positive.
   at::Tensor power(const at::Tensor& audio, int64_t bins = 0) const;
-  /// |X|, never below 1e-15, so that silence has a finite gradient and logarithm.
+  /// Returns |X|, never below 1e-15, so that silence has a finite gradient and logarithm.
   at::Tensor magnitude(const at::Tensor& audio, int64_t bins = 0) const;
 
-  /// The fewest samples that it takes.
+  /// Returns the fewest samples that the transform accepts.
   int64_t shortest() const;
 
  private:
