@@ -1,5 +1,6 @@
 # tests/FOLDER/*_test.cpp become FOLDER_test. Those named *_ranks_test.cpp become FOLDER_ranks_test
 # instead, which runs on 1 to 4 ranks. Other sources in the folder go into both.
+# For `launch/test unit FOLDER`, the target FOLDER_tests builds both, and their label is FOLDER.
 find_package(GTest REQUIRED)
 find_package(rapidcheck REQUIRED)
 
@@ -27,26 +28,36 @@ function(lockstep_test_program name library)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 endfunction()
 
+function(lockstep_test name folder)
+  add_test(NAME ${name} COMMAND ${ARGN} --gtest_brief=1)
+  set_tests_properties(${name} PROPERTIES
+    ENVIRONMENT "${test_environment}" TIMEOUT 600 LABELS ${folder})
+endfunction()
+
+function(lockstep_ranks_test folder ranks)
+  lockstep_test(${folder}_on_${ranks}_ranks ${folder}
+    ${PROJECT_SOURCE_DIR}/launch/run -n ${ranks} --program $<TARGET_FILE:${folder}_ranks_test>)
+endfunction()
+
 foreach(folder IN LISTS LOCKSTEP_FOLDERS)
   file(GLOB helpers CONFIGURE_DEPENDS ${folder}/*.cpp)
   file(GLOB tests CONFIGURE_DEPENDS ${folder}/*_test.cpp)
   file(GLOB ranks_tests CONFIGURE_DEPENDS ${folder}/*_ranks_test.cpp)
   list(REMOVE_ITEM helpers "" ${tests})
   list(REMOVE_ITEM tests "" ${ranks_tests})
+  add_custom_target(${folder}_tests)
   if(tests)
     lockstep_test_program(${folder}_test lockstep_${folder} ${tests} ${helpers})
     target_link_libraries(${folder}_test PRIVATE GTest::gtest_main)
-    add_test(NAME ${folder} COMMAND ${folder}_test --gtest_brief=1)
-    set_tests_properties(${folder} PROPERTIES ENVIRONMENT "${test_environment}" TIMEOUT 600)
+    add_dependencies(${folder}_tests ${folder}_test)
+    lockstep_test(${folder} ${folder} ${folder}_test)
   endif()
   if(ranks_tests)
     lockstep_test_program(${folder}_ranks_test lockstep_${folder}
       ${ranks_tests} ${helpers} support/ranks_main.cpp)
+    add_dependencies(${folder}_tests ${folder}_ranks_test)
     foreach(ranks 1 2 3 4)
-      add_test(NAME ${folder}_on_${ranks}_ranks COMMAND ${PROJECT_SOURCE_DIR}/launch/run -n ${ranks}
-        --program $<TARGET_FILE:${folder}_ranks_test> --gtest_brief=1)
-      set_tests_properties(${folder}_on_${ranks}_ranks PROPERTIES
-        ENVIRONMENT "${test_environment}" TIMEOUT 600)
+      lockstep_ranks_test(${folder} ${ranks})
     endforeach()
   endif()
 endforeach()
@@ -74,7 +85,5 @@ target_compile_options(kernels_test PRIVATE -Wno-psabi)
 target_compile_options(models_test PRIVATE -Wno-psabi)
 
 # Five ranks split seven and twelve micro-batches into the most subtrees.
-add_test(NAME comm_on_5_ranks COMMAND ${PROJECT_SOURCE_DIR}/launch/run -n 5
-  --program $<TARGET_FILE:comm_ranks_test> --gtest_brief=1)
-set_tests_properties(comm_on_5_ranks PROPERTIES ENVIRONMENT "${test_environment}" TIMEOUT 600)
+lockstep_ranks_test(comm 5)
 lockstep_test_program(comm_faults lockstep_comm comm/faults/main.cpp)
