@@ -3,5 +3,5 @@ install(DIRECTORY data examples DESTINATION ${share}/lockstep USE_SOURCE_PERMISS
   REGEX "/(__pycache__|build)$" EXCLUDE)
 install(PROGRAMS slurm/train.sbatch slurm/pack.sbatch DESTINATION ${share}/lockstep/slurm)
 install(PROGRAMS packaging/smoke-test DESTINATION ${share}/lockstep)
-install(FILES README.md DESTINATION ${share}/doc/lockstep)
+install(FILES README.md CHANGELOG.md CONTRIBUTING.md DESTINATION ${share}/doc/lockstep)
 install(DIRECTORY docs DESTINATION ${share}/doc/lockstep)

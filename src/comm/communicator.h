@@ -69,6 +69,7 @@ class Communicator {
   template <class T>
     requires(!std::convertible_to<const T&, std::string_view>)
   std::vector<T> all_gather(const T& value) {
+    if (size() == 1) return std::vector<T>(1, value);
     std::vector<T> all;
     for (const std::string& bytes : all_gather(encode(value))) all.push_back(decode<T>(bytes));
     return all;

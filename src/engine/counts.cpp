@@ -22,7 +22,7 @@ auto gather_counts(Communicator& comm, const std::vector<LossCounts>& local) {
     }
   }
   std::map<std::pair<size_t, size_t>, std::vector<double>> table;
-  for (const auto& theirs : comm.size() > 1 ? comm.all_gather(mine) : std::vector(1, mine)) {
+  for (const auto& theirs : comm.all_gather(mine)) {
     for (const auto& [loss, term, count] : theirs) table[{loss, term}].push_back(count);
   }
   return table;

@@ -19,7 +19,7 @@ std::string ema_counter_name(const std::string& network) {
   return "ema_updates." + network;
 }
 
-StatisticsSample statistics_sample(const RunOptions& run, const DataSet& data, Communicator& comm) {
+StatisticsSample statistics_sample(const RunOptions& run, const Dataset& data, Communicator& comm) {
   const int64_t samples = std::clamp<int64_t>(data.training_items(), 1, kStatisticsSamples);
   const Range mine =
       partition((samples + run.micro_batch - 1) / run.micro_batch, comm.rank(), comm.size());
@@ -34,7 +34,7 @@ StatisticsSample statistics_sample(const RunOptions& run, const DataSet& data, C
 
 }  // namespace
 
-Engine::Engine(const Recipe& recipe, const DataSet& data, Communicator& comm,
+Engine::Engine(const Recipe& recipe, const Dataset& data, Communicator& comm,
                const std::vector<StepInfo>& step_kinds, const std::optional<Checkpoint>& checkpoint)
     : recipe_(recipe),
       comm_(comm),
@@ -103,7 +103,7 @@ StepResult Engine::step(const std::vector<MicroBatch>& batches, StepObserver* ob
   return flush();
 }
 
-LoaderPlan Engine::loader_plan(int64_t threads) const {
+DataLoaderOptions Engine::loader_plan(int64_t threads) const {
   const RunOptions& run = recipe_.run;
   return {run.seed,
           run.batch,

@@ -34,7 +34,7 @@ class Engine {
 
   /// Collective. Starts from `checkpoint`, or else at step 0. A network that the checkpoint lacks
   /// starts from its `weights`. `step_kinds` come from `check_data_flow`.
-  Engine(const Recipe& recipe, const DataSet& data, Communicator& comm,
+  Engine(const Recipe& recipe, const Dataset& data, Communicator& comm,
          const std::vector<StepInfo>& step_kinds, const std::optional<Checkpoint>& checkpoint);
 
   /// Collective. Runs the next step on this rank's micro-batches. It does not wait for the device,
@@ -63,7 +63,7 @@ class Engine {
   /// This rank's micro-batches of every step.
   Range own_micro_batches() const { return own_micro_batches_; }
   /// Says what a loader must read to feed this rank from the next step on.
-  LoaderPlan loader_plan(int64_t threads) const;
+  DataLoaderOptions loader_plan(int64_t threads) const;
 
  private:
   struct Step {

@@ -9,7 +9,7 @@
 namespace lockstep {
 namespace {
 
-void check_labels_of_loss(const LossSpec& spec, const State& state, const DataSet& data) {
+void check_labels_of_loss(const LossSpec& spec, const State& state, const Dataset& data) {
   const ClassLabels keys = *spec.loss->class_labels();
   with_error_place(spec.where, [&] {
     for (const auto& [label, item] : data.extreme_labels(state.data_key(keys.labels))) {
@@ -23,7 +23,7 @@ void check_labels_of_loss(const LossSpec& spec, const State& state, const DataSe
 }  // namespace
 
 void check_labels(const Recipe& recipe, const Networks& networks, const Runner& runner,
-                  const std::vector<StepInfo>& step_kinds, const DataSet& data, int64_t samples) {
+                  const std::vector<StepInfo>& step_kinds, const Dataset& data, int64_t samples) {
   if (std::ranges::none_of(data.keys(), [](const auto& key) { return key.ends_with("_label"); }))
     return;
   const c10::NoGradGuard no_grad;

@@ -87,7 +87,7 @@ std::vector<double> Meter::gather_into(Communicator& comm, std::map<std::string,
     round.emplace_back(std::move(entry.name), sum,
                        std::max(count, std::numeric_limits<double>::min()));
   }
-  const auto all = comm.size() > 1 ? comm.all_gather(mine) : std::vector(1, mine);
+  const auto all = comm.all_gather(mine);
   for (size_t i = 0; i < mine.size(); ++i) {
     for (const std::vector<Round>& theirs : all) {
       for (const auto& [name, sum, count] : theirs.at(i)) {

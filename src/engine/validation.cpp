@@ -3,9 +3,9 @@
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
-#include <future>
 
 #include "comm/partition.h"
+#include "core/ordered_prefetcher.h"
 #include "engine/micro_batch_sums.h"
 #include "engine/shared_fault.h"
 
@@ -59,23 +59,20 @@ Pass validation_pass(const Recipe& recipe, int64_t steps_done, int64_t index, in
           .full_samples = recipe.run.micro_batch};
 }
 
-std::map<std::string, double> validate(const Recipe& recipe, const DataSet& data,
+std::map<std::string, double> validate(const Recipe& recipe, const Dataset& data,
                                        const Runner& runner, Communicator& comm,
                                        int64_t steps_done) {
   const int64_t count = data.validation_micro_batches(recipe.run.micro_batch);
   if (count == 0) return {};
   const c10::NoGradGuard no_grad;
   const Range mine = partition(count, comm.rank(), comm.size());
-  const auto fetch = [&](int64_t index) {
-    const auto when = index < mine.end ? std::launch::async : std::launch::deferred;
-    return std::async(when, [&, index] { return data.validation(index, recipe.run.micro_batch); });
-  };
+  OrderedPrefetcher<MicroBatch> batches({.count = mine.size()}, [&](int64_t i) {
+    return data.validation(mine.begin + i, recipe.run.micro_batch);
+  });
   Meter meter;
-  auto next = fetch(mine.begin);
   const RankFault fault = capture_fault(comm, [&] {
     for (int64_t index = mine.begin; index < mine.end; ++index) {
-      const MicroBatch batch = next.get();
-      next = fetch(index + 1);
+      const MicroBatch batch = batches.next();
       Pass pass = validation_pass(recipe, steps_done, index, batch.samples);
       pass.items = batch.items;
       State state = runner.state_of(batch);

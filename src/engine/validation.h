@@ -15,7 +15,7 @@ Pass validation_pass(const Recipe& recipe, int64_t steps_done, int64_t index, in
 /// Collective. Runs every phase over every held-out sample once, changing nothing, and gives each
 /// metric's total sum over its total count, under its name in metrics.jsonl. The result is empty if
 /// nothing is held out.
-std::map<std::string, double> validate(const Recipe& recipe, const DataSet& data,
+std::map<std::string, double> validate(const Recipe& recipe, const Dataset& data,
                                        const Runner& runner, Communicator& comm,
                                        int64_t steps_done);
 

@@ -53,7 +53,7 @@ void encode_sample(const SampleSpec& sample, const Shown& shown, const std::stri
 
 }  // namespace
 
-MicroBatch fixed_samples(const DataSet& data, int64_t count) {
+MicroBatch fixed_samples(const Dataset& data, int64_t count) {
   return data.validation_micro_batches(count) > 0 ? data.validation(0, count)
                                                   : data.training(0, 0, count);
 }

@@ -9,7 +9,7 @@
 namespace lockstep {
 
 /// The first `count` fixed samples, or as many as there are, as one micro-batch.
-MicroBatch fixed_samples(const DataSet& data, int64_t count);
+MicroBatch fixed_samples(const Dataset& data, int64_t count);
 
 /// Runs what the [samples] tables need on the samples that `samples_of(count)` gives, and returns
 /// each file's bytes by its path below samples/. Changes nothing, and is not collective.

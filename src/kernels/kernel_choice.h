@@ -18,10 +18,6 @@ enum class Backend : uint8_t { kAten, kCpu, kCuda };
 /// CPU tensors, and never run under autocast.
 Backend backend_for(const at::Tensor& tensor);
 
-inline bool use_fused_kernels(const at::Tensor& x) {
-  return backend_for(x) == Backend::kCpu;
-}
-
 /// Returns the environment's LOCKSTEP_KERNELS, or "auto". An unknown value is an `InputError`.
 ///
 ///   auto   the CPU kernels on the CPU, and ATen's operators on a GPU

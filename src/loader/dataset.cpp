@@ -83,7 +83,7 @@ struct TableGroup {
   int64_t excluded = 0;
 };
 
-struct DataSet::State {
+struct Dataset::State {
   DataTables tables;
   std::map<fs::path, std::shared_ptr<const Store>> stores;
   std::deque<TableGroup> groups;
@@ -212,7 +212,7 @@ TableRecord read_table_record(const DataOptions& options) {
       validates_on_store(options) ? read_manifest(options.validation.path).settings : training);
 }
 
-DataSet::DataSet(const DataTables& tables) {
+Dataset::Dataset(const DataTables& tables) {
   check_data_tables(tables);
   auto state = std::make_shared<State>();
   state->tables = tables;
@@ -222,7 +222,7 @@ DataSet::DataSet(const DataTables& tables) {
   state_ = std::move(state);
 }
 
-std::vector<std::string> DataSet::keys() const {
+std::vector<std::string> Dataset::keys() const {
   std::vector<std::string> keys;
   for (const TableGroup& group : state_->groups) {
     for (size_t i = 0; i < group.keys.size(); ++i) group.training->list_keys(i, keys);
@@ -230,21 +230,21 @@ std::vector<std::string> DataSet::keys() const {
   return keys;
 }
 
-std::map<std::string, std::string> DataSet::identities() const {
+std::map<std::string, std::string> Dataset::identities() const {
   return state_->identities;
 }
 
-const TableRecords& DataSet::records() const {
+const TableRecords& Dataset::records() const {
   return state_->records;
 }
 
-int64_t DataSet::training_items() const {
+int64_t Dataset::training_items() const {
   int64_t most = 0;
   for (const TableGroup& group : state_->groups) most = std::max(most, group.training->rows());
   return most;
 }
 
-std::string DataSet::describe() const {
+std::string Dataset::describe() const {
   std::vector<std::string> lines;
   for (const TableGroup& group : state_->groups) {
     for (size_t i = 0; i < group.keys.size(); ++i) {
@@ -258,14 +258,14 @@ std::string DataSet::describe() const {
   return fmt::to_string(fmt::join(lines, "\n"));
 }
 
-std::optional<int64_t> DataSet::sample_rate(const std::string& key) const {
+std::optional<int64_t> Dataset::sample_rate(const std::string& key) const {
   const auto table = state_->tables.find(key);
   if (table == state_->tables.end()) return std::nullopt;
   const StoreSettings& settings = state_->stores.at(table->second.store)->manifest().settings;
   return settings.kind == StoreKind::kAudio ? std::optional(settings.sample_rate) : std::nullopt;
 }
 
-std::map<int64_t, std::string> DataSet::extreme_labels(const std::string& key) const {
+std::map<int64_t, std::string> Dataset::extreme_labels(const std::string& key) const {
   std::map<int64_t, std::string> labels;
   for (const TableGroup& group : state_->groups) {
     labels.merge(group.training->extreme_labels(key));
@@ -274,11 +274,11 @@ std::map<int64_t, std::string> DataSet::extreme_labels(const std::string& key) c
   return labels;
 }
 
-void DataSet::fill_caches() const {
+void Dataset::fill_caches() const {
   for (const auto& [folder, store] : state_->stores) store->load_into_memory();
 }
 
-MicroBatch DataSet::training(int64_t seed, int64_t first_position, int64_t samples,
+MicroBatch Dataset::training(int64_t seed, int64_t first_position, int64_t samples,
                              bool pin) const {
   MicroBatch batch{.samples = samples};
   for (const TableGroup& group : state_->groups) {
@@ -287,11 +287,11 @@ MicroBatch DataSet::training(int64_t seed, int64_t first_position, int64_t sampl
   return batch;
 }
 
-int64_t DataSet::validation_micro_batches(int64_t micro_batch) const {
+int64_t Dataset::validation_micro_batches(int64_t micro_batch) const {
   return (state_->validation_samples() + micro_batch - 1) / micro_batch;
 }
 
-MicroBatch DataSet::validation(int64_t index, int64_t micro_batch) const {
+MicroBatch Dataset::validation(int64_t index, int64_t micro_batch) const {
   const int64_t first = index * micro_batch;
   MicroBatch batch{.samples = std::min(micro_batch, state_->validation_samples() - first)};
   if (index < 0 || batch.samples <= 0) fail("there is no validation micro-batch {}", index);

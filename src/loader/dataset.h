@@ -14,7 +14,7 @@
 namespace lockstep {
 
 struct MicroBatch {
-  /// Contiguous CPU tensors, in the order of `DataSet::keys`. For each table:
+  /// Contiguous CPU tensors, in the order of `Dataset::keys`. For each table:
   ///   KEY          audio float32 [B, 1, T]; images float32 [B, 3, H, W]; arrays [B, ...]
   ///   KEY_length   int64 [B], the length before padding; audio, and arrays that have an axis
   ///   KEY_label    int64 [B], where the store has labels
@@ -28,10 +28,10 @@ struct MicroBatch {
 
 /// The data of a recipe. Every sample is a function of its position, so all methods may be called
 /// from any thread, and give the same on any rank. Nothing here is collective.
-class DataSet {
+class Dataset {
  public:
   /// Opens, splits, pairs and checks the stores; throws `InputError`. There may be no tables.
-  explicit DataSet(const DataTables& tables);
+  explicit Dataset(const DataTables& tables);
 
   /// The names of a micro-batch's tensors.
   std::vector<std::string> keys() const;
@@ -50,7 +50,7 @@ class DataSet {
   /// validation items, each with the first item that has it. Empty for any other key.
   std::map<int64_t, std::string> extreme_labels(const std::string& key) const;
 
-  /// Loads the stores that say cache = "memory". `Loader` calls it.
+  /// Loads the stores that say cache = "memory". `DataLoader` calls it.
   void fill_caches() const;
 
   /// Collates the samples from `first_position`, which is step * batch + index * micro_batch. With

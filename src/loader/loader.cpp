@@ -6,7 +6,8 @@ namespace lockstep {
 namespace {
 
 // This rank's micro-batches form one endless sequence, `per_step` of them to a step.
-OrderedPrefetcher<MicroBatch> prefetch_micro_batches(const DataSet& data, const LoaderPlan& plan,
+OrderedPrefetcher<MicroBatch> prefetch_micro_batches(const Dataset& data,
+                                                     const DataLoaderOptions& plan,
                                                      int64_t per_step) {
   data.fill_caches();
   // The depth covers the step that is due, and another or enough to keep every worker busy.
@@ -24,7 +25,7 @@ OrderedPrefetcher<MicroBatch> prefetch_micro_batches(const DataSet& data, const 
 
 }  // namespace
 
-Loader::Loader(const DataSet& data, const LoaderPlan& plan)
+DataLoader::DataLoader(const Dataset& data, const DataLoaderOptions& plan)
     : per_step_(plan.end_micro_batch - plan.first_micro_batch),
       prefetcher_(prefetch_micro_batches(data, plan, per_step_)) {}
 

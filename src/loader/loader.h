@@ -8,7 +8,7 @@
 
 namespace lockstep {
 
-struct LoaderPlan {
+struct DataLoaderOptions {
   int64_t seed = 0;
   int64_t batch = 1;  ///< The global batch size.
   int64_t micro_batch = 1;
@@ -21,9 +21,9 @@ struct LoaderPlan {
 
 /// Prefetches the coming steps' micro-batches on worker threads. It looks a bounded way ahead, and
 /// knows nothing of epochs, so it never pauses at one's end. `data` must outlive it.
-class Loader {
+class DataLoader {
  public:
-  Loader(const DataSet& data, const LoaderPlan& plan);
+  DataLoader(const Dataset& data, const DataLoaderOptions& plan);
 
   /// Returns this rank's micro-batches of the next step. A worker's error is rethrown at the step
   /// that it belongs to. Only one thread may call it at a time.

@@ -58,8 +58,9 @@ DataOptions table_from_settings(const fs::path& store, const std::vector<std::st
 
 LoaderSpeed measure_speed(const DataTables& tables, const SpeedTrial& trial) {
   using Clock = std::chrono::steady_clock;
-  const DataSet data(tables);
-  Loader loader(data, {.batch = trial.batch, .micro_batch = trial.batch, .threads = trial.threads});
+  const Dataset data(tables);
+  DataLoader loader(data,
+                    {.batch = trial.batch, .micro_batch = trial.batch, .threads = trial.threads});
   const auto draw_for = [&](double seconds) {
     LoaderSpeed speed{data.describe()};
     const std::clock_t cpu_start = std::clock();

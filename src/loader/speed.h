@@ -14,7 +14,7 @@ struct SpeedTrial {
 };
 
 struct LoaderSpeed {
-  std::string data;  ///< The text of `DataSet::describe`.
+  std::string data;  ///< The text of `Dataset::describe`.
   int64_t samples = 0;
   double seconds = 0;
   double cpu_seconds = 0;   ///< The whole process's CPU time.

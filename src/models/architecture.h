@@ -17,7 +17,10 @@ class Architecture : public Component {
   /// How to get its pretrained weights, for the error that their absence causes.
   virtual std::string weights_advice() const { return {}; }
 
-  static Registry<Architecture>& registry();
+  static const Registry<Architecture>& registry();
+  /// A program with networks of its own adds them here, before it reads a recipe. Like its code,
+  /// a program's types belong to the whole process.
+  static Registry<Architecture>& registry_to_extend();
 };
 
 }  // namespace lockstep

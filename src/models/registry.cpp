@@ -16,9 +16,13 @@ static Registry<Architecture> built_in_networks() {
   return all;
 }
 
-Registry<Architecture>& Architecture::registry() {
+Registry<Architecture>& Architecture::registry_to_extend() {
   static Registry<Architecture> types = built_in_networks();
   return types;
+}
+
+const Registry<Architecture>& Architecture::registry() {
+  return registry_to_extend();
 }
 
 }  // namespace lockstep

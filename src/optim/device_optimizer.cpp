@@ -97,7 +97,10 @@ class DeviceOptimizer final : public OptimizerBase {
   }
 
   // The fused SGD would have to be told on the host which update is the first, if it is dampened.
+  // Both kernels take the gradients' scale in float32, which would round a float64 run's.
   bool has_fused_kernel() const {
+    const std::vector<at::Tensor>& weights = flat_.arrays().weight;
+    if (weights.empty() || weights[0].scalar_type() == at::kDouble) return false;
     const bool plain_sgd = settings_.rule == Rule::kSgd && settings_.dampening == 0;
     return !hyperoptimizer_ && (settings_.rule == Rule::kAdam || plain_sgd);
   }

@@ -30,7 +30,7 @@ class Loss : public Operation {
 
   virtual std::optional<ClassLabels> class_labels() const { return std::nullopt; }
 
-  static Registry<Loss>& registry();
+  static const Registry<Loss>& registry();
 };
 
 std::vector<Count> counts_of(const Terms& terms);

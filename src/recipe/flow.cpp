@@ -186,7 +186,7 @@ void fit_schedules(const Recipe& recipe, std::optional<int64_t> epoch_items) {
   problems.throw_if_any();
 }
 
-std::vector<StepInfo> check_recipe_on_data(const Recipe& recipe, const DataSet& data) {
+std::vector<StepInfo> check_recipe_on_data(const Recipe& recipe, const Dataset& data) {
   fit_schedules(recipe, recipe.data.empty() ? std::nullopt : std::optional(data.training_items()));
   const bool enabled = recipe.validation.every > 0;
   const bool held_out = data.validation_micro_batches(recipe.run.micro_batch) > 0;

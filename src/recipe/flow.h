@@ -23,7 +23,7 @@ void fit_schedules(const Recipe& recipe, std::optional<int64_t> epoch_items);
 
 /// Runs the cheap checks that `train` begins with: `check_data_flow` on the stores' keys, and what
 /// else the recipe asks of its data. It also calls `fit_schedules`.
-std::vector<StepInfo> check_recipe_on_data(const Recipe& recipe, const DataSet& data);
+std::vector<StepInfo> check_recipe_on_data(const Recipe& recipe, const Dataset& data);
 
 /// Lists the keys that the phases after number `phase` read at the step `when`.
 std::set<std::string> keys_read_after(const Recipe& recipe, size_t phase, StepInfo when);

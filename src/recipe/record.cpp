@@ -65,7 +65,7 @@ TableRecords recorded_tables(const Checkpoint& checkpoint) {
   for (const auto& [leader, options] : tables) {
     if (!options.paired_with.empty()) continue;
     try {
-      const DataSet data(table_with_partners(tables, leader));
+      const Dataset data(table_with_partners(tables, leader));
       for (const auto& [key, identity] : data.identities()) {
         const auto trained = progress.stores.find(key);
         if (trained != progress.stores.end() && trained->second == identity)

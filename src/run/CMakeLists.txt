@@ -1,3 +1,4 @@
 file(GLOB plain CONFIGURE_DEPENDS *.cpp)
 list(FILTER plain EXCLUDE REGEX "/saver\\.cpp$")
-lockstep_library(run COLD PLAIN ${plain} TORCH saver.cpp DEPENDS device loader optim)
+lockstep_library(run COLD PLAIN ${plain} TORCH saver.cpp DEPENDS device loader optim
+  LINKS Crc32c::crc32c)

@@ -10,7 +10,7 @@
 
 namespace lockstep {
 
-/// The version of the shard and manifest formats that this program writes (docs/store-format.md).
+/// The version of the shard and manifest formats that this program writes (docs/packing.md).
 inline constexpr int kStoreVersion = 1;
 
 enum class StoreKind : uint8_t { kAudio, kImage, kArray };

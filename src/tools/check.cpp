@@ -296,7 +296,7 @@ class RecipeCheck {
 
   const CheckRequest& request_;
   Recipe recipe_;
-  std::optional<DataSet> data_;
+  std::optional<Dataset> data_;
   std::vector<StepInfo> step_kinds_;
   Networks networks_;
   std::optional<MicroBatch> batch_;

@@ -79,7 +79,7 @@ class FaultFinder final : public StepObserver {
     for (const std::string& key : state.keys()) {
       const std::vector<at::Tensor> tensors = state.at(key).tensors();
       for (size_t i = 0; i < tensors.size(); ++i) {
-        fault_->state.push_back({state.at(key).is_list() ? fmt::format("{}.{}", key, i) : key,
+        fault_->state.push_back({state.at(key).is_tensor() ? key : fmt::format("{}.{}", key, i),
                                  tensors[i].detach().cpu().clone()});
       }
     }
@@ -140,7 +140,7 @@ ExitCode replay(const ReplayRequest& request, Communicator& comm) {
     fail_input("--step is {}, but the run has {} steps", request.step, run.steps);
   run.check_ranks(comm.size());
   const Machine machine = set_up_machine(run, comm);
-  const DataSet data(checkpoint ? tables_as_trained(recipe, *checkpoint)
+  const Dataset data(checkpoint ? tables_as_trained(recipe, *checkpoint)
                                 : tables_for_new_run(recipe));
   const ModelFiles models(recipe, request.run, checkpoint, /*accept_changes=*/false);
   for (const std::string& note : models.notes()) log::warning("{}", note);
@@ -151,7 +151,7 @@ ExitCode replay(const ReplayRequest& request, Communicator& comm) {
     }
   }
   Engine engine(recipe, data, comm, check_recipe_on_data(recipe, data), checkpoint);
-  Loader loader(data, engine.loader_plan(machine.loader_threads));
+  DataLoader loader(data, engine.loader_plan(machine.loader_threads));
   log::info("Replaying steps {} to {}", engine.progress().step + 1, request.step);
   while (engine.progress().step + 1 < request.step) {
     for (const Skip& skip : engine.step(loader.next()).skips)

@@ -16,8 +16,6 @@ namespace {
 
 constexpr int64_t kMostPendingSteps = 100;
 constexpr double kMostPendingSeconds = 10;
-// The device may lag this far behind the host, so a step can take that much longer than the last.
-constexpr double kPauseSlack = kMostPendingSeconds;
 
 bool divides(int64_t period, int64_t step) {
   return period > 0 && step % period == 0;
@@ -48,9 +46,16 @@ struct RankStatus {
   NLOHMANN_DEFINE_TYPE_INTRUSIVE(RankStatus, flush_overdue, save_failed, fault, stop_reason)
 };
 
+// mpirun also sends TERM when a rank has died, and the survivors can then save nothing. So they may
+// hold it up for only a few times as long as their present work should take.
+void allow_pause_for(double expected_seconds) {
+  constexpr double kSlackSeconds = 10;
+  LauncherPause::allow(kSlackSeconds + (3 * expected_seconds));
+}
+
 }  // namespace
 
-TrainingLoop::TrainingLoop(const Recipe& recipe, const DataSet& data, Communicator& comm,
+TrainingLoop::TrainingLoop(const Recipe& recipe, const Dataset& data, Communicator& comm,
                            Engine& engine, Reporter& reporter, LoopOptions options)
     : recipe_(recipe),
       data_(data),
@@ -88,7 +93,7 @@ std::string TrainingLoop::run_steps(std::optional<int64_t> stop_at) {
     if (validation_due(progress_.step)) run_validation();
     checkpointer_.amend();
   }
-  Loader loader(data_, engine_.loader_plan(options_.loader_threads));
+  DataLoader loader(data_, engine_.loader_plan(options_.loader_threads));
   while (progress_.step < recipe_.run.steps) {
     if (stop_at && progress_.step >= *stop_at) return "--stop-at";
     if (profile_) profile_->between_steps(progress_.step);
@@ -98,12 +103,11 @@ std::string TrainingLoop::run_steps(std::optional<int64_t> stop_at) {
   return "";
 }
 
-std::string TrainingLoop::advance(Loader& loader) {
+std::string TrainingLoop::advance(DataLoader& loader) {
   const std::string name = fmt::format("step {}", progress_.step + 1);
   comm_.set_activity(name);
   RECORD_USER_SCOPE(name);
-  LauncherPause::allow(step_seconds_ ? kPauseSlack + (3 * *step_seconds_)
-                                     : recipe_.run.timeout.seconds);
+  allow_pause_for(step_seconds_.value_or(0));  // Before a first step there is nothing to save.
   const Stopwatch watch;
   const double waited = comm_.seconds_waiting();
   // Loading precedes `agree_to_stop`, so that all ranks learn of one that cannot read its samples.
@@ -134,7 +138,7 @@ void TrainingLoop::after_step() {
   // While updates are being skipped, new checkpoints would only push out the last good ones.
   const bool regular = divides(keeping.every, step) && progress_.skips_in_a_row.empty();
   if (!regular && !best && !divides(keeping.keep_every, step)) return;
-  LauncherPause::allow(recipe_.run.timeout.seconds);
+  allow_pause_for(progress_.save_seconds);
   checkpointer_.start();
 }
 
@@ -169,7 +173,9 @@ bool TrainingLoop::run_validation() {
   const Stopwatch watch;
   const int64_t step = progress_.step;
   comm_.set_activity(fmt::format("the validation after step {}", step));
-  LauncherPause::allow(recipe_.run.timeout.seconds + (2 * progress_.validation_seconds));
+  constexpr double kGuessedSeconds = 30;
+  allow_pause_for(progress_.validation_seconds > 0 ? progress_.validation_seconds
+                                                   : kGuessedSeconds);
   progress_.validation_pending = true;
   progress_.validation = validate(recipe_, data_, engine_.runner(), comm_, step);
   throw_if_any_failed(comm_, capture_fault(comm_, [&] { check_followed_metrics(); }));

@@ -25,7 +25,7 @@ struct LoopOptions {
 class TrainingLoop {
  public:
   /// Everything that is passed by reference must outlive the loop.
-  TrainingLoop(const Recipe& recipe, const DataSet& data, Communicator& comm, Engine& engine,
+  TrainingLoop(const Recipe& recipe, const Dataset& data, Communicator& comm, Engine& engine,
                Reporter& reporter, LoopOptions options);
 
   /// Collective. A failure that leaves the last step whole is thrown only once that step is saved.
@@ -35,7 +35,7 @@ class TrainingLoop {
   /// Returns why the loop stopped early, or "".
   std::string run_steps(std::optional<int64_t> stop_at);
   /// Makes the next step, unless the ranks agree to stop; then it returns why.
-  std::string advance(Loader& loader);
+  std::string advance(DataLoader& loader);
   /// Validates and saves, as far as those are due.
   void after_step();
   bool flush_due(int64_t step) const;
@@ -52,7 +52,7 @@ class TrainingLoop {
   ExitCode finish(const std::string& reason);
 
   const Recipe& recipe_;
-  const DataSet& data_;
+  const Dataset& data_;
   Communicator& comm_;
   Engine& engine_;
   Reporter& reporter_;

@@ -10,6 +10,7 @@
 #include "engine/shared_fault.h"
 #include "recipe/classes.h"
 #include "recipe/flow.h"
+#include "recipe/preparation.h"
 #include "recipe/record.h"
 #include "recipe/resume.h"
 #include "run/lineage.h"
@@ -106,7 +107,7 @@ void find_start(const TrainRequest& request, const RunOptions& run, Communicator
   if (!folder.empty()) start.checkpoint = open_checkpoint(folder, Verify::kManifest);
 }
 
-void describe_run(const Recipe& recipe, const DataSet& data, const Engine& engine,
+void describe_run(const Recipe& recipe, const Dataset& data, const Engine& engine,
                   const Machine& machine, const Communicator& comm) {
   log::info("{} rank(s) on {} with {} thread(s) each; a step is {} micro-batch(es) of {}{}",
             comm.size(), comm.device().is_cpu() ? "the CPU" : "GPUs", machine.threads,
@@ -143,7 +144,7 @@ void note_exactness(const Recipe& recipe, const Machine& machine, Progress& prog
 std::optional<std::vector<std::string>> changes_to_take(const TrainRequest& request,
                                                         const Start& start, const Recipe& recipe,
                                                         const ModelFiles& models,
-                                                        const DataSet& data) {
+                                                        const Dataset& data) {
   if (!start.checkpoint) return std::vector<std::string>();
   const Continuation own =
       request.accept_changes ? Continuation::kAcceptChanges : Continuation::kResume;
@@ -162,7 +163,7 @@ std::optional<std::vector<std::string>> changes_to_take(const TrainRequest& requ
 }
 
 // Drops the best values of validations that later ones cannot be compared with.
-void restart_comparisons(const Start& start, const DataSet& data, Progress& progress) {
+void restart_comparisons(const Start& start, const Dataset& data, Progress& progress) {
   if (start.from_another_run) {
     progress.best.reset();
     progress.former_bests.clear();
@@ -195,13 +196,15 @@ ExitCode start_and_train(const TrainRequest& request, Communicator& comm, Start&
   // This is only a first look, since the checks that need no folder must not make or lock one.
   const std::optional<Checkpoint> own = peek_at_checkpoint(request.run);
   Recipe recipe = own ? recipe_to_resume(request, *own) : recipe_of(request);
+  const bool branches = !own && !request.from.empty();
+  inherit_preparation(recipe, branches ? find_checkpoint(request.from, Verify::kManifest) : own);
   check_paths_are_text(recipe.tree);
   recipe.run.check_ranks(comm.size());
   std::optional<ProfiledSteps> profiled;
   if (!request.profile.empty()) profiled = ProfiledSteps::parse(request.profile, recipe.run.steps);
   comm.set_timeout(recipe.run.timeout.seconds);
   const Machine machine = set_up_machine(recipe.run, comm);
-  const DataSet data(tables_of(request, recipe, own));
+  const Dataset data(tables_of(request, recipe, own));
   const std::vector<StepInfo> step_kinds = check_recipe_on_data(recipe, data);
 
   find_start(request, recipe.run, comm, start);

@@ -239,4 +239,4 @@ def test_replay_replaces_no_other_file(tmp_path):
     write_recipe(tmp_path, nn.Linear(3, 4), 'data.x.store = "x"', CLASSES)
     train()
     said = lockstep("replay", "run", "--step", 1, "--out", "model.pt", code=2).stderr
-    assert "choose another --out" in said
+    assert "use another --out" in said

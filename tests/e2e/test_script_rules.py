@@ -26,7 +26,7 @@ optimizer = {{ type = "sgd", lr = 0.0 }}
 injectors = [{injectors}]
 losses = [{{ type = "direct", key = "y" }}]
 [infer.call]
-inputs.x.kind = "array"
+inputs.x = {{ kind = "array", like = "none" }}
 injectors = [{inferring}]
 outputs = {{ {outputs} }}
 """

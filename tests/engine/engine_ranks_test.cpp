@@ -57,8 +57,8 @@ struct ProbeType final : Architecture {
 
 Recipe probe_recipe(const std::string& text, const std::string& run) {
   static const bool registered =
-      (Architecture::registry().add<ProbeType<false>>("probe", ""),
-       Architecture::registry().add<ProbeType<true>>("probe_from_data", ""), true);
+      (Architecture::registry_to_extend().add<ProbeType<false>>("probe", ""),
+       Architecture::registry_to_extend().add<ProbeType<true>>("probe_from_data", ""), true);
   EXPECT_TRUE(registered);
   return read_recipe(
       parse_toml("run = { steps = 9, batch = 4, micro_batch = 1, " + run + " }\n" + text));
@@ -92,7 +92,7 @@ struct ProbeRun {
   }
 
   Recipe recipe;
-  DataSet data{DataTables()};
+  Dataset data{DataTables()};
   Engine engine;
 };
 

@@ -17,7 +17,7 @@ class DataFixture : public ::testing::Test {
     problems.throw_if_any();
     return result;
   }
-  DataSet open(std::string_view toml) const { return DataSet(tables(toml)); }
+  Dataset open(std::string_view toml) const { return Dataset(tables(toml)); }
 
   /// Clips named "0.wav" and on. Sample t of clip i is 1000 * i + t.
   void write_clips(const std::string& store, const std::vector<int64_t>& lengths,

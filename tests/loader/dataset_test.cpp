@@ -29,7 +29,7 @@ PackedItem counting_array(std::string name, std::vector<int64_t> shape, int64_t 
 TEST_F(AudioData, CropsAreAlignedAndInsideTheirClips) {
   const std::vector<int64_t> lengths = {100, 64, 333, 900};
   write_clips("s", lengths, 3);
-  const DataSet data = open("a = { store = 's', crop = 64, align = 16 }");
+  const Dataset data = open("a = { store = 's', crop = 64, align = 16 }");
   EXPECT_THAT(data.keys(), ElementsAre("a", "a_length"));
   const MicroBatch batch = data.training(5, 0, 200);
   EXPECT_EQ(batch.sample_rates.at("a"), 8000);
@@ -47,8 +47,8 @@ TEST_F(AudioData, CropsAreAlignedAndInsideTheirClips) {
 TEST_F(AudioData, ASampleDependsOnlyOnSeedAndPosition) {
   write_clips("one", {500, 600, 700, 800, 900});
   write_clips("many", {500, 600, 700, 800, 900}, 2);
-  const DataSet one = open("a = { store = 'one', crop = 32 }");
-  const DataSet many = open("a = { store = 'many', crop = 32, cache = 'memory' }");
+  const Dataset one = open("a = { store = 'one', crop = 32 }");
+  const Dataset many = open("a = { store = 'many', crop = 32, cache = 'memory' }");
   const at::Tensor all = tensor(one.training(3, 0, 20), "a");
   EXPECT_TRUE(tensor(many.training(3, 7, 6), "a").equal(all.slice(0, 7, 13)));
   EXPECT_FALSE(tensor(one.training(4, 0, 20), "a").equal(all));
@@ -59,7 +59,7 @@ TEST_F(AudioData, PeakIsTheWholeClips) {
   write_store(folder_ / "s", StoreKind::kAudio,
               {numbers_item<float>("a", Encoding::kFloat32, {1, 4}, {0.125, 0.25, 0, -0.5}),
                numbers_item<int16_t>("silent", Encoding::kInt16, {1, 2}, {0, 0})});
-  const DataSet data =
+  const Dataset data =
       open("a = { store = 's', crop = 2, peak = 0.8, validation = 's', shuffle = false }");
   EXPECT_TRUE(tensor(data.validation(0, 3), "a")
                   .flatten()
@@ -71,7 +71,7 @@ TEST_F(AudioData, ShortClipsFollowThePolicy) {
   const auto with = [&](std::string_view policy) {
     return open(fmt::format("a = {{ store = 's', crop = 8, shuffle = false, {} }}", policy));
   };
-  const DataSet dropping = with("short_items = 'drop'");
+  const Dataset dropping = with("short_items = 'drop'");
   EXPECT_EQ(dropping.training_items(), 1);
   EXPECT_THAT(dropping.describe(), HasSubstr("1 dropped as smaller than the crop"));
   const MicroBatch padded = with("short_items = 'pad', pad_value = -1").training(0, 0, 2);
@@ -98,7 +98,7 @@ TEST_F(AudioData, ValidationCoversHeldOutClipsOnceInConsecutiveCrops) {
   write_file(folder_ / "held.txt",
              "\xef\xbb\xbf"
              "3\r\n\r\n1.wav\r\n");
-  const DataSet data = open("a = { store = 's', crop = 100, validation = 'held.txt' }");
+  const Dataset data = open("a = { store = 's', crop = 100, validation = 'held.txt' }");
   ASSERT_EQ(data.validation_micro_batches(3), 2);
   EXPECT_THAT(starts(data.validation(0, 3), "a"), ElementsAre(1000, 1100, 3000));
   EXPECT_THAT(starts(data.validation(1, 3), "a"), ElementsAre(3100, 3200));
@@ -109,10 +109,10 @@ TEST_F(AudioData, ValidationCoversHeldOutClipsOnceInConsecutiveCrops) {
 
 TEST_F(AudioData, ExclusionsChangeTheIdentityButNotTheSplit) {
   write_clips("s", std::vector<int64_t>(20, 10));
-  const DataSet all = open("a = { store = 's', validation = 0.25 }");
+  const Dataset all = open("a = { store = 's', validation = 0.25 }");
   const int64_t first = starts(all.training(0, 0, 1), "a").front() / 1000;
   write_file(folder_ / "bad.txt", fmt::format("{}.wav\n", first));
-  const DataSet fewer = open("a = { store = 's', validation = 0.25, exclude = 'bad.txt' }");
+  const Dataset fewer = open("a = { store = 's', validation = 0.25, exclude = 'bad.txt' }");
   EXPECT_EQ(fewer.training_items(), 14);
   EXPECT_THAT(starts(fewer.training(0, 0, 14), "a"),
               ::testing::Not(::testing::Contains(1000 * first)));
@@ -127,7 +127,7 @@ TEST_F(AudioData, ExclusionsChangeTheIdentityButNotTheSplit) {
 TEST_F(AudioData, UnpairedTablesKeepTheirOwnEpochs) {
   write_clips("five", std::vector<int64_t>(5, 4));
   write_clips("seven", std::vector<int64_t>(7, 4));
-  const DataSet data = open("a.store = 'five'\nb = { store = 'seven', validation = 'seven' }");
+  const Dataset data = open("a.store = 'five'\nb = { store = 'seven', validation = 'seven' }");
   const auto distinct = [](const auto& all) { return std::set(all.begin(), all.end()).size(); };
   EXPECT_EQ(distinct(starts(data.training(2, 5, 5), "a")), 5);
   EXPECT_EQ(distinct(starts(data.training(2, 7, 7), "b")), 7);
@@ -145,7 +145,7 @@ TEST_F(AudioData, FramesStayAlignedWithTheirAudio) {
   }
   write_store(folder_ / "frames", StoreKind::kArray, frames);
   const std::string audio = "z = { store = 'audio', crop = 64, validation = 0.3 }\n";
-  const DataSet data = open(audio + "m = { store = 'frames', paired_with = 'z', ratio = '1/8' }");
+  const Dataset data = open(audio + "m = { store = 'frames', paired_with = 'z', ratio = '1/8' }");
   for (const MicroBatch& batch : {data.training(1, 0, 300), data.validation(0, 100)}) {
     EXPECT_THAT(tensor(batch, "m").sizes(), ElementsAre(batch.samples, 2, 8));
     const std::vector<int64_t> firsts = starts(batch, "z");
@@ -158,7 +158,7 @@ TEST_F(AudioData, FramesStayAlignedWithTheirAudio) {
                      "data.m.ratio: is 1/4, but");
   EXPECT_INPUT_ERROR(open(audio + "m = { store = 'frames', paired_with = 'z', ratio = '1/5' }"),
                      "needs data.z.crop to be a multiple of 5");
-  const DataSet whole =
+  const Dataset whole =
       open(audio + "m = { store = 'frames', paired_with = 'z', share_crop = false }");
   EXPECT_GE(tensor(whole.training(1, 0, 2), "m").size(2), 78);
 }
@@ -196,13 +196,13 @@ TEST_F(ArrayData, KeepShapesValuesAndLabels) {
   write_store(folder_ / "s", StoreKind::kArray,
               {numbers_item<uint8_t>("a", Encoding::kUint8, {2, 2}, {0, 51, 102, 255}, 1)}, 9,
               {"cat", "dog"});
-  const DataSet data = open("a.store = 's'");
+  const Dataset data = open("a.store = 's'");
   EXPECT_THAT(data.keys(), ElementsAre("a", "a_label"));
   const MicroBatch batch = data.training(0, 0, 1);
   EXPECT_TRUE(tensor(batch, "a").equal(at::tensor({0.F, 51.F, 102.F, 255.F}).view({1, 2, 2})));
   EXPECT_TRUE(tensor(batch, "a_label").equal(at::ones({1}, at::kLong)));
 
-  const DataSet scaled = open(
+  const Dataset scaled = open(
       "a = { store = 's', reshape = [1, 2, -1], scale = '1/255', normalize = { mean = 0.5, std = "
       "0.5 } }");
   const at::Tensor values = tensor(scaled.training(0, 0, 1), "a");
@@ -227,7 +227,7 @@ TEST_F(ArrayData, AreCutAlongTheAxisThatVaries) {
   write_store(folder_ / "s", StoreKind::kArray,
               {counting_array("a", {3, 2}), counting_array("b", {1, 2})});
   write_store(folder_ / "v", StoreKind::kArray, {counting_array("c", {2, 2})});
-  const DataSet data = open(
+  const Dataset data = open(
       "a = { store = 's', shuffle = false, validation = 'v', pad_value = -9, normalize.mean = [0, "
       "100] }");
   const MicroBatch batch = data.training(0, 0, 2);
@@ -247,7 +247,7 @@ TEST_F(ArrayData, NeighboursReadTogetherEqualThoseReadAlone) {
                                  {3, std::ssize(values) / 3}, values));
   }
   write_store(folder_ / "s", StoreKind::kArray, items, 60);
-  const DataSet data = open("a = { store = 's', shuffle = false, crop = 20 }");
+  const Dataset data = open("a = { store = 's', shuffle = false, crop = 20 }");
   const at::Tensor together = tensor(data.training(0, 5, 160), "a");
   for (int64_t i = 0; i < 160; ++i)
     EXPECT_TRUE(together[i].equal(tensor(data.training(0, 5 + i, 1), "a")[0])) << i;
@@ -259,7 +259,7 @@ TEST_F(ArrayData, CropsOfLongRowsAndOfPlanesMatchSlices) {
   const at::Tensor runs = tensor(open("a = { store = 's', crop = 5 }").training(0, 0, 1), "a")[0];
   EXPECT_TRUE(runs.equal(whole.narrow(2, runs.min().item<int64_t>(), 5)));
 
-  const DataSet data = open("a = { store = 's', crop = [2, 8000], flip = true }");
+  const Dataset data = open("a = { store = 's', crop = [2, 8000], flip = true }");
   int64_t flipped = 0;
   for (const at::Tensor& sample : tensor(data.training(0, 0, 20), "a").unbind()) {
     const auto first = sample.min().item<int64_t>();
@@ -315,15 +315,15 @@ TEST_F(ArrayData, FilesGetTheTablesValuesButNoCrop) {
 
 TEST_F(PrefetchingLoader, GivesARanksMicroBatchesInOrderOnAnyThreads) {
   write_clips("s", {500, 600, 700, 800, 900});
-  const DataSet data = open("a = { store = 's', crop = 32 }");
+  const Dataset data = open("a = { store = 's', crop = 32 }");
   for (const int64_t threads : {0, 1, 5}) {
-    Loader loader(data, {.seed = 9,
-                         .batch = 8,
-                         .micro_batch = 2,
-                         .first_micro_batch = 1,
-                         .end_micro_batch = 4,
-                         .first_step = 6,
-                         .threads = threads});
+    DataLoader loader(data, {.seed = 9,
+                             .batch = 8,
+                             .micro_batch = 2,
+                             .first_micro_batch = 1,
+                             .end_micro_batch = 4,
+                             .first_step = 6,
+                             .threads = threads});
     for (int64_t step = 6; step < 40; ++step) {
       const std::vector<MicroBatch> batches = loader.next();
       ASSERT_EQ(batches.size(), 3);
@@ -338,8 +338,8 @@ TEST_F(PrefetchingLoader, GivesARanksMicroBatchesInOrderOnAnyThreads) {
 TEST_F(PrefetchingLoader, ReportsDamageAtItsOwnStep) {
   write_clips("s", {50, 50, 50}, 1);
   flip_byte(folder_ / "s" / shard_name(2), ShardLayout::kBytesStart + 7);
-  const DataSet data = open("a = { store = 's', shuffle = false }");
-  Loader loader(data, {.threads = 3});
+  const Dataset data = open("a = { store = 's', shuffle = false }");
+  DataLoader loader(data, {.threads = 3});
   EXPECT_EQ(loader.next().at(0).items.at(0), "a: 0.wav");
   EXPECT_EQ(loader.next().at(0).items.at(0), "a: 1.wav");
   EXPECT_INPUT_ERROR(loader.next(), "shard-00002.h5 is damaged");
@@ -347,7 +347,7 @@ TEST_F(PrefetchingLoader, ReportsDamageAtItsOwnStep) {
 
 TEST_F(PrefetchingLoader, ReusesMemoryOnlyOnceNoViewOfItIsLeft) {
   write_clips("s", {30'000});
-  const DataSet data = open("a = { store = 's', crop = 20000 }");
+  const Dataset data = open("a = { store = 's', crop = 20000 }");
   at::Tensor view = tensor(data.training(0, 0, 4), "a")[0];
   const void* memory = view.data_ptr();
   const at::Tensor copy = view.clone();
@@ -358,8 +358,9 @@ TEST_F(PrefetchingLoader, ReusesMemoryOnlyOnceNoViewOfItIsLeft) {
 }
 
 TEST_F(PrefetchingLoader, NeedsNoTables) {
-  const DataSet data = open("");
-  const auto batches = Loader(data, {.batch = 6, .micro_batch = 3, .end_micro_batch = 2}).next();
+  const Dataset data = open("");
+  const auto batches =
+      DataLoader(data, {.batch = 6, .micro_batch = 3, .end_micro_batch = 2}).next();
   ASSERT_EQ(batches.size(), 2);
   EXPECT_EQ(batches[1].samples, 3);
   EXPECT_TRUE(batches[1].tensors.empty());

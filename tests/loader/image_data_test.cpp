@@ -52,7 +52,7 @@ TEST_F(ImageData, ValuesAreExactFractionsOrNormalised) {
       "}");
   const at::Tensor expected = (plain - at::tensor({0.1F, 0.2F, 0.3F}).view({3, 1, 1})) /
                               at::tensor({1.F, 2.F, 4.F}).view({3, 1, 1});
-  const at::Tensor found = tensor(DataSet(normalised).training(0, 0, 2), "a");
+  const at::Tensor found = tensor(Dataset(normalised).training(0, 0, 2), "a");
   EXPECT_TRUE(found.allclose(expected, 0, 1e-6));
   write_file(folder_ / "a.png", encode_png(map_image({256, 2}, 1, 0)));
   EXPECT_TRUE(load_file(folder_ / "a.png", StoreKind::kImage, normalised.at("a"))
@@ -63,7 +63,7 @@ TEST_F(ImageData, ValuesAreExactFractionsOrNormalised) {
 TEST_F(ImageData, PairsShareItemCropAndFlip) {
   write_maps("high", {{64, 83}, {50, 40}, {99, 64}});
   write_maps("low", {{16, 20}, {12, 10}, {25, 16}}, 4);
-  const DataSet data = open(
+  const Dataset data = open(
       "high = { store = 'high', crop = [32, 24], flip = true }\n"
       "low = { store = 'low', paired_with = 'high', ratio = 0.25 }");
   const MicroBatch batch = data.training(1, 0, 200);
@@ -93,7 +93,7 @@ TEST_F(ImageData, PairsStayAlignedThroughARandomResize) {
 
 TEST_F(ImageData, ValidationTakesTheMiddleAtTheLeastSize) {
   write_maps("s", {{100, 200}});
-  const DataSet data = open(
+  const Dataset data = open(
       "a = { store = 's', validation = 's', resize.short_side = [50, 90], crop = 10, flip = true "
       "}");
   const at::Tensor sample = tensor(data.validation(0, 8), "a")[0];
@@ -112,7 +112,7 @@ TEST_F(ImageData, SizesMustAgreeAndSmallOnesFollowThePolicy) {
   EXPECT_EQ(open("a = { store = 's', crop = 4 }").training_items(), 1);
   EXPECT_THAT(tensor(open("a = { store = 's', resize = [5, 6] }").training(0, 0, 2), "a").sizes(),
               ElementsAre(2, 3, 5, 6));
-  const DataSet padded =
+  const Dataset padded =
       open("a = { store = 's', crop = 2, shuffle = false, short_items = 'pad', pad_value = 7 }");
   EXPECT_THAT(integers(tensor(padded.training(0, 0, 1), "a")[0][2]), ElementsAre(0, 7, 7, 7));
 }

@@ -32,7 +32,7 @@ class LoaderThreads : public DataFixture {
   }
 
   /// Stores keep only part of the limit open, so shards are closed under other threads' reads.
-  DataSet open_with_few_files(std::string_view toml) const {
+  Dataset open_with_few_files(std::string_view toml) const {
     rlimit usual{};
     ::getrlimit(RLIMIT_NOFILE, &usual);
     const rlimit low{64, usual.rlim_max};
@@ -46,11 +46,11 @@ class LoaderThreads : public DataFixture {
 TEST_F(LoaderThreads, ShareShardsDecodersAndPooledMemory) {
   write_clips("clips", std::vector<int64_t>(8, 20'000), 1);
   write_noisy_pictures("pictures");
-  const DataSet data = open_with_few_files(
+  const Dataset data = open_with_few_files(
       "sound = { store = 'clips', crop = 17000 }\n"
       "picture = { store = 'pictures', resize.short_side = [24, 60], crop = 16, flip = true }");
-  Loader loader(data,
-                {.seed = 3, .batch = 4, .micro_batch = 2, .end_micro_batch = 2, .threads = 4});
+  DataLoader loader(data,
+                    {.seed = 3, .batch = 4, .micro_batch = 2, .end_micro_batch = 2, .threads = 4});
   for (int64_t step = 0; step < 12; ++step) {
     const std::vector<MicroBatch> batches = loader.next();
     for (int64_t i = 0; i < 2; ++i) {

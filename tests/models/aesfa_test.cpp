@@ -97,7 +97,7 @@ TEST(Aesfa, TheMergedStemEqualsItsLayers) {
   const auto band = [](const at::Tensor& maps, const at::Tensor& weight) {
     return at::leaky_relu(at::conv2d(at::reflection_pad2d(maps, {1, 1, 1, 1}), weight, {}, 2));
   };
-  const Octaves y = stem(x);
+  const aesfa::Octaves y = stem(x);
   EXPECT_LT(relative_error(y.high, band(wide, weights[2].tensor)), 1e-12);
   EXPECT_LT(relative_error(y.low, band(at::avg_pool2d(wide, 2), weights[3].tensor)), 1e-12);
 }

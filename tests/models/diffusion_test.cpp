@@ -124,7 +124,12 @@ TEST_P(DitGolden, Guides) {
 INSTANTIATE_TEST_SUITE_P(All, DitGolden,
                          ::testing::Combine(::testing::Values("edm", "iddpm"),
                                             ::testing::Values(at::kFloat, at::kDouble),
-                                            ::testing::Values("auto", "aten", "cuda")));
+                                            ::testing::Values("auto", "aten", "cuda")),
+                         [](const auto& info) {
+                           return fmt::format("{}_{}_{}", std::get<0>(info.param),
+                                              c10::toString(std::get<1>(info.param)),
+                                              std::get<2>(info.param));
+                         });
 
 constexpr const char* kTinyDit =
     "type = 'dit', input_size = [4, 6], channels = 2, patch = 2, width = 8, depth = 1, heads = 2";

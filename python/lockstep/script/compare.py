@@ -127,10 +127,12 @@ def observe(module: nn.Module, method: str, example: tuple[Any, ...], training: 
 
 
 def _as_tensor(result: object) -> Tensor:
+    if isinstance(result, str):
+        return torch.tensor([*result.encode(), 0])
     if not isinstance(result, Tensor | int | float):
         raise ExportError(
-            f"a method returns a {type(result).__name__}, but may return only tensors, numbers and "
-            "None, and tuples, lists and dicts of those"
+            f"a method returns a {type(result).__name__}, but may return only tensors, numbers, "
+            "strings and None, and tuples, lists and dicts of those"
         )
     return torch.as_tensor(result)
 

@@ -1,4 +1,4 @@
-"""Reads the stores that `lockstep pack` writes; docs/store-format.md describes them."""
+"""Reads the stores that `lockstep pack` writes; docs/packing.md describes them."""
 
 from lockstep.store.dataset import StoreDataset
 

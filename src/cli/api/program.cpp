@@ -77,7 +77,7 @@ void register_outside_network(const api::detail::NetworkType& type) {
     fail("{}.{} takes {} argument(s), but {} are named; name all of them or none", type.name, name,
          method.types.size(), method.names.size());
   }
-  Architecture::registry().add<OutsideArchitecture>(type.name, type.summary, &type);
+  Architecture::registry_to_extend().add<OutsideArchitecture>(type.name, type.summary, &type);
 }
 
 }  // namespace

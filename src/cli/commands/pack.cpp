@@ -119,7 +119,7 @@ ExitCode run_pack(const PackArguments& given) {
   if (launched_on_several_ranks()) {
     return run_on_ranks([&](Communicator& comm) { return pack_on_ranks(given, comm); });
   }
-  PackTeam team;
+  PackGroup team;
   if (given.task.has_value() != given.tasks.has_value())
     fail_input("--task and --tasks go together");
   if (given.tasks) {

@@ -22,7 +22,7 @@ bool all_ones(at::IntArrayRef sizes) {
 }
 
 bool suits_winograd(const at::Tensor& x, const at::Tensor& weight) {
-  return x.dim() == 4 && weight.dim() == 4 && use_fused_kernels(x) &&
+  return x.dim() == 4 && weight.dim() == 4 && backend_for(x) == Backend::kCpu &&
          weight.sizes().slice(1).equals({x.size(1), 3, 3}) &&
          std::min(weight.size(0), weight.size(1)) >= kLeastScriptWinogradChannels &&
          x.numel() / x.size(1) >= kLeastScriptWinogradPixels;

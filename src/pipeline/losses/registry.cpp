@@ -15,8 +15,8 @@ static Registry<Loss> built_in_losses() {
   return all;
 }
 
-Registry<Loss>& Loss::registry() {
-  static Registry<Loss> types = built_in_losses();
+const Registry<Loss>& Loss::registry() {
+  static const Registry<Loss> types = built_in_losses();
   return types;
 }
 

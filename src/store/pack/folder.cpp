@@ -156,7 +156,7 @@ void complete_replacement(const fs::path& folder, Manifest& manifest) {
 
 }  // namespace
 
-StoreFolder::StoreFolder(const PackOptions& options, const PackTeam& group, const Source& source,
+StoreFolder::StoreFolder(const PackOptions& options, const PackGroup& group, const Source& source,
                          const PackPlan& plan)
     : folder_(options.store) {
   if (group.leads()) prepare(options, group, source_record(source, plan));
@@ -167,7 +167,7 @@ StoreFolder::StoreFolder(const PackOptions& options, const PackTeam& group, cons
   is_current_ = state.substr(2);
 }
 
-void StoreFolder::prepare(const PackOptions& options, const PackTeam& group,
+void StoreFolder::prepare(const PackOptions& options, const PackGroup& group,
                           const std::string& record) {
   is_new_ = !path_exists(folder_);
   make_folder(folder_);

@@ -16,7 +16,7 @@ class StoreFolder {
  public:
   /// This is collective: the leader readies the folder. A finished store that `plan` would change
   /// is an `InputError` without `overwrite`, and so is a foreign file in the way.
-  StoreFolder(const PackOptions& options, const PackTeam& group, const Source& source,
+  StoreFolder(const PackOptions& options, const PackGroup& group, const Source& source,
               const PackPlan& plan);
 
   /// Where this shard is to be written.
@@ -36,7 +36,7 @@ class StoreFolder {
   void discard() const;
 
  private:
-  void prepare(const PackOptions& options, const PackTeam& group, const std::string& record);
+  void prepare(const PackOptions& options, const PackGroup& group, const std::string& record);
 
   fs::path folder_;
   bool is_new_ = false;

@@ -19,7 +19,7 @@ constexpr ShardSize kBatchSize = {.bytes = 1'000'000, .entries = 64};
 
 class Packer {
  public:
-  Packer(const PackOptions& options, const PackTeam& group)
+  Packer(const PackOptions& options, const PackGroup& group)
       : options_(options),
         group_(group),
         source_(find_source(options, group)),
@@ -162,7 +162,7 @@ class Packer {
   }
 
   const PackOptions& options_;
-  const PackTeam& group_;
+  const PackGroup& group_;
   Source source_;
   PackPlan plan_;
   StoreFolder folder_;
@@ -171,7 +171,7 @@ class Packer {
 
 }  // namespace
 
-void pack_store(const PackOptions& options, const PackTeam& group) {
+void pack_store(const PackOptions& options, const PackGroup& group) {
   Packer(options, group).run();
 }
 

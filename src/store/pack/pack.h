@@ -50,7 +50,7 @@ struct PackOptions {
 
 /// The processes that pack one store. Member `rank` makes the shards whose number, modulo `size`,
 /// is `rank`. One process is a group of one.
-struct PackTeam {
+struct PackGroup {
   int64_t rank = 0;
   int64_t size = 1;
   /// The members are tasks of a job array: they cannot talk, and may start hours apart.
@@ -64,6 +64,6 @@ struct PackTeam {
 };
 
 /// Makes this member's missing shards, and the manifest once all are there. It is collective.
-void pack_store(const PackOptions& options, const PackTeam& group = {});
+void pack_store(const PackOptions& options, const PackGroup& group = {});
 
 }  // namespace lockstep

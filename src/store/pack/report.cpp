@@ -42,7 +42,7 @@ int64_t first_item_in(EntryRange range, Converter converter) {
 
 }  // namespace
 
-PackProgress::PackProgress(int64_t entries, const PackOptions& options, const PackTeam& group)
+PackProgress::PackProgress(int64_t entries, const PackOptions& options, const PackGroup& group)
     : total_(entries),
       unit_(options.rows ? "rows" : "files"),
       period_(std::chrono::milliseconds(::isatty(STDERR_FILENO) != 0 ? 200 : 10'000)) {

@@ -11,7 +11,7 @@ namespace lockstep {
 /// Shows a progress line, often on a terminal, seldom in a log.
 class PackProgress {
  public:
-  PackProgress(int64_t entries, const PackOptions& options, const PackTeam& group);
+  PackProgress(int64_t entries, const PackOptions& options, const PackGroup& group);
   void advance(int64_t entries);
 
  private:

@@ -131,7 +131,7 @@ bool is_meant_as_item(const fs::path& file, StoreKind kind) {
   }
 }
 
-Source find_source(const PackOptions& options, const PackTeam& group) {
+Source find_source(const PackOptions& options, const PackGroup& group) {
   const fs::file_type type = type_of_path(options.source);
   if (type == fs::file_type::not_found || type == fs::file_type::none) {
     fail_on_path("read the source", options.source);

@@ -41,7 +41,7 @@ struct Source {
 };
 
 /// Lists the source. It is collective: only the leader walks the folder, which can be slow.
-Source find_source(const PackOptions& options, const PackTeam& group);
+Source find_source(const PackOptions& options, const PackGroup& group);
 
 /// Fills in the labels, if there are any. An option that they make no use of is an `InputError`.
 void attach_labels(const PackOptions& options, Source& source);
