@@ -47,7 +47,7 @@ class GroupOfOne(dist.ProcessGroup):
         tensors[0].mul_(1)
         done: torch.futures.Future[list[Tensor]] = torch.futures.Future()
         done.set_result(tensors)
-        return torch._C._distributed_c10d._create_work_from_future(done)
+        return torch._C._distributed_c10d._create_work_from_future(done)  # type: ignore[attr-defined]
 
     broadcast = allreduce  # type: ignore[assignment]
 
@@ -70,8 +70,10 @@ def join_standin(report: Path) -> None:
     )
     torch._register_device_module("standin", module)
 
-    dist.Backend.register_backend("alone", lambda *_: GroupOfOne(0, 1), devices=["standin"])
-    dist.init_process_group("alone", store=dist.HashStore(), rank=0, world_size=1)
+    group = GroupOfOne(0, 1)  # type: ignore[arg-type, call-arg]
+    dist.Backend.register_backend("alone", lambda *_: group, devices=["standin"])
+    store = torch._C._distributed_c10d.HashStore()
+    dist.init_process_group("alone", store=store, rank=0, world_size=1)
 
 
 def run_steps(step: Callable[[], object]) -> None:

@@ -268,12 +268,11 @@ struct CutRun {
   Engine engine;
 };
 
-// A new loss needs no case to be used, so the lack of one is reported as a skip.
 TEST(LossCuts, EveryLossHasACase) {
   std::set<std::string> missing;
   for (const auto& type : Loss::registry().types()) missing.insert(type.name);
   for (const Case& c : cases()) missing.erase(c.type);
-  if (!missing.empty()) GTEST_SKIP() << "cases() has none of " << ::testing::PrintToString(missing);
+  EXPECT_TRUE(missing.empty()) << "cases() has none of " << ::testing::PrintToString(missing);
 }
 
 TEST(LossCuts, EachCutGivesTheLossAndGradientOfOnePlainPass) {

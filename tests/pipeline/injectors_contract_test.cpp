@@ -122,13 +122,11 @@ TEST(InjectorTypes, DocumentEveryOption) {
   }
 }
 
-// A new injector needs no example to be used, so the lack of one is reported as a skip.
 TEST(InjectorExamples, CoverEveryType) {
   std::set<std::string> missing;
   for (const auto& type : Injector::registry().types()) missing.insert(type.name);
   for (const InjectorExample& example : kInjectorExamples) missing.erase(example.type);
-  if (!missing.empty())
-    GTEST_SKIP() << "kInjectorExamples has no example of " << ::testing::PrintToString(missing);
+  EXPECT_TRUE(missing.empty()) << "kInjectorExamples has no example of " << ::testing::PrintToString(missing);
 }
 
 class InjectorContract : public ::testing::TestWithParam<InjectorExample> {
