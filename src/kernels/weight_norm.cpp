@@ -28,6 +28,20 @@ gpu::NormedRows normed_rows(const NormedMatrix& matrix) {
   return {gpu::as_array(matrix.direction), gpu::as_array(matrix.gain), order_of(matrix)};
 }
 
+// Returns the matrix before its reordering, and the norms of the direction's rows.
+std::tuple<at::Tensor, at::Tensor> aten_weight_norm(const NormedMatrix& matrix) {
+  const at::Tensor& direction = matrix.direction;
+  if (direction.is_cpu() || direction.scalar_type() != at::kDouble) {
+    return at::_weight_norm_interface(direction, matrix.gain);
+  }
+  // On a GPU that operator takes its root in float32. With norms of 1 its backward pass gives each
+  // row's sum of squares, and unlike `sum` it adds a row alike in any batch.
+  const at::Tensor squares = std::get<1>(at::_weight_norm_interface_backward(
+      direction, direction, matrix.gain, at::ones_like(matrix.gain), 0));
+  const at::Tensor norms = squares.sqrt();
+  return {direction * (matrix.gain / norms), norms};
+}
+
 }  // namespace
 
 at::Tensor weight_norm(const NormedMatrix& matrix, const at::Tensor& out) {
@@ -42,7 +56,7 @@ at::Tensor weight_norm(const NormedMatrix& matrix, const at::Tensor& out) {
     gpu::launch(gpu::NormWeight{normed_rows(matrix), gpu::as_array(out)}, out);
     return out;
   }
-  const at::Tensor normed = std::get<0>(at::_weight_norm_interface(matrix.direction, matrix.gain));
+  const at::Tensor normed = std::get<0>(aten_weight_norm(matrix));
   return matrix.order.defined() ? normed.index_select(1, matrix.order) : normed;
 }
 
@@ -68,7 +82,7 @@ std::pair<at::Tensor, at::Tensor> weight_norm_backward(const NormedMatrix& matri
     return {to_gain, gradient};
   }
   const at::Tensor given = reordered ? gradient.index_select(1, matrix.inverse_order) : gradient;
-  const at::Tensor norms = std::get<1>(at::_weight_norm_interface(matrix.direction, matrix.gain));
+  const at::Tensor norms = std::get<1>(aten_weight_norm(matrix));
   const auto [to_direction, to_gain] =
       at::_weight_norm_interface_backward(given, matrix.direction, matrix.gain, norms, 0);
   return {to_gain, to_direction};

@@ -1,5 +1,7 @@
 #include "loader/loader.h"
 
+#include <ATen/DeviceAccelerator.h>
+
 #include <algorithm>
 
 namespace lockstep {
@@ -14,7 +16,10 @@ OrderedPrefetcher<MicroBatch> prefetch_micro_batches(const Dataset& data,
   const PrefetchOptions options{.threads = per_step == 0 || data.keys().empty() ? 0 : plan.threads,
                                 .depth = per_step + std::max(per_step, 2 * plan.threads),
                                 .thread_name = "lockstep-loader"};
-  const auto load = [&data, plan, per_step](int64_t number) {
+  const c10::DeviceIndex gpu = plan.pin ? at::accelerator::getDeviceIndex() : c10::DeviceIndex{0};
+  const auto load = [&data, plan, per_step, gpu](int64_t number) {
+    // The pinned allocator queries events, for which a new thread would open a context on GPU 0.
+    if (plan.pin) at::accelerator::setDeviceIndex(gpu);
     const int64_t step = plan.first_step + (number / per_step);
     const int64_t index = plan.first_micro_batch + (number % per_step);
     return data.training(plan.seed, (step * plan.batch) + (index * plan.micro_batch),

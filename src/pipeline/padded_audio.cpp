@@ -32,7 +32,7 @@ PaddedFrames::PaddedFrames(const StftSettings& settings, const at::Tensor& audio
 
 // Each clip is followed by what the transform would put after its end, and then by silence.
 at::Tensor PaddedFrames::continued(const at::Tensor& audio) const {
-  const at::Tensor silenced = padding_.fill(audio);
+  at::Tensor silenced = padding_.fill(audio);
   if (mirrored_ == 0) return silenced;
   const int64_t last = audio.dim() - 1;
   const at::Tensor ends = to_device_of(padding_.lengths_along(audio, last), audio).unsqueeze(1) - 1;

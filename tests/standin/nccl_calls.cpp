@@ -103,7 +103,7 @@ void run_collective(const NcclCall& call) {
   const Announcement mine = announce(call);
   const std::vector<std::byte> announcements = gather_bytes(comm, &mine, sizeof mine);
   for (int peer = 0; peer < comm.size; ++peer) {
-    Announcement theirs{};
+    Announcement theirs = mine;
     std::memcpy(&theirs, &announcements[peer * sizeof theirs], sizeof theirs);
     check_agreement(mine.signature, theirs.signature, comm.rank, peer);
     if (theirs.hangs) hang_stream(call.stream);

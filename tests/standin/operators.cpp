@@ -78,7 +78,7 @@ void change_tensors(c10::IValue& value,
       change_tensors(item, change);
       list.set(i, std::move(item));
     }
-    value = std::move(list);
+    value = list;
   }
 }
 

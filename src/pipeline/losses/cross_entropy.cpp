@@ -101,9 +101,13 @@ class CrossEntropyLoss final : public Loss {
     }
     const at::Tensor correct = heads[0].argmax(1).eq(labels).bitwise_and_(labels.ne(keys_.ignored));
     context.report(accuracy_, {count.divide(correct.sum()), count});
+    // On a GPU, ATen's sum over scores of more than two dimensions has no deterministic form.
+    const bool as_rows = !heads[0].is_cpu() && at::globalContext().deterministicAlgorithms();
     return {heads.sum([&](size_t i) {
-              return count.divide(at::cross_entropy_loss(heads[i], labels, {}, at::Reduction::Sum,
-                                                         keys_.ignored, smoothing_));
+              const at::Tensor scores = as_rows ? heads[i].movedim(1, -1).flatten(0, -2) : heads[i];
+              return count.divide(
+                  at::cross_entropy_loss(scores, as_rows ? labels.flatten() : labels, {},
+                                         at::Reduction::Sum, keys_.ignored, smoothing_));
             }),
             count};
   }
