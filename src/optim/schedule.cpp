@@ -166,7 +166,9 @@ class PlateauSchedule final : public Schedule {
  public:
   void declare(Options& options) override {
     options.add("metric", metric_, "A key of the validation lines in metrics.jsonl.");
-    options.add("mode", mode_, "Whether its least or its greatest value is best.")
+    options
+        .add("mode", mode_,
+             "Whether its least or greatest value is best; by default max for accuracy and psnr.")
         .one_of({"min", "max"});
     options.add("factor", factor_, "Each drop multiplies the rate by this.").above(0).below(1);
     options.add("patience", patience_, "How many validations without a gain pass before a drop.")
@@ -183,7 +185,7 @@ class PlateauSchedule final : public Schedule {
 
   void follow(double value, PlateauState& state) const override {
     // The threshold scales with the best value's magnitude, since a likelihood can be negative.
-    const double sign = mode_ == "min" ? 1 : -1;
+    const double sign = mode_.value_or(usual_mode_of(metric_)) == "min" ? 1 : -1;
     const bool gain =
         std::isfinite(value) &&
         (!state.best || sign * (*state.best - value) > threshold_ * std::abs(*state.best));
@@ -198,7 +200,7 @@ class PlateauSchedule final : public Schedule {
   double factor(double /*position*/) const override { return 1; }
 
   std::string metric_ = "validation/loss";
-  std::string mode_ = "min";
+  std::optional<std::string> mode_;
   double factor_ = 0.1;
   int64_t patience_ = 10;
   double threshold_ = 1e-4;

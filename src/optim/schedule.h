@@ -9,6 +9,11 @@
 
 namespace lockstep {
 
+/// Returns "max" for the built-in metrics that rise as a network learns, and otherwise "min".
+inline std::string usual_mode_of(const std::string& metric) {
+  return metric.ends_with("accuracy") || metric.ends_with("psnr") ? "max" : "min";
+}
+
 /// What turns a step into samples and epochs, and what a schedule's length defaults to.
 struct RunShape {
   int64_t steps = 1;

@@ -11,6 +11,7 @@
 #include "core/text.h"
 #include "loader/dataset.h"
 #include "recipe/record.h"
+#include "store/table/spelling.h"
 
 namespace lockstep {
 namespace {
@@ -70,7 +71,7 @@ std::vector<TrainedClasses> find_trained_classes(const Recipe& recipe,
   return found;
 }
 
-// Reads the store's own classes for each table whose labels have names and are read by some phase.
+// Reads the store's own classes for each table whose labels are read; bare numbers give none.
 ClassLists stored_classes_in_use(const Recipe& recipe) {
   std::set<std::string> read;
   for (const PhaseSpec& phase : recipe.phases) {
@@ -80,16 +81,16 @@ ClassLists stored_classes_in_use(const Recipe& recipe) {
       }
     }
   }
-  TableRecords records;
+  ClassLists lists;
   for (const auto& [key, options] : recipe.data) {
     if (!read.contains(key + "_label") || !options.class_names.empty()) continue;
     try {
-      records[key] = read_table_record(options);
+      lists.emplace(key, read_table_record(options).classes);
     } catch (const InputError&) {
       continue;  // Opening the store says what is wrong with it.
     }
   }
-  return class_lists_of(records);
+  return lists;
 }
 
 [[noreturn]] void fail_to_number(const std::string& key, const std::string& cause) {
@@ -124,6 +125,25 @@ bool loads_class_layer(const Recipe& recipe, const std::string& key, const Train
          });
 }
 
+// Folders named 1, 2 and 10 are the classes 0, 2 and 1, but a table's numbers are taken as written.
+bool are_renumbered(const ClassList& names) {
+  if (!std::ranges::all_of(names, is_all_digits)) return false;
+  for (int64_t number = 0; number < std::ssize(names); ++number) {
+    if (as_whole_number(names[number]) != number) return true;
+  }
+  return false;
+}
+
+bool is_from_lockstep(const TrainedClasses& trained) {
+  return trained.weights == nullptr || weights_name_a_run(trained.source) ||
+         trained.header.metadata.contains("lockstep_export");
+}
+
+ClassList spelling_keys_of(ClassList names) {
+  for (std::string& name : names) name = spelling_key(name);
+  return names;
+}
+
 // Returns the trained classes if the table must follow them, and otherwise null.
 const ClassList* classes_to_follow(const Recipe& recipe, const std::string& key,
                                    const ClassLists& stored, const TrainedClasses& trained) {
@@ -131,14 +151,30 @@ const ClassList* classes_to_follow(const Recipe& recipe, const std::string& key,
   if (list == trained.lists.end() && trained.lists.size() == 1 &&
       !stored.contains(trained.lists.begin()->first))
     list = trained.lists.begin();  // The table has another name in this recipe.
+  const ClassList& own = stored.at(key);
+  if (trained.lists.empty() && are_renumbered(own) && is_from_lockstep(trained) &&
+      loads_class_layer(recipe, key, trained, own)) {
+    fail_to_number(key, fmt::format("its classes are named by numbers but numbered by their order, "
+                                    "and {} records no names",
+                                    trained.source));
+  }
   if (list == trained.lists.end()) return nullptr;
   const ClassList& known = list->second;
-  const ClassList& own = stored.at(key);
   if (known == own) return &known;
+  if (own.empty() && are_renumbered(known) && loads_class_layer(recipe, key, trained, known)) {
+    fail_input(
+        "data.{}: its labels are bare numbers, but {} numbered the classes {} by their order. Pack "
+        "it with --labels folders, or name the last layer's tensors in the network's weights.skip",
+        key, trained.source, fmt::join(known, ", "));
+  }
+  // Classes that are only spelt in another way are not new ones.
+  const ClassList known_keys = spelling_keys_of(known);
+  const ClassList own_keys = spelling_keys_of(own);
+  const bool shares = std::ranges::find_first_of(own_keys, known_keys) != own_keys.end();
   const std::set<std::string> names(known.begin(), known.end());
   const auto is_known = [&](const std::string& name) { return names.contains(name); };
-  if (std::ranges::none_of(own, is_known) || !loads_class_layer(recipe, key, trained, known))
-    return nullptr;
+  const bool is_respelt = own_keys == known_keys && !std::ranges::all_of(own, is_known);
+  if (!shares || is_respelt || !loads_class_layer(recipe, key, trained, known)) return nullptr;
   if (const auto added = std::ranges::find_if_not(own, is_known); added != own.end()) {
     fail_to_number(key, fmt::format("{} shares classes with {}, but also has '{}', which could "
                                     "take a new number or that of a class that is gone",

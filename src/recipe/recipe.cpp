@@ -197,7 +197,9 @@ void RunOptions::check_ranks(int64_t ranks) const {
 
 void CheckpointOptions::Best::declare(Options& o) {
   o.add("metric", metric, "A key of the validation lines in metrics.jsonl.");
-  o.add("mode", mode, "Whether its least or its greatest value is best.").one_of({"min", "max"});
+  o.add("mode", mode,
+        "Whether its least or greatest value is best; by default max for accuracy and psnr.")
+      .one_of({"min", "max"});
 }
 
 void CheckpointOptions::declare(Options& o) {

@@ -44,7 +44,7 @@ struct RunOptions {
 struct CheckpointOptions {
   struct Best {
     std::string metric = "validation/loss";
-    std::string mode = "min";
+    std::optional<std::string> mode;
     void declare(Options& options);
   };
   int64_t every = 1000;

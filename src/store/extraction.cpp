@@ -114,7 +114,10 @@ void write_item_file(const fs::path& file, std::string bytes) {
                file.string());
   }
   const bool is_png = bytes.starts_with("\x89PNG");
-  (is_png ? comment_png : bytes.starts_with("RIFF") ? comment_wav : comment_npy)(bytes);
+  const auto add_comment = is_png                      ? comment_png
+                           : bytes.starts_with("RIFF") ? comment_wav
+                                                       : comment_npy;
+  add_comment(bytes);
   write_file(file, bytes, /*durable=*/false);
 }
 

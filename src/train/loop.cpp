@@ -216,13 +216,14 @@ bool TrainingLoop::follow_best() {
   const auto found = progress_.validation.find(wanted->metric);
   if (found == progress_.validation.end() || !std::isfinite(found->second)) return false;
   const double value = found->second;
+  const std::string mode = wanted->mode.value_or(usual_mode_of(wanted->metric));
   auto& best = progress_.best;
-  if (best && (wanted->metric != best->metric || wanted->mode != best->mode)) {
+  if (best && (wanted->metric != best->metric || mode != best->mode)) {
     progress_.former_bests.insert(best->step);
-  } else if (best && (wanted->mode == "min" ? value >= best->value : value <= best->value)) {
+  } else if (best && (mode == "min" ? value >= best->value : value <= best->value)) {
     return false;
   }
-  best = {wanted->metric, wanted->mode, progress_.step, value};
+  best = {wanted->metric, mode, progress_.step, value};
   return true;
 }
 

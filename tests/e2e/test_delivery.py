@@ -83,6 +83,29 @@ def test_fine_tuning_prepares_inputs_as_the_weights_were_trained(classifier, sou
         np.testing.assert_allclose(scores, np.load("expected/scores/a.npy"), rtol=1e-5)
 
 
+def test_classes_in_another_spelling_are_not_renumbered(first):
+    pack_rows("fewer", ["Cat", None, "Fox", "Owl"])
+    pack_rows("all", ["Cat", "Dog", "Fox", "Owl"])
+    tuning = ("networks.net.weights=first", *ONE_STEP)
+    refused = lockstep("train recipe.toml --run tuned", *tuning, "data.x.store=fewer", code=2)
+    assert "'Cat'" in refused.stderr
+    lockstep("train recipe.toml --run tuned", *tuning, "data.x.store=all")
+    assert column("tuned", "p/accuracy") == [1]
+
+
+@pytest.mark.parametrize(("trained", "tuned"), [("folders", "table"), ("table", "folders")])
+def test_numbered_folders_and_bare_numbers_are_not_mixed(trained, tuned):
+    pack_rows("table", ["1", "2", "3", "4"], count=40)
+    for number, row in enumerate(np.load("table.npy")):
+        Path(f"files/{number % 4 + 1}").mkdir(parents=True, exist_ok=True)
+        np.save(f"files/{number % 4 + 1}/{number}.npy", row)
+    lockstep("pack arrays files folders --labels folders")
+    write_recipe(network="sizes = [16, 8, 5]")
+    lockstep("train recipe.toml --run first", f"data.x.store={trained}", *ONE_STEP)
+    tuning = ("networks.net.weights=first", f"data.x.store={tuned}")
+    assert "by their order" in lockstep("train recipe.toml --run tuned", *tuning, code=2).stderr
+
+
 def test_from_keeps_the_numbers_of_the_classes(first):
     pack_rows("fewer", [None, "dog", "fox", "owl"])
     lockstep("train --run branch --from first", "data.x.store=fewer", *ONE_STEP, "run.steps=61")

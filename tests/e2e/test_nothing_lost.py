@@ -21,6 +21,17 @@ RUN = Path("run")
 MPIRUN = ROOT / ".envs" / "cpu" / "bin" / "mpirun"
 
 
+def test_the_best_accuracy_is_the_greatest():
+    best = "checkpoint.best={metric='validation/accuracy'}"
+    plateau = "phases.p.schedule={type='plateau',metric='validation/accuracy',patience=1}"
+    often = ("validation.every=1", "log.every=1", "run.steps=5")
+    lockstep("train recipe.toml --run run", best, plateau, *often)
+    accuracies = column(RUN, "validation/accuracy")
+    assert max(accuracies) > accuracies[0]
+    assert int(export_metadata("run@best")["step"]) == 1 + np.argmax(accuracies)
+    assert column(RUN, "p/lr")[-1] == pytest.approx(3e-2)
+
+
 def test_settings_that_a_later_command_leaves_out_delete_nothing():
     keeping = "checkpoint={every=10,keep=4,keep_every=25,best={mode='max'}}"
     lockstep("train recipe.toml --run run", keeping, "validation.every=5")
@@ -59,6 +70,18 @@ def test_another_programs_folder_is_not_taken_over(name):
     (RUN / name).write_text("theirs")
     assert "no run folder" in lockstep("train recipe.toml --run run", code=2).stderr
     assert all_files(RUN) == {RUN / name: b"theirs"}
+
+
+def test_a_key_for_a_lone_array_of_labels_is_refused():
+    np.save("y.npy", np.arange(200) % 4)
+    done = lockstep("pack arrays store.npy other --labels y.npy --label-key fine", code=2)
+    assert "--label-key" in done.stderr
+
+
+def test_a_store_is_not_packed_into_a_run():
+    lockstep("train recipe.toml --run run")
+    assert "is a run folder" in lockstep("pack arrays store.npy run", code=2).stderr
+    lockstep("export run --out net.safetensors")
 
 
 def test_a_command_replaces_only_what_lockstep_wrote():

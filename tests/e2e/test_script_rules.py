@@ -291,6 +291,20 @@ def test_a_trace_in_eval_mode_serves_where_it_is_only_used_so(recipe):
     assert np.load("out/y/x.npy") == pytest.approx(model(torch.tensor([[1.0, 2]]))[0].tolist())
 
 
+class MultiheadAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.drop = nn.Linear(28, 28), nn.Dropout()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.drop((self.layer(x) @ x.transpose(2, 3)).softmax(-1)) @ x
+
+
+def test_attention_that_was_scripted_in_eval_mode_is_no_trace(recipe):
+    save_plainly(MultiheadAttention().eval(), "model.pt")
+    lockstep("train", recipe(), "--run", "run")
+
+
 class AlwaysDropping(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return torch.dropout(x, 0.5, True)

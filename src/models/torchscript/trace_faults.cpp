@@ -52,6 +52,17 @@ bool reads_its_mode(const jit::Block& block) {
   return false;
 }
 
+// Scripting loses no branch. A method without operators may be a trace of the identity.
+bool is_scripted(const jit::Graph& code) {
+  bool has_operators = false;
+  for (const jit::Node* node : code.nodes()) {
+    if (!node->kind().is_aten()) continue;
+    if (is_traced(*node)) return false;
+    has_operators = true;
+  }
+  return has_operators;
+}
+
 bool has_lost_training_code(const c10::ivalue::Object& module) {
   constexpr std::array kLayers = {"StochasticDepth", "DropPath", "LayerDrop", "MultiheadAttention",
                                   "SpectralNorm"};
@@ -64,7 +75,8 @@ bool has_lost_training_code(const c10::ivalue::Object& module) {
     return false;
   return std::ranges::none_of(type->methods(), [](jit::Function* method) {
     const jit::GraphFunction* code = jit::tryToGraphFunction(*method);
-    return code != nullptr && reads_its_mode(*code->graph()->block());
+    return code != nullptr &&
+           (reads_its_mode(*code->graph()->block()) || is_scripted(*code->graph()));
   });
 }
 

@@ -170,6 +170,9 @@ StoreFolder::StoreFolder(const PackOptions& options, const PackGroup& group, con
 void StoreFolder::prepare(const PackOptions& options, const PackGroup& group,
                           const std::string& record) {
   is_new_ = !path_exists(folder_);
+  if (path_exists(folder_ / "recipe.toml") && path_exists(folder_ / "metrics.jsonl")) {
+    fail_input("{} is a run folder; name a new folder for the store", folder_.string());
+  }
   make_folder(folder_);
   was_finished_ = path_exists(folder_ / kManifestName);
   std::optional<Manifest> manifest = was_finished_ ? read_own_manifest(folder_) : std::nullopt;

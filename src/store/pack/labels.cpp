@@ -166,6 +166,11 @@ void attach_labels(const PackOptions& options, Source& source) {
   const bool is_array =
       is_file && kind_of(sniff_format(InputFile(options.labels))) == MediaKind::kArray;
   const bool is_table = is_file && !is_array;
+  if (is_array && !options.label_key.empty()) {
+    const Format format = sniff_format(InputFile(options.labels));
+    refuse_if_given(format != Format::kNpz && format != Format::kHdf5, "--label-key",
+                    "a table, or an NPZ or HDF5 file, as --labels");
+  }
 
   const bool reads_text = is_table || !options.files.empty();
   const bool has_words = is_table || is_folders;
