@@ -75,12 +75,12 @@ void Engine::load_state(const std::optional<Checkpoint>& checkpoint) {
       }
       continue;
     }
-    const Architecture* architecture = recipe_.networks.at(name).architecture.get();
-    load_weights(network.network(), checkpoint->weights_file(name, false), "", {}, architecture);
+    const Architecture& architecture = *recipe_.networks.at(name).architecture;
+    load_weights(network.network(), architecture, checkpoint->weights_file(name, false));
     if (network.ema() == nullptr) continue;
     network.adopt_weights();
     if (!saved(ema_file_name(name))) continue;
-    load_weights(*network.averaged(), checkpoint->weights_file(name, true), "", {}, architecture);
+    load_weights(*network.averaged(), architecture, checkpoint->weights_file(name, true));
     SafetensorsFile(checkpoint->folder / kEngineFileName)
         .read_into(ema_counter_name(name), network.ema()->updates());
   }

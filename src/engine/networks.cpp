@@ -96,8 +96,9 @@ std::vector<std::string> ManagedNetwork::load_first_weights() {
       fail_input("there is no weights file or run {}{}{}", weights.from.string(),
                  advice.empty() ? "" : "; ", advice);
     }
-    return load_weights(*network_, weights_path(name_, weights, Verify::kAllFiles), weights.prefix,
-                        weights.skip, spec_->architecture.get());
+    return load_weights(*network_, *spec_->architecture,
+                        weights_path(name_, weights, Verify::kAllFiles), weights.prefix,
+                        weights.skip);
   });
   adopt_weights();
   return loaded;

@@ -59,13 +59,12 @@ NamedTensors state_of(const Network& network) {
   return all;
 }
 
-std::vector<std::string> load_weights(const Network& network, const fs::path& file,
-                                      const std::string& prefix,
-                                      const std::vector<std::string>& skip,
-                                      const Architecture* architecture) {
+std::vector<std::string> load_weights(const Network& network, const Architecture& architecture,
+                                      const fs::path& file, const std::string& prefix,
+                                      const std::vector<std::string>& skip) {
   const SafetensorsSet source = open_weights(file);
   NamedTensors wanted = state_of(network);
-  const auto* defined = dynamic_cast<const FileArchitecture*>(architecture);
+  const auto* defined = dynamic_cast<const FileArchitecture*>(&architecture);
   std::erase_if(wanted, [&](const NamedTensor& entry) {
     const bool may_lack = defined != nullptr && defined->omits_key(entry.name);
     return matches_any(skip, entry.name) || (may_lack && !source.has(prefix + entry.name));
@@ -89,7 +88,7 @@ std::vector<std::string> load_weights(const Network& network, const fs::path& fi
   for (const auto& [key, entry] : source.header().tensors) {
     if (!key.starts_with(prefix)) continue;
     const std::string name = key.substr(prefix.size());
-    if (architecture != nullptr && architecture->ignores_key(name)) continue;
+    if (architecture.ignores_key(name)) continue;
     if (!names.contains(name) && !matches_any(skip, name)) unexpected.push_back(name);
   }
   if (!missing.empty() || !misshapen.empty() || !unexpected.empty()) {

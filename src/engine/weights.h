@@ -3,9 +3,9 @@
 #include <string>
 #include <vector>
 
+#include "core/files.h"
 #include "nn/network.h"
 #include "recipe/network.h"
-#include "run/checkpoints.h"
 
 namespace lockstep {
 
@@ -16,9 +16,8 @@ NamedTensors state_of(const Network& network);
 /// loaded. Every missing, unexpected or misshapen key outside `skip` is listed in one `InputError`,
 /// before anything changes. A key that `architecture` ignores is not unexpected, and one that it
 /// omits is not missing.
-std::vector<std::string> load_weights(const Network& network, const fs::path& file,
-                                      const std::string& prefix = "",
-                                      const std::vector<std::string>& skip = {},
-                                      const Architecture* architecture = nullptr);
+std::vector<std::string> load_weights(const Network& network, const Architecture& architecture,
+                                      const fs::path& file, const std::string& prefix = "",
+                                      const std::vector<std::string>& skip = {});
 
 }  // namespace lockstep

@@ -13,7 +13,6 @@
 #include "engine/weights.h"
 #include "infer/outputs.h"
 #include "infer/task_runner.h"
-#include "recipe/flow.h"
 #include "recipe/model_files.h"
 #include "recipe/record.h"
 #include "run/clock.h"
@@ -88,11 +87,10 @@ Networks load_task_networks(const Recipe& recipe, const TaskSpec& task, const In
     const bool both = may_average && !average && entry.second;
     ManagedNetwork& network = networks.try_emplace(name, recipe, name, device, both).first->second;
     if (checkpoint && checkpoint->has(network_file_name(name))) {
-      load_weights(network.network(), checkpoint->weights_file(name, average || missing_ema), "",
-                   {}, spec.architecture.get());
+      load_weights(network.network(), *spec.architecture,
+                   checkpoint->weights_file(name, average || missing_ema));
       if (both)
-        load_weights(*network.averaged(), checkpoint->weights_file(name, true), "", {},
-                     spec.architecture.get());
+        load_weights(*network.averaged(), *spec.architecture, checkpoint->weights_file(name, true));
     } else if (spec.weights) {
       network.load_first_weights();
     } else if (model_file_of(*spec.architecture) == nullptr) {
@@ -213,7 +211,7 @@ fs::path write_outputs(const Recipe& recipe, const TaskSpec& task, const State& 
       }
     }
     files.emplace_back(result_file(out, name, output, item),
-                       mark_as_own(encode_output(output, shown).bytes));
+                       mark_as_own(encode_output(output, shown)));
   }
   for (const auto& [file, bytes] : files) {
     make_folder(file.parent_path());

@@ -52,22 +52,20 @@ std::string ending_of(const OutputSpec& spec) {
   return spec.kind == "array" ? ".npy" : ".png";
 }
 
-EncodedFile encode_output(const OutputSpec& spec, const Shown& shown, int64_t columns,
+std::string encode_output(const OutputSpec& spec, const Shown& shown, int64_t columns,
                           bool batched) {
   const at::Tensor& tensor = shown.tensor;
-  if (spec.kind == "audio") return {ending_of(spec), wav_of(shown)};
-  if (spec.kind == "array")
-    return {ending_of(spec), npy_of(batched || tensor.size(0) != 1 ? tensor : tensor[0])};
+  if (spec.kind == "audio") return wav_of(shown);
+  if (spec.kind == "array") return npy_of(batched || tensor.size(0) != 1 ? tensor : tensor[0]);
   if (spec.kind == "spectrogram") {
-    return {ending_of(spec), encode_png(is_waveform(tensor) ? waveform_spectrogram(tensor)
-                                                            : spectrogram_picture(tensor))};
+    return encode_png(is_waveform(tensor) ? waveform_spectrogram(tensor)
+                                          : spectrogram_picture(tensor));
   }
   // [B, H, W] is a batch of grey pictures.
   const at::Tensor pictures = tensor.dim() == 3 ? tensor.unsqueeze(1) : tensor;
   const bool single = pictures.dim() == 4 && pictures.size(0) == 1;
-  return {ending_of(spec),
-          encode_png(single ? picture_of(pictures[0], spec.range[0], spec.range[1])
-                            : picture_grid(pictures, spec.range[0], spec.range[1], columns))};
+  return encode_png(single ? picture_of(pictures[0], spec.range[0], spec.range[1])
+                           : picture_grid(pictures, spec.range[0], spec.range[1], columns));
 }
 
 }  // namespace lockstep

@@ -1,18 +1,11 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
 #include "pipeline/state.h"
 #include "recipe/recipe.h"
 
 namespace lockstep {
-
-/// A file's contents, and how its name ends.
-struct EncodedFile {
-  std::string ending;
-  std::string bytes;
-};
 
 /// A key of the state, with its samples along dimension 0, ready to be written.
 struct Shown {
@@ -29,7 +22,7 @@ std::string ending_of(const OutputSpec& spec);
 
 /// Encodes one file of `spec.kind`: a grid or a stack of all the samples, or the one sample as it
 /// is. Audio takes one sample. A shape that does not fit is an `InputError`.
-EncodedFile encode_output(const OutputSpec& spec, const Shown& shown, int64_t columns = 0,
+std::string encode_output(const OutputSpec& spec, const Shown& shown, int64_t columns = 0,
                           bool batched = false);
 
 }  // namespace lockstep

@@ -43,12 +43,11 @@ void encode_sample(const SampleSpec& sample, const Shown& shown, const std::stri
   if (sample.kind == "audio") {
     whole.kind = "spectrogram";
     for (int64_t i = 0; i < shown.tensor.size(0); ++i) {
-      EncodedFile file = encode_output(sample, {shown.tensor.narrow(0, i, 1), shown.sample_rate});
-      files[fmt::format("{}-{}{}", stem, i, file.ending)] = std::move(file.bytes);
+      files[fmt::format("{}-{}{}", stem, i, ending_of(sample))] =
+          encode_output(sample, {shown.tensor.narrow(0, i, 1), shown.sample_rate});
     }
   }
-  EncodedFile file = encode_output(whole, shown, sample.columns, true);
-  files[stem + file.ending] = std::move(file.bytes);
+  files[stem + ending_of(whole)] = encode_output(whole, shown, sample.columns, true);
 }
 
 }  // namespace

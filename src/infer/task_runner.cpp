@@ -12,10 +12,9 @@
 namespace lockstep {
 namespace {
 
-template <class Kind>
-Kind kind_called(const std::string& name, Kind audio, Kind image, Kind array) {
-  if (name == "audio") return audio;
-  return name == "image" ? image : array;
+MediaKind media_kind_named(const std::string& name) {
+  if (name == "audio") return MediaKind::kAudio;
+  return name == "image" ? MediaKind::kImage : MediaKind::kArray;
 }
 
 // A file that claims the kind but cannot be read is kept, so that its failure is reported.
@@ -43,8 +42,7 @@ void check_input_shape(const at::Tensor& tensor, const std::vector<int64_t>& sha
 std::vector<TaskFile> list_task_files(const fs::path& path, const InputSpec& input) {
   if (!fs::exists(path)) fail_input("there is no file or folder {}", path.string());
   if (!fs::is_directory(path)) return {{path, path.stem()}};
-  const MediaKind kind =
-      kind_called(input.kind, MediaKind::kAudio, MediaKind::kImage, MediaKind::kArray);
+  const MediaKind kind = media_kind_named(input.kind);
   std::vector<TaskFile> files;
   std::map<std::string, int> uses;
   for (const ListedFile& file : list_folder(path).files) {

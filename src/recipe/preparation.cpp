@@ -16,18 +16,14 @@ using TableNames = std::set<std::string>;
 
 // Returns the options that change a table's values, as a recipe would state them.
 Node preparation_of(const DataOptions& options) {
-  const auto list = [](const std::vector<double>& numbers) {
-    Node::Array items;
-    for (const double number : numbers) items.emplace_back(number);
-    return Node(std::move(items));
-  };
+  using Numbers = OptionType<std::vector<double>>;
   Node table;
   if (options.peak) table.set("peak", Node(*options.peak));
   if (options.scale.value != 1) table.set("scale", Node(options.scale.value));
   if (options.normalize) {
     Node& normalize = table.set("normalize", Node());
-    normalize.set("mean", list(options.normalize->mean));
-    normalize.set("std", list(options.normalize->std));
+    normalize.set("mean", *Numbers::show(options.normalize->mean));
+    normalize.set("std", *Numbers::show(options.normalize->std));
   }
   return table;
 }

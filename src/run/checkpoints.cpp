@@ -16,13 +16,6 @@
 namespace lockstep {
 namespace {
 
-std::optional<int64_t> whole_number(std::string_view text) {
-  int64_t value = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  return error == std::errc() && end == text.data() + text.size() ? std::optional(value)
-                                                                  : std::nullopt;
-}
-
 // Runs `read`, and lets an `InputError` stand for damage only if the file is gone.
 template <class Read>
 auto read_unless_gone(const fs::path& file, const Read& read) {
@@ -134,6 +127,13 @@ Checkpoint open_checkpoint(const fs::path& folder, Verify verify) {
   }
 }
 
+std::optional<int64_t> parse_step(std::string_view text) {
+  int64_t value = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  return error == std::errc() && end == text.data() + text.size() ? std::optional(value)
+                                                                  : std::nullopt;
+}
+
 std::string step_name(int64_t step) {
   return fmt::format("step-{:09}", step);
 }
@@ -150,7 +150,7 @@ std::vector<int64_t> checkpoint_steps(const fs::path& run) {
     if (!fs::is_directory(run / "checkpoints")) return;
     for (const auto& entry : fs::directory_iterator(run / "checkpoints")) {
       const std::string name = entry.path().filename();
-      const auto step = whole_number(std::string_view(name).substr(name.find('-') + 1));
+      const auto step = parse_step(std::string_view(name).substr(name.find('-') + 1));
       if (step && name == step_name(*step)) steps.push_back(*step);
     }
   });
@@ -213,7 +213,7 @@ Checkpoint find_checkpoint(const fs::path& reference, Verify verify) {
     if (auto newest = newest_checkpoint(run, verify)) return *newest;
     fail_input("{} has no checkpoint", run.string());
   }
-  const auto step = which == "best" ? best_step(run) : whole_number(which);
+  const auto step = which == "best" ? best_step(run) : parse_step(which);
   if (!step) fail_input("'@{}' must be @best or a step such as @1000", which);
   if (!fs::exists(checkpoint_folder(run, *step))) {
     fail_input("{} has no checkpoint of step {}; it has [{}]", run.string(), *step,

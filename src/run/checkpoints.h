@@ -102,6 +102,8 @@ enum class Verify : uint8_t { kManifest, kAllFiles };
 /// no damage, so that is a plain `Error`.
 Checkpoint open_checkpoint(const fs::path& folder, Verify verify);
 
+/// Returns the step that `text` spells, or nothing unless all of it is an integer.
+std::optional<int64_t> parse_step(std::string_view text);
 std::string step_name(int64_t step);  // step-000000100
 fs::path checkpoint_folder(const fs::path& run, int64_t step);
 /// Lists the steps of the run's checkpoints in ascending order, damaged ones included.

@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "core/safetensors_header.h"
+#include "media/bytes.h"
 
 namespace lockstep {
 namespace {
@@ -24,13 +25,6 @@ constexpr size_t kNpyMarkedHeader = 448;
 constexpr size_t kNpyPreamble = 10;
 
 template <class Number>
-Number number_at(std::string_view bytes, size_t offset) {
-  Number number = 0;
-  std::memcpy(&number, bytes.data() + offset, sizeof number);
-  return number;
-}
-
-template <class Number>
 void set_number_at(std::string& bytes, size_t offset, size_t value) {
   const auto number = static_cast<Number>(value);
   std::memcpy(bytes.data() + offset, &number, sizeof number);
@@ -47,13 +41,13 @@ bool has_own_mark(const InputFile& file) {
   if (start.starts_with("\x89PNG")) return start.find(kPngMark) == kPngHeaderEnd;
   if (start.starts_with("RIFF")) return start.find(kWavMark) != std::string::npos;
   return start.starts_with("\x93NUMPY\x01") && start.size() == kNpyMarkedHeader &&
-         number_at<uint16_t>(start, kNpyPreamble - 2) == kNpyMarkedHeader - kNpyPreamble;
+         little_at(start, kNpyPreamble - 2, 2) == kNpyMarkedHeader - kNpyPreamble;
 }
 
 bool has_metadata_key(const InputFile& file, const std::string& key) {
   constexpr size_t kStart = sizeof(uint64_t);
   if (file.size() < kStart) return false;
-  const auto length = number_at<uint64_t>(start_of_file(file, kStart), 0);
+  const uint64_t length = little_at(start_of_file(file, kStart), 0, kStart);
   if (length > std::min(SafetensorsHeader::kMaxBytes, file.size() - kStart)) return false;
   const std::string json = start_of_file(file, kStart + length).substr(kStart);
   try {
@@ -80,10 +74,10 @@ std::string mark_as_own(std::string bytes) {
   if (bytes.starts_with("\x89PNG")) {
     bytes.insert(kPngHeaderEnd, kPngMark);
   } else if (bytes.starts_with("RIFF") && bytes.size() + kWavMark.size() <= UINT32_MAX) {
-    bytes.insert(kWavFormatStart + number_at<uint32_t>(bytes, kWavFormatStart - 4), kWavMark);
+    bytes.insert(kWavFormatStart + little_at(bytes, kWavFormatStart - 4, 4), kWavMark);
     set_number_at<uint32_t>(bytes, 4, bytes.size() - 8);
   } else if (bytes.starts_with("\x93NUMPY\x01")) {
-    const size_t end = kNpyPreamble + number_at<uint16_t>(bytes, kNpyPreamble - 2);
+    const size_t end = kNpyPreamble + little_at(bytes, kNpyPreamble - 2, 2);
     if (end > kNpyMarkedHeader) return bytes;
     bytes.insert(end - 1, kNpyMarkedHeader - end, ' ');
     set_number_at<uint16_t>(bytes, kNpyPreamble - 2, kNpyMarkedHeader - kNpyPreamble);

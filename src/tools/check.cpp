@@ -152,12 +152,10 @@ class RecipeCheck {
       if (phase.optimizer) build_optimizer(phase, placeholders);
     }
     for (const InjectorSpec* spec : recipe_.all_injectors()) {
-      try {
+      with_error_place(spec->where, [&] {
         for (const NetworkCall& call : spec->injector->calls())
           networks_.at(call.network).arrange(call.method, {}, {});
-      } catch (const InputError& error) {
-        fail_input("{}: {}", spec->where, error.what());
-      }
+      });
     }
   }
 

@@ -1,6 +1,5 @@
 #include "tools/export_metadata.h"
 
-#include <optional>
 #include <set>
 #include <vector>
 

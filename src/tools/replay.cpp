@@ -118,10 +118,7 @@ std::optional<int> first_faulty_rank(const FaultFinder& finder, Communicator& co
 ExitCode replay(const ReplayRequest& request, Communicator& comm) {
   if (request.step < 1)
     fail_input("--step counts from 1, as the log does, but is {}", request.step);
-  const fs::path out = request.out.empty()
-                           ? fs::path(fmt::format("replay-step-{}.safetensors", request.step))
-                           : request.out;
-  check_replay_target(out);
+  check_replay_target(request.out);
   std::optional<Checkpoint> checkpoint;
   if (is_run_folder(request.run)) {
     checkpoint = newest_checkpoint(request.run, Verify::kAllFiles, request.step - 1);
@@ -171,11 +168,11 @@ ExitCode replay(const ReplayRequest& request, Communicator& comm) {
   if (comm.rank() == *faulty) {
     const FaultFinder::Fault& fault = *finder.fault();
     const std::string items = fmt::format("{}", fmt::join(batches[fault.index].items, ", "));
-    write_safetensors(out, fault.state, {{"format", "pt"}, {"items", printable(items)}});
+    write_safetensors(request.out, fault.state, {{"format", "pt"}, {"items", printable(items)}});
     report = fmt::format("Step {}, micro-batch {}. {}.\nIts items: {}\nIts state so far is in {}",
                          request.step,
                          engine.own_micro_batches().begin + static_cast<int64_t>(fault.index),
-                         fault.what, items, out.string());
+                         fault.what, items, request.out.string());
   }
   log::info("{}", comm.all_gather(report)[*faulty]);
   return ExitCode::kFinished;

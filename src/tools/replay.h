@@ -14,7 +14,7 @@ struct ReplayRequest {
   fs::path run;
   int64_t step = 0;  ///< As the log and the metrics count: the first step is 1.
   std::vector<std::string> overrides;
-  fs::path out;  ///< Empty for replay-step-N.safetensors in the working folder.
+  fs::path out;  ///< The state of the faulty micro-batch is written to this file.
 };
 
 /// Collective. Reruns from the checkpoint before that step, without touching the run. Names the

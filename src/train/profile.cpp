@@ -3,28 +3,18 @@
 #include <ATen/DeviceAccelerator.h>
 #include <torch/csrc/autograd/profiler_kineto.h>
 
-#include <charconv>
 #include <cstdlib>
 
 #include "core/error.h"
 #include "core/log.h"
+#include "run/checkpoints.h"
 
 namespace lockstep {
-namespace {
-
-std::optional<int64_t> step_number(std::string_view text) {
-  int64_t number = 0;
-  const char* end = std::to_address(text.end());
-  const auto read = std::from_chars(std::to_address(text.begin()), end, number);
-  return read.ec == std::errc() && read.ptr == end ? std::optional(number) : std::nullopt;
-}
-
-}  // namespace
 
 ProfiledSteps ProfiledSteps::parse(const std::string& text, int64_t steps) {
   const size_t colon = text.find(':');
-  const auto first = step_number(std::string_view(text).substr(0, colon));
-  const auto last = colon == std::string::npos ? first : step_number(text.substr(colon + 1));
+  const auto first = parse_step(std::string_view(text).substr(0, colon));
+  const auto last = colon == std::string::npos ? first : parse_step(text.substr(colon + 1));
   if (!first || !last || *first < 1 || *last < *first) {
     fail_input("--profile takes the first and the last step, from 1, such as 10:12, not '{}'",
                text);

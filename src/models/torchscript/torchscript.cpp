@@ -80,7 +80,7 @@ class ScriptNetwork final : public Network, public NamedResults {
         dict_keys_(options.dict_keys),
         device_(tensors.device()),
         modes_checked_(archive.modes_checked),
-        layer_stuck_in_eval_(find_layer_traced_in_eval(module_._ivalue())),
+        layer_stuck_in_eval_(find_layer_traced_in_eval(*module_._ivalue())),
         state_(
             module_._ivalue(),
             prepare_graphs(module_._ivalue(), {.device = device_,

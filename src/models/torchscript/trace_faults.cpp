@@ -80,21 +80,6 @@ bool has_lost_training_code(const c10::ivalue::Object& module) {
   });
 }
 
-std::string find_lost_layer(const c10::ivalue::Object& module, const std::string& path) {
-  const c10::ClassTypePtr type = module.type();
-  if (has_lost_training_code(module)) {
-    return fmt::format("fixed the {} '{}' in eval mode, without any dropout or update of training",
-                       type->name()->name(), path.empty() ? "self" : path);
-  }
-  for (size_t i = 0; i < type->numAttributes(); ++i) {
-    if (!module.getSlot(i).isModule()) continue;
-    const std::string inner = (path.empty() ? "" : path + '.') + type->getAttributeName(i);
-    std::string found = find_lost_layer(module.getSlot(i).toObjectRef(), inner);
-    if (!found.empty()) return found;
-  }
-  return "";
-}
-
 }  // namespace
 
 // A traced operator's source is the whole of a Python stack, and a scripted one's is a part of a
@@ -134,8 +119,19 @@ void note_changed_constant(const jit::Node& node, TraceFaults& faults) {
       describe_traced(node));
 }
 
-std::string find_layer_traced_in_eval(const c10::intrusive_ptr<c10::ivalue::Object>& module) {
-  return find_lost_layer(*module, "");
+std::string find_layer_traced_in_eval(const c10::ivalue::Object& module, const std::string& path) {
+  const c10::ClassTypePtr type = module.type();
+  if (has_lost_training_code(module)) {
+    return fmt::format("fixed the {} '{}' in eval mode, without any dropout or update of training",
+                       type->name()->name(), path.empty() ? "self" : path);
+  }
+  for (size_t i = 0; i < type->numAttributes(); ++i) {
+    if (!module.getSlot(i).isModule()) continue;
+    const std::string inner = (path.empty() ? "" : path + '.') + type->getAttributeName(i);
+    std::string found = find_layer_traced_in_eval(module.getSlot(i).toObjectRef(), inner);
+    if (!found.empty()) return found;
+  }
+  return "";
 }
 
 void refuse_trace_fault(const std::string& fault) {

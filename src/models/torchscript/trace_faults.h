@@ -28,7 +28,8 @@ void note_changed_constant(const torch::jit::Node& node, TraceFaults& faults);
 
 /// Names a layer whose training-mode code leaves no operator in a trace made in eval mode, such as
 /// stochastic depth, or returns "". The module's modes must be as they were loaded.
-std::string find_layer_traced_in_eval(const c10::intrusive_ptr<c10::ivalue::Object>& module);
+std::string find_layer_traced_in_eval(const c10::ivalue::Object& module,
+                                      const std::string& path = "");
 
 /// Throws an `InputError` that says how to save the model instead, unless `fault` is empty.
 void refuse_trace_fault(const std::string& fault);

@@ -26,27 +26,23 @@ class ScheduledScalar final : public Injector {
   Scalar value_;
 };
 
-class ConstantInjector final : public Injector {
+class ConstantInjector final : public InOutInjector {
  public:
   void declare(Options& o) override {
-    o.add("like", like_, "The key whose shape, type and device to take.").required();
+    o.add("like", in_, "The key whose shape, type and device to take.").required();
     o.add("out", out_, "The key to write.").required();
     o.add("value", value_, "Every element.");
   }
-  std::vector<std::string> inputs(int64_t /*step*/) const override { return {like_}; }
-  std::vector<std::string> outputs() const override { return {out_}; }
   void run(State& state, const Context& context) const override {
-    const at::Tensor& like = state.tensor(like_);
+    const at::Tensor& like = state.tensor(in_);
     const double value = value_.at(context.step);
     if (!like.is_floating_point() && value != std::floor(value)) {
-      fail_shape(like_, like, fmt::format("of a floating-point type to hold {}", value));
+      fail_shape(in_, like, fmt::format("of a floating-point type to hold {}", value));
     }
-    state.set(out_, at::full_like(like, value), state.sample_rate(like_));
+    state.set(out_, at::full_like(like, value), state.sample_rate(in_));
   }
 
  private:
-  std::string like_;
-  std::string out_;
   Scalar value_{0};
 };
 
