@@ -130,8 +130,7 @@ void place_staged_shards(const fs::path& folder, Manifest& manifest) {
       remove_file(folder / shard_name(shard));
   }
   sync_path(folder);  // Otherwise a power cut could leave the new record with the old shards.
-  const std::string record = read_record(folder / kStagedRecordName);
-  write_file(folder / kRecordName, record);
+  write_file(folder / kRecordName, read_record(folder / kStagedRecordName));
   for (int64_t shard = 0; shard < std::ssize(manifest.shards); ++shard) {
     std::string& file = manifest.shards[shard].file;
     if (file != shard_name(shard)) link_or_copy(folder / file, folder / shard_name(shard));

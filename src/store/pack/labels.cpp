@@ -163,11 +163,10 @@ void attach_labels(const PackOptions& options, Source& source) {
     fail_input("--labels takes '{}' or a file, and there is no file {}", kLabelsFromFolders,
                options.labels);
   }
-  const bool is_array =
-      is_file && kind_of(sniff_format(InputFile(options.labels))) == MediaKind::kArray;
+  const Format format = is_file ? sniff_format(InputFile(options.labels)) : Format::kUnknown;
+  const bool is_array = kind_of(format) == MediaKind::kArray;
   const bool is_table = is_file && !is_array;
   if (is_array && !options.label_key.empty()) {
-    const Format format = sniff_format(InputFile(options.labels));
     refuse_if_given(format != Format::kNpz && format != Format::kHdf5, "--label-key",
                     "a table, or an NPZ or HDF5 file, as --labels");
   }
