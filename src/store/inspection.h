@@ -17,8 +17,8 @@ std::string store_report_json(const Store& store);
 /// damaged.
 void verify_store(const fs::path& folder);
 
-/// Writes one decoded item: audio as WAV, an image as PNG, or any of the three as NPY. It
-/// replaces only a file that it wrote itself, which it knows by a comment inside.
-void extract_item(const Store& store, std::string_view name, const fs::path& file);
+/// Returns one decoded item as the bytes for `file`, whose extension chooses the format: audio as
+/// WAV, an image as PNG, or any of the three as NPY.
+std::string extract_item(const Store& store, std::string_view name, const fs::path& file);
 
 }  // namespace lockstep

@@ -92,19 +92,6 @@ class FaultFinder final : public StepObserver {
   std::optional<Fault> fault_;
 };
 
-// Throws unless the state may be written to `out`: nothing is there, or an earlier replay's state.
-void check_replay_target(const fs::path& out) {
-  if (!fs::exists(out)) return;
-  bool ours = false;
-  try {
-    ours = SafetensorsFile(out).header().metadata.contains("items");
-  } catch (const InputError&) {
-    ours = false;
-  }
-  if (!ours)
-    fail_input("{} exists, and is no state of a replay; choose another --out", out.string());
-}
-
 // Returns the rank whose fault one process would have met first, if any has one.
 std::optional<int> first_faulty_rank(const FaultFinder& finder, Communicator& comm) {
   const auto phases = comm.all_gather(finder.fault() ? finder.fault()->phase : INT64_MAX);
@@ -118,7 +105,6 @@ std::optional<int> first_faulty_rank(const FaultFinder& finder, Communicator& co
 ExitCode replay(const ReplayRequest& request, Communicator& comm) {
   if (request.step < 1)
     fail_input("--step counts from 1, as the log does, but is {}", request.step);
-  check_replay_target(request.out);
   std::optional<Checkpoint> checkpoint;
   if (is_run_folder(request.run)) {
     checkpoint = newest_checkpoint(request.run, Verify::kAllFiles, request.step - 1);

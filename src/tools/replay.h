@@ -14,7 +14,7 @@ struct ReplayRequest {
   fs::path run;
   int64_t step = 0;  ///< As the log and the metrics count: the first step is 1.
   std::vector<std::string> overrides;
-  fs::path out;  ///< The state of the faulty micro-batch is written to this file.
+  fs::path out;  ///< The state of the faulty micro-batch replaces whatever is in this file.
 };
 
 /// Collective. Reruns from the checkpoint before that step, without touching the run. Names the

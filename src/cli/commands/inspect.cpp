@@ -71,8 +71,8 @@ void inspect_store(const InspectArguments& arguments) {
   }
   if (!arguments.item.empty()) {
     check_may_replace(arguments.out);
-    extract_item(Store(arguments.path), arguments.item, arguments.out);
-    write_file(arguments.out, mark_as_own(read_file(arguments.out)));
+    write_file(arguments.out,
+               mark_as_own(extract_item(Store(arguments.path), arguments.item, arguments.out)));
     log::info("wrote {}", arguments.out.string());
   }
   if (arguments.speed) {
