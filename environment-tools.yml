@@ -11,12 +11,14 @@ dependencies:
   - clang-22 # Has the built-in headers that clang-tidy needs.
   - compiler-rt22 # libFuzzer and the sanitizers' runtimes.
   - llvm-tools-22 # Names the lines in their reports.
+  - diffusers=0.35
   - h5py=3
   - hypothesis=6
   - libopenblas=0.3.*=pthreads* # For the benchmarks' peers, where MKL is slow.
   - matplotlib-base=3
   - mypy=1.20
   - numpy=2
+  - peft=0.18
   - pillow=12
   - pip
   - pysoundfile=0.14
@@ -30,3 +32,5 @@ dependencies:
   - setuptools=80 # TensorBoard imports pkg_resources, which later ones lack.
   - shellcheck=0.11
   - tensorboard=2.20
+  - timm=1.0.27
+  - transformers=5.17
