@@ -5,6 +5,10 @@ target_include_directories(lockstep_settings INTERFACE ${PROJECT_SOURCE_DIR}/src
 target_compile_options(lockstep_settings INTERFACE
   $<$<COMPILE_LANGUAGE:CXX>:-pthread -Wall -Wextra -Wno-missing-field-initializers -Wno-dangling-reference>
   $<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${LOCKSTEP_WERROR}>>:-Werror>)
+# The libraries also go into Python's extension module.
+target_compile_options(lockstep_settings INTERFACE
+  $<$<COMPILE_LANGUAGE:CXX>:-fPIC -fno-semantic-interposition>
+  $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-fPIC>)
 target_link_libraries(lockstep_settings INTERFACE fmt::fmt Threads::Threads)
 
 # LibTorch's headers take longer to parse than most files take to compile, so they are parsed once.
