@@ -126,7 +126,8 @@ TEST(InjectorExamples, CoverEveryType) {
   std::set<std::string> missing;
   for (const auto& type : Injector::registry().types()) missing.insert(type.name);
   for (const InjectorExample& example : kInjectorExamples) missing.erase(example.type);
-  EXPECT_TRUE(missing.empty()) << "kInjectorExamples has no example of " << ::testing::PrintToString(missing);
+  EXPECT_TRUE(missing.empty()) << "kInjectorExamples has no example of "
+                               << ::testing::PrintToString(missing);
 }
 
 class InjectorContract : public ::testing::TestWithParam<InjectorExample> {
