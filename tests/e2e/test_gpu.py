@@ -8,7 +8,7 @@ from devices import DEVICE, ON_DEVICE, device_environment, most_ranks, on_device
 from harness import BINARY, LAUNCHER, ROOT, TEST_PROGRAMS, lockstep, metrics, sets
 from vocoder import tensor_files, train
 
-# The stand-in cannot run lockstep's CUDA kernels, but the CPU can imitate them.
+# The stand-in cannot run lockstep's CUDA kernels, but the CPU can emulate them.
 each_choice = pytest.mark.parametrize("kernels", ["aten", "cuda"])
 
 
@@ -46,7 +46,7 @@ def test_golden_values(program, pattern):
     run_cases(program, pattern + ("-*cuda*" if DEVICE == "standin" else ""))
 
 
-@pytest.mark.skipif(DEVICE != "cuda", reason="ctest imitates the CUDA kernels on the CPU")
+@pytest.mark.skipif(DEVICE != "cuda", reason="ctest emulates the CUDA kernels on the CPU")
 def test_the_cuda_kernels():
     run_cases("kernels_test", "DeviceKernels.*")
 

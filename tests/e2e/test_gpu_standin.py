@@ -57,7 +57,7 @@ def train(speech, run, *settings, flags=(), **options):
 
 
 @pytest.mark.parametrize(
-    ("fault", "ranks", "verdict"),
+    ("fault", "ranks", "message"),
     [
         ("hang-gpu:0:3", None, f"rank 0 on {HOST}, step 3: its GPU hangs"),
         ("hang-gpu:1:3", 3, f"error: rank 1 on {HOST}, step 3: its GPU hangs"),
@@ -65,11 +65,11 @@ def train(speech, run, *settings, flags=(), **options):
         ("fail-link:1:3", 2, f"rank 1 on {HOST}, step 3: NCCL failed: remote process exited"),
     ],
 )
-def test_failing_hardware_gets_one_verdict(speech, tmp_path, fault, ranks, verdict):
+def test_failing_hardware_is_reported_once(speech, tmp_path, fault, ranks, message):
     settings = ("run.timeout=4", "checkpoint.every=1", "validation.every=0")
     failing = {"ranks": ranks, "env": {"STANDIN_FAULT": fault}, "code": 1, "timeout": 120}
     result = train(speech, tmp_path, *settings, **failing)
-    assert verdict in result.stderr
+    assert message in result.stderr
     assert result.stderr.count("error: ") == 1
     assert checkpoints(tmp_path)[-1] == 2
     train(speech, tmp_path, "checkpoint.every=1", "validation.every=0", ranks=ranks)

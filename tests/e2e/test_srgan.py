@@ -20,7 +20,7 @@ TINY = sets(
     "log.every=1",
     "validation.every=2",
 )
-# Second derivatives, random draws and a gate in the discriminator's phase.
+# Second derivatives, random draws and a step condition in the discriminator's phase.
 PENALTIES = sets(
     """phases.discriminator.losses=[
       { type = "discriminator_gan", network = "discriminator", fake = "upscaled", real = "image" },

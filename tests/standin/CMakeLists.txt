@@ -1,4 +1,4 @@
-# An accelerator made of host memory, with NVIDIA's driver and NCCL imitated; see docs/gpu.md.
+# An accelerator made of host memory, with stand-ins for NVIDIA's driver and NCCL; see docs/gpu.md.
 # Tests preload it into the real programs.
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_library(standin SHARED ${sources})

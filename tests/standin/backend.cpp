@@ -105,7 +105,7 @@ int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const a
   at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(choose_attention);
   follow_steps();
   catch_host_access();
-  // The imitation of NCCL calls MPI beside lockstep's own threads.
+  // The stand-in for NCCL calls MPI beside lockstep's own threads.
   ::setenv("OMPI_MPI_THREAD_LEVEL", "3", 1);
   return true;
 }();

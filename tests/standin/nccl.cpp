@@ -121,13 +121,13 @@ nccl::Result ncclGroupEnd() {
 
 nccl::Result ncclAllReduce(const void* from, void* to, size_t count, nccl::Type type,
                            nccl::Operation operation, nccl::Comm* comm, void* stream) {
-  demand(operation == nccl::kSum, "only sums are imitated");
+  demand(operation == nccl::kSum, "the stand-in only sums");
   return queue_call({NcclSignature::kAllReduce, type, count}, from, to, comm, stream);
 }
 
 nccl::Result ncclReduce(const void* from, void* to, size_t count, nccl::Type type,
                         nccl::Operation operation, int root, nccl::Comm* comm, void* stream) {
-  demand(operation == nccl::kSum, "only sums are imitated");
+  demand(operation == nccl::kSum, "the stand-in only sums");
   return queue_call({NcclSignature::kReduce, type, count, root}, from, to, comm, stream);
 }
 

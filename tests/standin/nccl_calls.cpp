@@ -35,7 +35,7 @@ at::ScalarType scalar_type_of(nccl::Type type) {
     case nccl::kBfloat16:
       return at::kBFloat16;
   }
-  report_fault("NCCL", fmt::format("the type {} is not imitated", static_cast<int>(type)));
+  report_fault("NCCL", fmt::format("the stand-in lacks the type {}", static_cast<int>(type)));
 }
 
 size_t bytes_of(const NcclSignature& signature) {
