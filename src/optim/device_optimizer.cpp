@@ -9,8 +9,9 @@ namespace {
 class DeviceOptimizer final : public OptimizerBase {
  public:
   DeviceOptimizer(const OptimizerType& type, const NamedTensors& parameters,
-                  const OptimizerShard& shard)
-      : OptimizerBase(type, parameters, shard, device_optimizer),
+                  const OptimizerShard& shard, bool scales_gradients)
+      : OptimizerBase(type, parameters, shard, make_hyperoptimizer),
+        scales_gradients_(scales_gradients),
         passes_(flat_, type.run_elements),
         counts_(flat_.counts().unbind()),
         l2_(per_parameter(&ParameterSettings::l2)),
@@ -34,6 +35,13 @@ class DeviceOptimizer final : public OptimizerBase {
   }
 
  private:
+  // A hyperoptimiser's gradients always have a scale of 1.
+  static std::unique_ptr<OptimizerBase> make_hyperoptimizer(const OptimizerType& type,
+                                                            const NamedTensors& parameters,
+                                                            const OptimizerShard& shard) {
+    return std::make_unique<DeviceOptimizer>(type, parameters, shard, /*scales_gradients=*/false);
+  }
+
   template <class T>
   at::Tensor per_parameter(T ParameterSettings::* field) const {
     std::vector<double> values;
@@ -100,7 +108,8 @@ class DeviceOptimizer final : public OptimizerBase {
   // Both kernels take the gradients' scale in float32, which would round a float64 run's.
   bool has_fused_kernel() const {
     const std::vector<at::Tensor>& weights = flat_.arrays().weight;
-    if (weights.empty() || weights[0].scalar_type() == at::kDouble) return false;
+    if (weights.empty() || (scales_gradients_ && weights[0].scalar_type() == at::kDouble))
+      return false;
     const bool plain_sgd = settings_.rule == Rule::kSgd && settings_.dampening == 0;
     return !hyperoptimizer_ && (settings_.rule == Rule::kAdam || plain_sgd);
   }
@@ -143,6 +152,7 @@ class DeviceOptimizer final : public OptimizerBase {
     }
   }
 
+  bool scales_gradients_;
   DevicePasses passes_;
   std::vector<at::Tensor> counts_;
   at::Tensor l2_;  // These three have an entry for each parameter.
@@ -157,7 +167,7 @@ class DeviceOptimizer final : public OptimizerBase {
 std::unique_ptr<OptimizerBase> device_optimizer(const OptimizerType& type,
                                                 const NamedTensors& parameters,
                                                 const OptimizerShard& shard) {
-  return std::make_unique<DeviceOptimizer>(type, parameters, shard);
+  return std::make_unique<DeviceOptimizer>(type, parameters, shard, /*scales_gradients=*/true);
 }
 
 }  // namespace lockstep
