@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/log.h"
+#include "core/error.h"
 #include "loader/dataset.h"
 #include "recipe/preparation.h"
 #include "recipe/record.h"
@@ -92,11 +92,12 @@ std::map<std::string, InputPreparation> prepare_inputs(const Recipe& recipe, con
     }
     if (input.sample_rate) preparation.sample_rate = input.sample_rate;
     if (!preparation.sample_rate) preparation.sample_rate = recipe.sample_rate();
-    if (kind == StoreKind::kAudio && !preparation.sample_rate && !recipe.data.empty()) {
-      log::warning(
-          "the rate that the networks were trained at is not known, so the files of '{}' keep "
-          "their own; state the input's sample_rate",
-          key);
+    if (kind == StoreKind::kAudio && !preparation.sample_rate && !recipe.data.empty() &&
+        input.like != InputSpec::kNoTable) {
+      fail_input(
+          "{}.inputs.{}: the rate that the networks were trained at is not known. State it as "
+          "sample_rate, or say like = \"{}\" to take each file at its own rate",
+          task.where, key, InputSpec::kNoTable);
     }
   }
   return preparations;

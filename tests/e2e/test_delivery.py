@@ -227,6 +227,19 @@ def test_infer_resamples_audio_to_the_stores_rate_and_never_crops_it():
     assert (written.samplerate, written.frames) == (8000, 200)
 
 
+def test_infer_refuses_audio_where_the_rate_of_training_is_unknown():
+    soundfile.write("a.wav", np.sin(np.arange(400) / 9) / 2, 16000)
+    Path("recipe.toml").write_text(
+        "data.x.store = 'gone'\n"
+        "infer.same = { inputs.x.kind = 'audio', outputs.x.kind = 'array' }\n"
+    )
+    command = "infer recipe.toml --input x=a.wav --out out"
+    assert "State it as sample_rate" in lockstep(command, code=2).stderr
+    for setting, length in (("sample_rate=8000", 200), ("like=none", 400)):
+        lockstep(command, f"infer.same.inputs.x.{setting}")
+        assert np.load("out/x/a.npy").shape[-1] == length
+
+
 BOTH = (
     "phases.p.injectors=[{type='generator',generator='net',in='x',out='scores'},"
     "{type='generator',generator='net',in='x',out='teacher',ema=true}]"
