@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <mutex>
 #include <set>
+#include <span>
 
 #include "standin/memory.h"
 #include "standin/nccl_calls.h"
