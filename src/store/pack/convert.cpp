@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 #include "core/file_system.h"
 #include "media/audio.h"
 #include "media/image.h"
 #include "media/resize.h"
+#include "store/pack/spool.h"
 
 namespace lockstep {
 namespace {
@@ -24,8 +26,7 @@ std::string exactly_as_int16(const std::vector<float>& samples) {
   return bytes;
 }
 
-Converted convert_audio(const InputFile& file, const PackOptions& options) {
-  Audio audio = decode_audio(read_media(file, options.limits), options.limits);
+Converted convert_audio(Audio audio, const PackOptions& options) {
   std::vector<std::string> tallies = {fmt::format("source rate {} Hz", audio.sample_rate)};
   if (audio.source_channels > 1) tallies.emplace_back("downmixed");
   if (options.sample_rate > 0)
@@ -50,8 +51,8 @@ Encoding encoding_of_picture(Format format) {
   return format == Format::kWebp ? Encoding::kWebp : Encoding::kBmp;
 }
 
-Converted convert_image(const InputFile& file, const PackOptions& options) {
-  PackedItem item{.bytes = read_media(file, options.limits)};
+Converted convert_image(std::string bytes, const PackOptions& options) {
+  PackedItem item{.bytes = std::move(bytes)};
   Image image = decode_image(item.bytes, options.limits);
   item.encoding = encoding_of_picture(sniff_format(item.bytes));
   std::vector<std::string> tallies;
@@ -69,6 +70,13 @@ Converted convert_image(const InputFile& file, const PackOptions& options) {
   item.shape = {3, image.height, image.width};
   measure_pixels(item, image.pixels);
   return {.result = std::move(item), .tallies = std::move(tallies)};
+}
+
+Converted convert_encoded(std::string bytes, const PackOptions& options) {
+  if (options.kind == StoreKind::kImage) return convert_image(std::move(bytes), options);
+  // The encoded bytes are freed before the samples are resampled.
+  Audio audio = decode_audio(std::exchange(bytes, {}), options.limits);
+  return convert_audio(std::move(audio), options);
 }
 
 Converted convert_array(Array array) {
@@ -102,6 +110,7 @@ std::string why_unlabelled(int64_t entry, const PackOptions& options, const Sour
   if (const auto mark = source.missing_marks.find(entry); mark != source.missing_marks.end()) {
     return fmt::format("no label: '{}' marks a missing one", mark->second);
   }
+  if (source.is_spool()) return "no label: the data set gives it none";
   return options.labels == kLabelsFromFolders ? "no label: it is not inside a class's folder"
                                               : "no label: the table gives it none";
 }
@@ -114,6 +123,10 @@ std::vector<Converted> Converter::convert(EntryRange range) {
   while (std::ssize(out) < range.count) {
     const int64_t entry = range.first + std::ssize(out);
     const SourceFile& file = source_.file_of(entry);
+    if (source_.is_spool()) {
+      finish(file, 0, out.emplace_back(convert_spooled(entry)));
+      continue;
+    }
     if (file.rows > 0) {
       const int64_t row = entry - file.first_entry;
       convert_rows(file, {row, std::min(file.rows - row, range.end() - entry)}, out);
@@ -134,11 +147,26 @@ Converted Converter::convert_file(const SourceFile& file) const {
   }
   if (!file.problem.empty()) return {Reject{.reason = without_path(file.problem, path)}};
   try {
-    if (options_.kind == StoreKind::kAudio) return convert_audio(InputFile(path), options_);
-    if (options_.kind == StoreKind::kImage) return convert_image(InputFile(path), options_);
+    if (options_.kind != StoreKind::kArray) {
+      return convert_encoded(read_media(InputFile(path), options_.limits), options_);
+    }
     return convert_array(open_source_array(path, options_.key)->read(options_.limits));
   } catch (const InputError& error) {
     return {Reject{.reason = without_path(error.what(), path)}};
+  }
+}
+
+Converted Converter::convert_spooled(int64_t entry) const {
+  const auto reject = [&path = source_.spooled[entry].path](const std::string& reason) -> Converted {
+    return {Reject{.reason = path.empty() ? reason : fmt::format("{} ({})", without_path(reason, path), path)}};
+  };
+  if (!source_.files[entry].problem.empty()) return reject(source_.files[entry].problem);
+  std::string bytes = read_spooled(source_, entry);
+  try {
+    if (options_.kind == StoreKind::kArray) return convert_array(spooled_array(std::move(bytes)));
+    return convert_encoded(std::move(bytes), options_);
+  } catch (const InputError& error) {
+    return reject(error.what());
   }
 }
 

@@ -34,6 +34,7 @@ class Converter {
 
  private:
   Converted convert_file(const SourceFile& file) const;
+  Converted convert_spooled(int64_t entry) const;
   void convert_rows(const SourceFile& file, EntryRange rows, std::vector<Converted>& out);
   void finish(const SourceFile& file, int64_t row, Converted& entry) const;
 

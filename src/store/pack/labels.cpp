@@ -156,6 +156,18 @@ TableOptions table_options(const PackOptions& options) {
           .from_command_line = true};
 }
 
+void attach_label_texts(const PackOptions& options, std::vector<std::string> texts, Source& source) {
+  LabelPlaces places;
+  for (size_t entry = 0; entry < texts.size(); ++entry) {
+    std::string& text = texts[entry];
+    if (text.empty()) text = options.empty_label;
+    if (!text.empty() && !places.contains(text)) places[text] = source.describe_item(entry);
+  }
+  const LabelClasses classes = classes_of_table(std::move(places), options);
+  for (const std::string& text : texts) add_label(text, classes, source);
+  source.label_names = classes.names;
+}
+
 void attach_labels(const PackOptions& options, Source& source) {
   const bool is_folders = options.labels == kLabelsFromFolders;
   const bool is_file = !options.labels.empty() && !is_folders;

@@ -19,10 +19,10 @@ constexpr ShardSize kBatchSize = {.bytes = 1'000'000, .entries = 64};
 
 class Packer {
  public:
-  Packer(const PackOptions& options, const PackGroup& group)
+  Packer(const PackOptions& options, const PackGroup& group, Source source)
       : options_(options),
         group_(group),
-        source_(find_source(options, group)),
+        source_(std::move(source)),
         plan_(plan_store(options, source_)),
         folder_(options, group, source_, plan_) {}
 
@@ -95,7 +95,7 @@ class Packer {
       entries += plan_.shards[shard].count;
     }
     ConvertedBatches prefetcher = prefetch_batches(options_, source_, batches);
-    PackProgress progress(entries, options_, group_);
+    PackProgress progress(entries, options_.rows ? "row" : source_.noun(), group_);
     auto next = shards.begin();
     try {
       for (; next != shards.end(); ++next) make_shard(*next, prefetcher, progress);
@@ -123,6 +123,7 @@ class Packer {
         ++entry;
       }
       progress.advance(std::ssize(batch));
+      group_.check_interrupt();
     }
     writer.commit(std::move(origin));
   }
@@ -172,7 +173,11 @@ class Packer {
 }  // namespace
 
 void pack_store(const PackOptions& options, const PackGroup& group) {
-  Packer(options, group).run();
+  pack_store(options, group, find_source(options, group));
+}
+
+void pack_store(const PackOptions& options, const PackGroup& group, Source source) {
+  Packer(options, group, std::move(source)).run();
 }
 
 }  // namespace lockstep

@@ -22,7 +22,7 @@ inline constexpr std::string_view kLabelsFromFolders = "folders";
 
 struct PackOptions {
   StoreKind kind = StoreKind::kAudio;
-  fs::path source;  ///< A folder or one file.
+  fs::path source;  ///< A folder or one file; for a spool, what messages call its items.
   fs::path store;
   fs::path files;      ///< A list of the only files to pack, or empty.
   std::string labels;  ///< A file of labels, `kLabelsFromFolders`, or empty.
@@ -58,6 +58,8 @@ struct PackGroup {
   /// Returns rank 0's bytes. It is collective unless `independent`.
   std::function<std::string(std::string)> broadcast = std::identity();
   std::function<void()> barrier = [] {};
+  /// The packing thread calls this often. It throws if the user has asked this member to stop.
+  std::function<void()> check_interrupt = [] {};
 
   /// Whether this member lists the source, prepares the folder and writes the manifest.
   bool leads() const { return independent || rank == 0; }
@@ -65,5 +67,9 @@ struct PackGroup {
 
 /// Makes this member's missing shards, and the manifest once all are there. It is collective.
 void pack_store(const PackOptions& options, const PackGroup& group = {});
+
+struct Source;
+/// Packs a source that every member has listed already, such as a spool.
+void pack_store(const PackOptions& options, const PackGroup& group, Source source);
 
 }  // namespace lockstep

@@ -47,8 +47,13 @@ std::string shard_section(const Source& source, EntryRange range, bool with_time
     const SourceFile& file = source.file_of(entry);
     const int64_t row = entry - file.first_entry;
     const int64_t count = std::min(file.entries() - row, range.end() - entry);
-    fmt::format_to(std::back_inserter(text), "{}\t{}", printable(file.name), file.size);
-    if (with_times) fmt::format_to(std::back_inserter(text), " {}", file.modified);
+    if (source.is_spool()) {
+      fmt::format_to(std::back_inserter(text), "item {}\t{} {} {}", entry, printable(file.name),
+                     file.size, to_hex(source.spooled[entry].checksum));
+    } else {
+      fmt::format_to(std::back_inserter(text), "{}\t{}", printable(file.name), file.size);
+      if (with_times) fmt::format_to(std::back_inserter(text), " {}", file.modified);
+    }
     if (file.rows > 0) text += fmt::format(" rows {}+{}", row, count);
     if (!file.problem.empty()) text += " unreadable";
     if (!source.labels.empty()) {

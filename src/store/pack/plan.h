@@ -24,7 +24,8 @@ struct PackPlan {
   StoreSettings settings;
   std::vector<EntryRange> shards;
   /// Each shard's hash of the settings and of its files' names, sizes and labels. Their times are
-  /// left out, so that a copy of the source gives the same bytes.
+  /// left out, so that a copy of the source gives the same bytes. A spool's items count with
+  /// their checksums.
   std::vector<std::string> fingerprints;
 };
 

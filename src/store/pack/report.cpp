@@ -42,9 +42,9 @@ int64_t first_item_in(EntryRange range, Converter converter) {
 
 }  // namespace
 
-PackProgress::PackProgress(int64_t entries, const PackOptions& options, const PackGroup& group)
+PackProgress::PackProgress(int64_t entries, std::string_view noun, const PackGroup& group)
     : total_(entries),
-      unit_(options.rows ? "rows" : "files"),
+      unit_(fmt::format("{}s", noun)),
       period_(std::chrono::milliseconds(::isatty(STDERR_FILENO) != 0 ? 200 : 10'000)) {
   if (group.size > 1) unit_ += fmt::format(" (one part of {})", group.size);
 }
@@ -56,6 +56,9 @@ void PackProgress::advance(int64_t entries) {
   shown_ = now;
   const double rate =
       static_cast<double>(done_) / std::chrono::duration<double>(now - start_).count();
+  if (total_ == 0) {
+    return log::progress(fmt::format("read {} {}, {:.0f} a second", format_count(done_), unit_, rate));
+  }
   log::progress(fmt::format("packed {} of {} {}, {:.0f} a second, {} left", format_count(done_),
                             format_count(total_), unit_, rate,
                             format_duration(static_cast<double>(total_ - done_) / rate)));
@@ -79,12 +82,12 @@ void refuse_mixed_rates(const PackOptions& options, const Source& source,
   }
   std::string rates;
   for (const auto& [rate, found] : entries_by_rate) {
-    rates += fmt::format("\n  {} Hz: {}, such as {}", rate, counted(std::ssize(found), "file"),
+    rates += fmt::format("\n  {} Hz: {}, such as {}", rate, counted(std::ssize(found), source.noun()),
                          printable(source.file_of(found[0]).name));
   }
   if (std::ssize(entries) < source.entries) {
     rates += fmt::format("\n  (among {} of its {})", format_count(std::ssize(entries)),
-                         counted(source.entries, "file"));
+                         counted(source.entries, source.noun()));
   }
   fail_input("{} has mixed sample rates, but a store has one; choose it with --sample-rate{}",
              options.source.string(), rates);

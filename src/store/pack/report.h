@@ -11,7 +11,8 @@ namespace lockstep {
 /// Shows a progress line, often on a terminal, seldom in a log.
 class PackProgress {
  public:
-  PackProgress(int64_t entries, const PackOptions& options, const PackGroup& group);
+  /// With no `entries`, it counts the items that are being read into a spool.
+  PackProgress(int64_t entries, std::string_view noun, const PackGroup& group);
   void advance(int64_t entries);
 
  private:

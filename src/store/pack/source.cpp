@@ -117,6 +117,11 @@ std::string Source::name_of(const SourceFile& file, int64_t row) const {
   return is_one_file ? std::to_string(row) : fmt::format("{}/{}", file.name, row);
 }
 
+std::string Source::describe_item(size_t entry) const {
+  const std::string& name = files[entry].name;
+  return name == std::to_string(entry) ? "item " + name : fmt::format("item {} ({})", entry, name);
+}
+
 MediaKind media_kind_of(StoreKind kind) {
   if (kind == StoreKind::kAudio) return MediaKind::kAudio;
   return kind == StoreKind::kImage ? MediaKind::kImage : MediaKind::kArray;

@@ -24,6 +24,14 @@ struct SourceFile : ListedFile {
   int64_t entry_bytes() const { return rows > 0 ? row_bytes : size; }
 };
 
+/// Where a `Spool` keeps an item's bytes.
+struct SpoolPlace {
+  int64_t part = 0;  ///< The member that wrote them.
+  uint64_t offset = 0;
+  uint64_t checksum = 0;
+  std::string path;  ///< The file that they were copied from, if any.
+};
+
 /// What is to be packed. It is the same for every member of a group.
 struct Source {
   fs::path folder;  ///< The folder that the files' names are relative to.
@@ -34,10 +42,17 @@ struct Source {
   std::vector<int64_t> labels;  ///< Each entry's label or `kNoLabel`; empty without labels.
   std::vector<std::string> label_names;
   std::map<int64_t, std::string> missing_marks;  ///< What stood in place of an entry's label.
+  /// Each entry's place, if `folder` is a spool's. The `files` are then its items, in their order.
+  std::vector<SpoolPlace> spooled;
 
+  bool is_spool() const { return !spooled.empty(); }
+  /// What messages call one of `files`.
+  std::string_view noun() const { return is_spool() ? "item" : "file"; }
   const SourceFile& file_of(int64_t entry) const;
   /// An item's name: "a/b.wav", or for a row "7", or "a/b.npy/7" if the source is a folder.
   std::string name_of(const SourceFile& file, int64_t row) const;
+  /// A spool's entry, for a message: "item 7", or "item 7 (its name)".
+  std::string describe_item(size_t entry) const;
 };
 
 /// Lists the source. It is collective: only the leader walks the folder, which can be slow.
@@ -45,6 +60,9 @@ Source find_source(const PackOptions& options, const PackGroup& group);
 
 /// Fills in the labels, if there are any. An option that they make no use of is an `InputError`.
 void attach_labels(const PackOptions& options, Source& source);
+
+/// Gives a spool's entries these labels, by a table's rules. An empty text is no label.
+void attach_label_texts(const PackOptions& options, std::vector<std::string> texts, Source& source);
 
 TableOptions table_options(const PackOptions& options);
 
