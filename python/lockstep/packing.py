@@ -29,7 +29,13 @@ from PIL import Image, ImageOps
 from lockstep.errors import InputError
 
 # Each kind, as a manifest names it, is also the key of an item's media.
-_KINDS = {"audio": "audio", "image": "image", "images": "image", "array": "array", "arrays": "array"}
+_KINDS = {
+    "audio": "audio",
+    "image": "image",
+    "images": "image",
+    "array": "array",
+    "arrays": "array",
+}
 _OPTIONS_OF_KIND = {
     "audio": ("sample_rate", "layout"),
     "image": ("short_side", "quality", "max_megapixels", "layout", "pixel_range"),
@@ -94,12 +100,12 @@ def pack(
 
     `data` is any iterable of dicts, or has `__len__` and `__getitem__`. Each dict holds its media
     under "audio", "image" or "array", as `kind` says, and may have a "name" (by default its
-    position) and a "label". The media is a path, a file's bytes, an array or tensor, a PIL image, or
-    a Hugging Face column's value. An array of audio needs a "sample_rate" beside it.
+    position) and a "label". The media is a path, a file's bytes, an array or tensor, a PIL image,
+    or a Hugging Face column's value. An array of audio needs a "sample_rate" beside it.
 
     Items wait on disk, inside `store`, until all have been read. The same call again reads them
-    again, and keeps the shards that match. Under a launcher every rank makes the call, with the same
-    data. See docs/packing.md#from-python.
+    again, and keeps the shards that match. Under a launcher every rank makes the call, with the
+    same data. See docs/packing.md#from-python.
 
     Args:
         ignore: Keys of the items to leave out. Any other unknown key is refused.
@@ -188,7 +194,9 @@ def _check_data(data: Any) -> None:
             "if those are splits, choose one"
         )
     if not (_is_indexed(data) or isinstance(data, Iterable)):
-        raise InputError(f"data must be iterable, or have __len__ and __getitem__, but is {_a(data)}")
+        raise InputError(
+            f"data must be iterable, or have __len__ and __getitem__, but is {_a(data)}"
+        )
 
 
 def _is_indexed(data: Any) -> bool:
@@ -203,7 +211,11 @@ def _whole(name: str, value: Any) -> int | None:
     value = _scalar(value)
     if value is None:
         return None
-    if isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value).is_integer():
+    if (
+        isinstance(value, numbers.Real)
+        and not isinstance(value, bool)
+        and float(value).is_integer()
+    ):
         return int(cast(float, value))
     raise InputError(f"{name} must be a whole number, but is {value!r}")
 
@@ -246,7 +258,9 @@ class _Reader:
         self._pool = ThreadPoolExecutor(threads, "lockstep-png")
         if ranks > 1 and _is_indexed(self._data):
             count = len(self._data)
-            probed = sorted({i * (count - 1) // (_PROBES - 1) for i in range(_PROBES * (count > 0))})
+            probed = sorted(
+                {i * (count - 1) // (_PROBES - 1) for i in range(_PROBES * (count > 0))}
+            )
             seen = {f"item {i}": _digest(next(self._finished(self._at([i]), 0))) for i in probed}
             seen = {"the number of items": str(count), **seen}
             part = range(rank * count // ranks, (rank + 1) * count // ranks)
@@ -321,7 +335,9 @@ class _Reader:
         for position, item in items:
             prepared = self._prepared(position, item)
             picture = prepared.pop("picture", None)
-            waiting.append((prepared, None if picture is None else self._pool.submit(_png, picture)))
+            waiting.append(
+                (prepared, None if picture is None else self._pool.submit(_png, picture))
+            )
             yield from release(0 if picture is None else ahead)
         yield from release(0)
 
@@ -343,7 +359,7 @@ class _Reader:
                 raise InputError(f"it needs the key {kind!r}, but has {[*item, *unknown]}")
             if unknown:
                 raise InputError(
-                    f"a store keeps only {known}, so {unknown} would be lost; rename those keys, or "
+                    f"a store keeps only {known}, so {unknown} would be lost; rename them, or "
                     f"give ignore={[*ignore, *unknown]}"
                 )
             if "label" in item:
@@ -461,7 +477,9 @@ class _Media:
         if isinstance(file, str | os.PathLike):
             path = os.fsdecode(file)
             if not path or "\0" in path:
-                raise InputError(f"its {self.kind} is text, so it must be a path, but is {path!r:.80}")
+                raise InputError(
+                    f"its {self.kind} is text, so it must be a path, but is {path!r:.80}"
+                )
             return {"path": path}
         if self.kind != "array":
             return {"bytes": bytes(file)}
@@ -485,7 +503,9 @@ class _Media:
         if first == last:
             choice = "give layout='channels_first' or layout='channels_last'"
             if first:
-                raise InputError(f"its shape {array.shape} may have channels first or last; {choice}")
+                raise InputError(
+                    f"its shape {array.shape} may have channels first or last; {choice}"
+                )
             raise InputError(
                 f"its shape {array.shape} is not that of one item"
                 + (f" with layout={self.layout!r}" if self.layout else "")
@@ -495,7 +515,9 @@ class _Media:
 
     def _frames(self, array: NDArray[Any]) -> NDArray[Any]:
         if array.ndim not in (1, 2):
-            raise InputError(f"audio has one axis, or two with channels, but its shape is {array.shape}")
+            raise InputError(
+                f"audio has one axis, or two with channels, but its shape is {array.shape}"
+            )
         if array.ndim == 1 or (self.layout is None and 1 in array.shape):
             return array.reshape(-1, 1)
         return self._channels_last(array, range(1, 17))
@@ -512,8 +534,8 @@ class _Media:
             found = f"its {array.dtype} pixels run from {array.min():g} to {array.max():g}"
             if self.pixel_range is None:
                 raise InputError(
-                    f"{found}, which does not say what black and white are; give pixel_range=(0, 1), "
-                    "(-1, 1) or (0, 255)"
+                    f"{found}, which does not say what black and white are; give "
+                    "pixel_range=(0, 1), (-1, 1) or (0, 255)"
                 )
             black, white = self.pixel_range
             array = np.rint((array.astype(np.float64) - black) * (255 / (white - black)))
@@ -553,8 +575,8 @@ def _one_rate(beside: Any, inside: Any) -> int:
     rate = rates.pop() if rates else None
     if rate is None:
         raise InputError(
-            "an array of audio needs the key 'sample_rate' beside it; pack's own sample_rate is the "
-            "rate to resample to"
+            "an array of audio needs the key 'sample_rate' beside it; pack's own sample_rate is "
+            "the rate to resample to"
         )
     if not 1 <= rate <= 100_000_000:
         raise InputError(f"its sample rate must be from 1 to 100000000, but is {rate}")
@@ -574,7 +596,14 @@ def _wav(frames: NDArray[Any], rate: int) -> _Prepared:
     channels, width, most = frames.shape[1], 4 if is_float else 2, 0xFFFF_FFFF
     frame = channels * width
     chunk = struct.pack(
-        "<IHHIIHH", 16, 3 if is_float else 1, channels, rate, min(rate * frame, most), frame, 8 * width
+        "<IHHIIHH",
+        16,
+        3 if is_float else 1,
+        channels,
+        rate,
+        min(rate * frame, most),
+        frame,
+        8 * width,
     )
     sizes = [struct.pack("<I", min(len(samples) + more, most)) for more in (36, 0)]
     return {"bytes": b"".join([b"RIFF", sizes[0], b"WAVEfmt ", chunk, b"data", sizes[1], samples])}
@@ -584,8 +613,8 @@ def _picture(image: Image.Image) -> _Prepared:
     """An upright copy of the image, in a mode that PNG holds."""
     if image.mode in ("I", "F"):
         raise InputError(
-            f"its mode {image.mode} does not say what black and white are; give numpy.asarray of it, "
-            "and pixel_range"
+            f"its mode {image.mode} does not say what black and white are; give numpy.asarray "
+            "of it, and pixel_range"
         )
     try:
         image = ImageOps.exif_transpose(image)

@@ -9,6 +9,7 @@ import sys
 import textwrap
 from types import SimpleNamespace
 
+import lockstep
 import numpy as np
 import pytest
 import soundfile
@@ -18,8 +19,6 @@ from harness import lockstep as run_command
 from packing import Store, write_clips
 from packing import pack as pack_folder
 from PIL import Image
-
-import lockstep
 
 
 def pack(data, store, kind="audio", **options):
@@ -152,10 +151,9 @@ def test_every_form_of_picture_keeps_its_pixels(store):
     assert [item.shape for item in made] == [(3, 6, 8)] * 9
     for item in made[:6]:
         np.testing.assert_array_equal(shown(item), rgb)
-    for item in lockstep.StoreDataset(store)[6], lockstep.StoreDataset(store)[8]:
-        image = item["image"] if isinstance(item, dict) else item
-        assert image.shape == (3, 6, 8)
-    np.testing.assert_array_equal(shown(made[7]), rgb[..., [0, 0, 0]])
+    for item in made[6:8]:
+        np.testing.assert_array_equal(shown(item), rgb[..., [0, 0, 0]])
+    np.testing.assert_array_equal(Image.open(io.BytesIO(made[8].data)), grey[2])
 
 
 @pytest.mark.parametrize("ends", [(0, 1), (-1, 1), (0, 255)])
@@ -302,7 +300,11 @@ def test_doubt_is_refused_with_the_item_and_the_cause(store, kind, item, options
         (clips(2, name="a"), {}, "items 0 and 1 are both named 'a'"),
         (clips(1, name=""), {}, "item 0: a name is"),
         ([{"audio": None}], {}, "no items: all the audio in the data set had to be rejected"),
-        (clips(1) + clips(1, sample_rate=9000), {}, "with sample_rate\n  8000 Hz: 1 item, such as 0"),
+        (
+            clips(1) + clips(1, sample_rate=9000),
+            {},
+            "with sample_rate\n  8000 Hz: 1 item, such as 0",
+        ),
         (clips(1), {"kind": "video"}, "kind must be"),
         (clips(1), {"short_side": 9}, "short_side does not apply"),
         (clips(1), {"sample_rate": 5}, "sample_rate must be from 100"),
@@ -409,7 +411,11 @@ def item(i):
 
 def script(folder, text, ranks=None, code=0):
     (folder / "pack_it.py").write_text(PRELUDE + textwrap.dedent(text))
-    start = [sys.executable] if ranks is None else [LAUNCHER, "-n", str(ranks), "--program", sys.executable]
+    start = (
+        [sys.executable]
+        if ranks is None
+        else [LAUNCHER, "-n", str(ranks), "--program", sys.executable]
+    )
     result = subprocess.run(
         [*start, "pack_it.py"],
         cwd=folder,
@@ -487,7 +493,11 @@ def test_ranks_share_the_work_and_make_the_same_store(tmp_path):
     assert Store(tmp_path / "indexed").files() == Store(tmp_path / "streamed").files() == alone
     assert not list(tmp_path.glob("*/.lockstep-spool"))
     for rank in (0, 1):
-        assert json.loads((tmp_path / f"rank{rank}.json").read_text()) == [100, list("abc"), 50 + 16]
+        assert json.loads((tmp_path / f"rank{rank}.json").read_text()) == [
+            100,
+            list("abc"),
+            50 + 16,
+        ]
 
 
 @pytest.mark.parametrize(

@@ -157,8 +157,11 @@ Converted Converter::convert_file(const SourceFile& file) const {
 }
 
 Converted Converter::convert_spooled(int64_t entry) const {
-  const auto reject = [&path = source_.spooled[entry].path](const std::string& reason) -> Converted {
-    return {Reject{.reason = path.empty() ? reason : fmt::format("{} ({})", without_path(reason, path), path)}};
+  const auto reject = [&path =
+                           source_.spooled[entry].path](const std::string& reason) -> Converted {
+    return {Reject{.reason = path.empty()
+                                 ? reason
+                                 : fmt::format("{} ({})", without_path(reason, path), path)}};
   };
   if (!source_.files[entry].problem.empty()) return reject(source_.files[entry].problem);
   std::string bytes = read_spooled(source_, entry);

@@ -156,7 +156,8 @@ TableOptions table_options(const PackOptions& options) {
           .from_command_line = true};
 }
 
-void attach_label_texts(const PackOptions& options, std::vector<std::string> texts, Source& source) {
+void attach_label_texts(const PackOptions& options, std::vector<std::string> texts,
+                        Source& source) {
   LabelPlaces places;
   for (size_t entry = 0; entry < texts.size(); ++entry) {
     std::string& text = texts[entry];

@@ -57,7 +57,8 @@ void PackProgress::advance(int64_t entries) {
   const double rate =
       static_cast<double>(done_) / std::chrono::duration<double>(now - start_).count();
   if (total_ == 0) {
-    return log::progress(fmt::format("read {} {}, {:.0f} a second", format_count(done_), unit_, rate));
+    return log::progress(
+        fmt::format("read {} {}, {:.0f} a second", format_count(done_), unit_, rate));
   }
   log::progress(fmt::format("packed {} of {} {}, {:.0f} a second, {} left", format_count(done_),
                             format_count(total_), unit_, rate,
@@ -82,8 +83,9 @@ void refuse_mixed_rates(const PackOptions& options, const Source& source,
   }
   std::string rates;
   for (const auto& [rate, found] : entries_by_rate) {
-    rates += fmt::format("\n  {} Hz: {}, such as {}", rate, counted(std::ssize(found), source.noun()),
-                         printable(source.file_of(found[0]).name));
+    rates +=
+        fmt::format("\n  {} Hz: {}, such as {}", rate, counted(std::ssize(found), source.noun()),
+                    printable(source.file_of(found[0]).name));
   }
   if (std::ssize(entries) < source.entries) {
     rates += fmt::format("\n  (among {} of its {})", format_count(std::ssize(entries)),
