@@ -1,7 +1,7 @@
 # PyTorch's own builds export parts of the C++ library, and 2.11's std::filesystem::remove_all
 # crashes. The real library is named first, so that the loader takes every such symbol from it.
 set(standard_library_first LINKER:--push-state,--no-as-needed,-lstdc++,--pop-state)
-add_link_options(${standard_library_first})
+add_link_options("$<$<NOT:$<STREQUAL:$<TARGET_PROPERTY:TYPE>,MODULE_LIBRARY>>:${standard_library_first}>")
 
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)

@@ -41,6 +41,9 @@ struct Command {
   std::vector<Argument> arguments = {};
   std::function<ExitCode()> run = {};
   std::vector<Command> subcommands = {};
+  /// If this says that the command would run Python and this process has none, the interpreter
+  /// that LOCKSTEP_PYTHON names runs the same command line in place of this program.
+  std::function<bool()> needs_python = {};
 };
 
 /// Returns the version, such as "0.1.0".

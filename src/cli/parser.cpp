@@ -1,7 +1,10 @@
+#include <unistd.h>
+
 #include <CLI/CLI.hpp>
 #include <cerrno>
 
 #include "cli/command.h"
+#include "core/files.h"
 #include "core/log.h"
 #include "core/text.h"
 
@@ -67,6 +70,16 @@ bool is_first_rank() {
   return true;
 }
 
+void hand_over_to_python(const Command& command, int argc, const char* const* argv) {
+  const char* python = std::getenv("LOCKSTEP_PYTHON");  // NOLINT(concurrency-mt-unsafe)
+  if (python == nullptr || !command.needs_python || !command.needs_python()) return;
+  std::vector<const char*> words = {python, "-P", "-m", "lockstep.engine"};
+  words.insert(words.end(), argv + 1, argv + argc);
+  words.push_back(nullptr);
+  ::execvp(python, const_cast<char* const*>(words.data()));
+  fail_input("cannot run {}, which LOCKSTEP_PYTHON names: {}", python, system_error_text());
+}
+
 }  // namespace
 
 const char* program_version() {
@@ -94,6 +107,7 @@ int run_command_line(const std::vector<Command>& commands, int argc, const char*
     return static_cast<int>(ExitCode::kBadInput);
   }
   try {
+    hand_over_to_python(*chosen, argc, argv);
     return static_cast<int>(chosen->run());
   } catch (const std::exception& error) {
     log::write(log::Level::kError, message_of(error));

@@ -11,6 +11,7 @@
 #include "comm/packed_broadcast.h"
 #include "core/host.h"
 #include "core/log.h"
+#include "core/tensor/python.h"
 #include "device/transfer.h"
 
 namespace lockstep {
@@ -234,7 +235,7 @@ ExitCode run_on_ranks(const std::function<ExitCode(Communicator&)>& body) {
   if (failed) code = watchdog.await_others();
   watchdog.close(*code);
   if (!failed) comm.close();
-  world.close();
+  world.close(/*keep_mpi=*/python::is_connected() && (!failed || world.size() == 1));
   return *code;
 }
 

@@ -9,13 +9,17 @@ namespace lockstep {
 
 class Communicator;
 
-/// Starts MPI, runs `body` on this rank and ends MPI. A process may call it only once.
+/// Starts MPI, runs `body` on this rank and ends MPI, which a process can do only once. But where
+/// Python is connected, a job that no rank fails leaves MPI running for the next, until `end_mpi`.
 ///
 /// Only rank 0 logs, and every rank returns the same code. An exception on any rank, a rank's death
 /// and a wait that outlasts the timeout each become one printed message. The other ranks' waits
 /// then throw, so that they unwind; a rank that still computes a moment later exits instead.
 /// Processes that a launcher started together, but that MPI does not join, are refused.
 ExitCode run_on_ranks(const std::function<ExitCode(Communicator&)>& body);
+
+/// Collective. Ends MPI if it is running.
+void end_mpi();
 
 /// A `Launcher` says how this process was started, from the environment alone and without MPI.
 struct Launcher {

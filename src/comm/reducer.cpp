@@ -62,8 +62,8 @@ class Reducer::Implementation {
   void agree_on_order();
 
   Communicator& comm_;
-  NamedTensors tensors_;
-  LeafNumbers numbers_;
+  WantedLeaves wanted_;
+  const NamedTensors& tensors_ = wanted_.tensors;
   std::vector<Fold> folds_;
   Reduction reduction_;
   double scale_;
@@ -86,7 +86,7 @@ class Reducer::Implementation {
 Reducer::Implementation::Implementation(Communicator& comm, NamedTensors leaves,
                                         const ReducerOptions& options)
     : comm_(comm),
-      tensors_(std::move(leaves)),
+      wanted_(std::move(leaves)),
       folds_(folds_of(options.micro_batches, comm.rank(), comm.size(), options.exact)),
       reduction_(reduction_of(options.micro_batches, comm.size(), options.exact, options.compress)),
       scale_(options.exact ? 1.0 : 1.0 / static_cast<double>(options.micro_batches)),
@@ -96,14 +96,8 @@ Reducer::Implementation::Implementation(Communicator& comm, NamedTensors leaves,
       log_(comm.rank()),
       next_order_(std::in_place) {
   // Until an order has been observed, the reverse of the list is a fair guess.
-  for (int leaf = static_cast<int>(tensors_.size()) - 1; leaf >= 0; --leaf) {
-    const auto [other, is_new] =
-        numbers_.emplace(tensors_[leaf].tensor.unsafeGetTensorImpl(), leaf);
-    if (!is_new) {
-      fail("'{}' and '{}' are the same tensor", tensors_[leaf].name, tensors_[other->second].name);
-    }
+  for (int leaf = static_cast<int>(tensors_.size()) - 1; leaf >= 0; --leaf)
     next_order_->push_back(leaf);
-  }
 }
 
 void Reducer::Implementation::arrange() {
@@ -135,7 +129,7 @@ void Reducer::Implementation::backward(const at::Tensor& loss) {
   log_.begin_pass();
   for (Leaf& leaf : leaves_) leaf.done = false;
 
-  BackwardPass pass(loss, numbers_);
+  BackwardPass pass(loss, wanted_);
   const auto withdraw = c10::make_scope_exit(withdraw_gradient_buffers);
   const int target = folds_[passes_].target();
   std::vector<bool> reached(leaves_.size());

@@ -27,11 +27,10 @@ struct ReducerOptions {
 
 /// Runs a step's backward passes with gradient accumulation, and averages over all ranks, like DDP.
 ///
-/// Gradients go straight into flat buckets, and `.grad` is never touched. During a rank's last
+/// Gradients go straight into flat buckets, and none stays in `.grad`. During a rank's last
 /// backward pass each bucket's all-reduce starts as soon as the bucket is full. Which leaves get a
 /// gradient, or need one, may differ between micro-batches, ranks and steps, and reducers may share
-/// leaves. A backward kernel must return its gradients: one that accumulates them into the leaves
-/// through a nested backward pass is not supported.
+/// leaves. Only Python may nest one backward pass in another: see Note [nested backward passes].
 class Reducer {
  public:
   /// The leaves are distinct float32 or float64 tensors on one device, the same list on every rank.

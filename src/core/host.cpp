@@ -1,5 +1,7 @@
 #include "core/host.h"
 
+#include <dlfcn.h>
+#include <link.h>
 #include <unistd.h>
 
 #include <array>
@@ -17,6 +19,14 @@ cpu_set_t allowed_cores() {
   if (::sched_getaffinity(0, sizeof cores, &cores) == 0) return cores;
   for (unsigned core = 0; core < std::thread::hardware_concurrency(); ++core) CPU_SET(core, &cores);
   return cores;
+}
+
+std::filesystem::path program_file() {
+  Dl_info symbol{};
+  void* object = nullptr;
+  ::dladdr1(reinterpret_cast<void*>(&program_file), &symbol, &object, RTLD_DL_LINKMAP);
+  const std::string name = object != nullptr ? static_cast<link_map*>(object)->l_name : "";
+  return name.empty() ? "/proc/self/exe" : name;  // The loader has no name for the program.
 }
 
 }  // namespace lockstep

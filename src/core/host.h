@@ -2,6 +2,7 @@
 
 #include <sched.h>
 
+#include <filesystem>
 #include <string>
 
 namespace lockstep {
@@ -11,5 +12,8 @@ std::string host_name();
 
 /// Returns the cores on which the calling thread may run; all of them, if the system will not say.
 cpu_set_t allowed_cores();
+
+/// Returns the file that holds lockstep's code: the program, or Python's extension module.
+std::filesystem::path program_file();
 
 }  // namespace lockstep

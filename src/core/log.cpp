@@ -44,6 +44,17 @@ std::string timestamp() {
   return fmt::format("{:%F %T}", local);
 }
 
+// Returns a warning if that fails, since a full disk must not hide the message that reports it.
+std::string copy_to_file(Sink& out, const std::string& line) {
+  try {
+    if (!out.file.empty()) append_to_file(out.file, fmt::format("{} {}\n", timestamp(), line));
+    return "";
+  } catch (const Error& error) {
+    out.file.clear();
+    return fmt::format("warning: {}\n", printable(error.what()));
+  }
+}
+
 void emit(Level level, const std::string& line, bool replaceable) {
   Sink& out = sink();
   const std::scoped_lock lock(out.mutex);
@@ -52,15 +63,7 @@ void emit(Level level, const std::string& line, bool replaceable) {
   const size_t columns = replaceable ? terminal_columns() : 0;
   out.line_open = columns > 1;
   shown += out.line_open ? line.substr(0, columns - 1) : line + '\n';
-  if (!out.file.empty()) {
-    try {
-      append_to_file(out.file, fmt::format("{} {}\n", timestamp(), line));
-    } catch (const Error& error) {
-      // A full disk must not hide the message that reports it.
-      shown += fmt::format("warning: {}\n", printable(error.what()));
-      out.file.clear();
-    }
-  }
+  shown += copy_to_file(out, line);
   std::fputs(shown.c_str(), stderr);
 }
 
@@ -73,6 +76,11 @@ void write(Level level, std::string_view text) {
 
 void progress(std::string_view text) {
   emit(Level::kInfo, printable(text), true);
+}
+
+void record(std::string_view text) {
+  const std::scoped_lock lock(sink().mutex);
+  std::fputs(copy_to_file(sink(), printable(text, true)).c_str(), stderr);
 }
 
 void set_quiet(bool quiet) {

@@ -29,6 +29,9 @@ void warning(fmt::format_string<Args...> text, Args&&... args) {
 /// callers limit how often they send one.
 void progress(std::string_view text);
 
+/// Adds a line to the file of `copy_to` alone.
+void record(std::string_view text);
+
 /// Drops everything but errors. All ranks but rank 0 are quiet, so that a message appears once.
 void set_quiet(bool quiet);
 

@@ -7,7 +7,9 @@
 #include "core/checksum.h"
 #include "core/tensor/safetensors.h"
 #include "engine/labels.h"
+#include "engine/turns.h"
 #include "engine/weights.h"
+#include "models/python/python_network.h"
 
 namespace lockstep {
 namespace {
@@ -32,14 +34,34 @@ StatisticsSample statistics_sample(const RunOptions& run, const Dataset& data, C
   return sample;
 }
 
+// Collective. Python code may draw from generators of its own, so all ranks take rank 0's weights.
+Networks build_replicas(const Recipe& recipe, Communicator& comm) {
+  Networks networks;
+  in_turns(recipe, &comm, [&] { networks = build_networks(recipe, comm.device(), true); });
+  for (auto& [name, network] : networks) {
+    if (network.python() == nullptr) continue;
+    const std::vector<at::Tensor> tensors = network.python()->all_tensors();
+    std::vector<int64_t> sizes;
+    for (const at::Tensor& tensor : tensors) sizes.push_back(tensor.numel());
+    if (comm.broadcast(sizes) != sizes) {
+      fail_input("{}: rank {} has another module than rank 0", recipe.networks.at(name).where,
+                 comm.rank());
+    }
+    comm.broadcast_from_root(tensors);
+    network.adopt_weights();
+  }
+  return networks;
+}
+
 }  // namespace
 
 Engine::Engine(const Recipe& recipe, const Dataset& data, Communicator& comm,
-               const std::vector<StepInfo>& step_kinds, const std::optional<Checkpoint>& checkpoint)
+               const std::vector<StepInfo>& step_kinds, const std::optional<Checkpoint>& checkpoint,
+               bool accept_changes)
     : recipe_(recipe),
       comm_(comm),
       own_micro_batches_(partition(recipe.run.micro_batches(), comm.rank(), comm.size())),
-      networks_(build_networks(recipe, comm.device(), true)),
+      networks_(build_replicas(recipe, comm)),
       runner_(networks_, comm.device(), recipe.run.scalar_type()),
       pending_(own_micro_batches_.begin) {
   for (const PhaseSpec& phase : recipe.phases) {
@@ -48,7 +70,7 @@ Engine::Engine(const Recipe& recipe, const Dataset& data, Communicator& comm,
     learn_only(networks_, phase.trains);
     optimizers_.try_emplace(phase.name, recipe.run, phase, networks_, comm);
   }
-  load_state(checkpoint);
+  load_state(checkpoint, accept_changes);
   progress_.stores = data.identities();
   progress_.tables = data.records();
   progress_.validates_average.clear();
@@ -60,34 +82,62 @@ Engine::Engine(const Recipe& recipe, const Dataset& data, Communicator& comm,
   check_labels(recipe, networks_, runner_, step_kinds, data, recipe.run.micro_batch);
 }
 
-void Engine::load_state(const std::optional<Checkpoint>& checkpoint) {
-  const auto saved = [&](const std::string& file) { return checkpoint && checkpoint->has(file); };
+void Engine::load_state(const std::optional<Checkpoint>& checkpoint, bool accept_changes) {
+  progress_.step = recipe_.run.first_step;
   if (checkpoint) {
     progress_ = checkpoint->progress;
     statistics_ = read_statistics(*checkpoint);
   }
   for (auto& [name, network] : networks_) {
-    if (!saved(network_file_name(name))) {
-      std::vector<std::string> loaded = network.load_first_weights();
-      if (network.network().initializes_from_data() &&
-          loaded.size() < state_of(network.network()).size()) {
-        progress_.uninitialized[name] = std::move(loaded);
-      }
-      continue;
+    const auto loaded = load_network(name, network, checkpoint, accept_changes);
+    if (network.python() != nullptr && comm_.rank() == 0)
+      frozen_.try_emplace(name, network, recipe_.trains(name), loaded);
+  }
+  for (const PhaseSpec& phase : recipe_.phases) {
+    if (phase.trains.empty()) continue;
+    const std::string file = optimizer_file_name(phase.name);
+    if (checkpoint && checkpoint->has(file)) {
+      optimizer_of(phase)->load(SafetensorsFile(checkpoint->folder / file),
+                                StateSource::kCheckpoint);
+    } else if (!phase.optimizer_state.empty()) {
+      with_error_place(phase.where + ".optimizer_state", [&] {
+        optimizer_of(phase)->load(SafetensorsFile(phase.optimizer_state), StateSource::kHandedOver);
+      });
     }
-    const Architecture& architecture = *recipe_.networks.at(name).architecture;
-    load_weights(network.network(), architecture, checkpoint->weights_file(name, false));
-    if (network.ema() == nullptr) continue;
-    network.adopt_weights();
-    if (!saved(ema_file_name(name))) continue;
-    load_weights(*network.averaged(), architecture, checkpoint->weights_file(name, true));
-    SafetensorsFile(checkpoint->folder / kEngineFileName)
-        .read_into(ema_counter_name(name), network.ema()->updates());
   }
-  for (auto& [phase, optimizer] : optimizers_) {
-    if (saved(optimizer_file_name(phase)))
-      optimizer.load(SafetensorsFile(checkpoint->folder / optimizer_file_name(phase)));
+}
+
+// Returns the keys that it loaded.
+std::vector<std::string> Engine::load_network(const std::string& name, ManagedNetwork& network,
+                                              const std::optional<Checkpoint>& checkpoint,
+                                              bool accept_changes) {
+  if (!checkpoint || !checkpoint->has(network_file_name(name))) {
+    std::vector<std::string> loaded = network.load_first_weights();
+    if (network.network().initializes_from_data() &&
+        loaded.size() < state_of(network.network()).size()) {
+      progress_.uninitialized[name] = loaded;
+    }
+    return loaded;
   }
+  const NetworkSpec& spec = recipe_.networks.at(name);
+  const auto load = [&](const Network& copy, bool ema) {
+    const fs::path file = checkpoint->weights_file(name, ema);
+    return with_error_place(spec.where, [&] {
+      return load_weights(copy, *spec.architecture, file, {.use_frozen_copy = accept_changes});
+    });
+  };
+  std::vector<std::string> loaded = load(network.network(), false);
+  if (network.ema() == nullptr) return loaded;
+  network.adopt_weights();
+  if (!checkpoint->has(ema_file_name(name))) return loaded;
+  load(*network.averaged(), true);
+  SafetensorsFile(checkpoint->folder / kEngineFileName)
+      .read_into(ema_counter_name(name), network.ema()->updates());
+  return loaded;
+}
+
+void Engine::keep_frozen_in(RunFolder& folder, bool resumes) const {
+  for (const auto& [name, frozen] : frozen_) frozen.keep_in(folder, name, resumes);
 }
 
 StepResult Engine::flush() {
@@ -127,6 +177,10 @@ Engine::StateFiles Engine::state_files() const {
     files[ema_file_name(name)] = state_of(*network.averaged());
     own.push_back({ema_counter_name(name), network.ema()->updates()});
   }
+  for (const auto& [name, frozen] : frozen_) {
+    frozen.leave_out(files.at(network_file_name(name)));
+    if (files.contains(ema_file_name(name))) frozen.leave_out(files.at(ema_file_name(name)));
+  }
   for (const auto& [phase, optimizer] : optimizers_)
     files[optimizer_file_name(phase)] = optimizer.state();
   if (!own.empty()) files[kEngineFileName] = std::move(own);
@@ -141,7 +195,7 @@ Engine::StateFiles Engine::gather_state_files() const {
   return files;
 }
 
-void Engine::check_replicas() const {
+void Engine::check_replicas(bool first_step) const {
   if (comm_.size() == 1) return;
   for (const auto& [name, network] : networks_) {
     Checksum sum;
@@ -156,6 +210,13 @@ void Engine::check_replicas() const {
       if (theirs != all[0].first) differing.push_back(fmt::format("{} on {}", rank, host));
     }
     if (differing.empty()) continue;
+    if (network.python() != nullptr && first_step) {
+      fail_input(
+          "after step {}, the weights of '{}' differ between rank 0 and rank {}. Its code changes "
+          "a "
+          "parameter from what one rank sees; make that a buffer, or set it in the factory",
+          progress_.step, name, fmt::join(differing, ", "));
+    }
     fail(
         "after step {}, the weights of '{}' differ between rank 0 and rank {}; suspect faulty "
         "memory, or hosts with different processors or builds",

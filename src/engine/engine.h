@@ -7,6 +7,7 @@
 
 #include "comm/partition.h"
 #include "engine/buffers.h"
+#include "engine/frozen_weights.h"
 #include "engine/pending_metrics.h"
 #include "engine/phase_optimizer.h"
 #include "engine/runner.h"
@@ -32,10 +33,12 @@ class Engine {
  public:
   using StateFiles = std::map<std::string, NamedTensors>;
 
-  /// Collective. Starts from `checkpoint`, or else at step 0. A network that the checkpoint lacks
-  /// starts from its `weights`. `step_kinds` come from `check_data_flow`.
+  /// Collective. Starts from `checkpoint`, or else at the first step. A network that the checkpoint
+  /// lacks starts from its `weights`. `step_kinds` come from `check_data_flow`. With
+  /// `accept_changes`, frozen weights that have changed are taken from the run's copy.
   Engine(const Recipe& recipe, const Dataset& data, Communicator& comm,
-         const std::vector<StepInfo>& step_kinds, const std::optional<Checkpoint>& checkpoint);
+         const std::vector<StepInfo>& step_kinds, const std::optional<Checkpoint>& checkpoint,
+         bool accept_changes = false);
 
   /// Collective. Runs the next step on this rank's micro-batches. It does not wait for the device,
   /// so of `progress()` only the step is up to date until `flush`. `saver` may still be writing
@@ -48,14 +51,18 @@ class Engine {
   /// Collective. Calls `advance` and then `flush`.
   StepResult step(const std::vector<MicroBatch>& batches, StepObserver* observer = nullptr);
 
-  /// Collective. Throws, naming the ranks, if their weights are not the same bits.
-  void check_replicas() const;
+  /// Collective. Throws, naming the ranks, if their weights are not the same bits. After the
+  /// `first_step` of a run, it blames a Python network's code and not the hardware.
+  void check_replicas(bool first_step = false) const;
 
   /// Returns a checkpoint's tensors, by file. They are not copies, so the next update changes them.
   /// Optimiser state that another rank holds is on the meta device.
   StateFiles state_files() const;
   /// Collective. Returns `state_files()` on rank 0, with copies of the other ranks' shards.
   StateFiles gather_state_files() const;
+
+  /// Gives the folder what checkpoints of Python networks need: see `FrozenWeights::keep_in`.
+  void keep_frozen_in(RunFolder& folder, bool resumes) const;
 
   Progress& progress() { return progress_; }
   const Runner& runner() const { return runner_; }
@@ -75,7 +82,10 @@ class Engine {
   };
   using Outcome = std::pair<State, PhaseResult>;  // What a phase made of one micro-batch.
 
-  void load_state(const std::optional<Checkpoint>& checkpoint);
+  void load_state(const std::optional<Checkpoint>& checkpoint, bool accept_changes);
+  std::vector<std::string> load_network(const std::string& name, ManagedNetwork& network,
+                                        const std::optional<Checkpoint>& checkpoint,
+                                        bool accept_changes);
   void initialize_from_data(const PhaseSpec& phase, const Step& step);
   std::vector<Outcome> accumulate_gradients(const PhaseSpec& phase, const Step& step,
                                             PhaseBuffers& buffers);
@@ -98,6 +108,7 @@ class Engine {
   Runner runner_;
   std::map<std::string, PhaseOptimizer> optimizers_;  // Each phase that trains has one.
   std::map<std::string, LossWeighting> weightings_;   // Each phase has one.
+  std::map<std::string, FrozenWeights> frozen_;       // On rank 0, each Python network has one.
   Statistics statistics_;
   Progress progress_;
   PendingMetrics pending_;

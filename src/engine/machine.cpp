@@ -100,7 +100,7 @@ Machine set_up_machine(const RunOptions& run, Communicator& comm) {
   machine.platform =
       fmt::format("{}; build {} on LibTorch {}; {} thread(s)",
                   on_cpu ? processor_name() : gpu_name(comm.device()),
-                  to_hex(checksum_of_file("/proc/self/exe")), TORCH_VERSION, machine.threads);
+                  to_hex(checksum_of_file(program_file())), TORCH_VERSION, machine.threads);
   if (kernel_choice() != "auto") machine.platform += "; LOCKSTEP_KERNELS=" + kernel_choice();
   const std::vector<std::string> all = comm.all_gather(machine.platform);
   for (size_t rank = 1; rank < all.size(); ++rank) {

@@ -9,6 +9,7 @@
 #include "core/tensor/map_tensors.h"
 #include "core/text.h"
 #include "engine/weights.h"
+#include "models/python/python_network.h"
 #include "nn/recompute.h"
 #include "recipe/record.h"
 
@@ -61,8 +62,8 @@ ManagedNetwork::ManagedNetwork(const Recipe& recipe, const std::string& name, at
       half_(recipe.run.half_type()),
       spec_(&recipe.networks.at(name)),
       trained_(recipe.trains(name)) {
-  const Init init{Key(recipe.run.seed).fold("network").fold(name),
-                  at::device(device).dtype(recipe.run.scalar_type())};
+  Init init{Key(recipe.run.seed).fold("network").fold(name),
+            at::device(device).dtype(recipe.run.scalar_type()), name};
   with_error_place(spec_->where, [&] { network_ = spec_->architecture->build(init); });
   const NamedTensors parameters = network_->parameters();
   for (const std::string& pattern : spec_->freeze) {
@@ -80,10 +81,15 @@ ManagedNetwork::ManagedNetwork(const Recipe& recipe, const std::string& name, at
   }
   set_learning(false);
   if (!with_ema || !spec_->ema.enabled) return;
-  averaged_ = spec_->architecture->build(init);
+  init.is_average = true;
+  with_error_place(spec_->where, [&] { averaged_ = spec_->architecture->build(init); });
   averaged_->set_training(false);
   for (const auto& [key, tensor] : averaged_->parameters()) tensor.requires_grad_(false);
   ema_.emplace(spec_->ema, averaged_->parameters(), parameters, recipe.run.batch);
+}
+
+const PythonNetwork* ManagedNetwork::python() const {
+  return dynamic_cast<const PythonNetwork*>(network_.get());
 }
 
 std::vector<std::string> ManagedNetwork::load_first_weights() {
@@ -97,8 +103,8 @@ std::vector<std::string> ManagedNetwork::load_first_weights() {
                  advice.empty() ? "" : "; ", advice);
     }
     return load_weights(*network_, *spec_->architecture,
-                        weights_path(name_, weights, Verify::kAllFiles), weights.prefix,
-                        weights.skip);
+                        weights_path(name_, weights, Verify::kAllFiles),
+                        {weights.prefix, weights.skip});
   });
   adopt_weights();
   return loaded;
@@ -154,6 +160,10 @@ Values ManagedNetwork::call_copy(Network& network, const NetworkCall& call, cons
 
 Values ManagedNetwork::arrange(const std::string& method, Values arguments,
                                const std::map<std::string, Value>& named) const {
+  if (network_->takes_keywords()) {
+    arguments.emplace_back(Value::Dict(named.begin(), named.end()));
+    return arguments;
+  }
   if (const auto methods = network_->methods(); std::ranges::count(methods, method) == 0) {
     fail_input("the network '{}' has no method '{}'; {}", name_, method, suggest(method, methods));
   }

@@ -12,6 +12,8 @@
 
 namespace lockstep {
 
+class PythonNetwork;
+
 /// One network of a recipe, with its EMA copy. Nothing here is collective.
 class ManagedNetwork {
  public:
@@ -19,6 +21,8 @@ class ManagedNetwork {
   ManagedNetwork(const Recipe& recipe, const std::string& name, at::Device device, bool with_ema);
 
   Network& network() const { return *network_; }
+  /// The network if it is Python's, and otherwise null.
+  const PythonNetwork* python() const;
   /// The EMA copy of the network and its updater; null if there is none.
   const Network* averaged() const { return averaged_.get(); }
   const Ema* ema() const { return ema_ ? &*ema_ : nullptr; }
@@ -37,7 +41,7 @@ class ManagedNetwork {
   /// Uses the raw weights while `training`, and otherwise the delivered ones, which may be the EMA.
   /// The network is in training mode only if `training`, some phase trains it, and not `eval_mode`.
   Values call(const NetworkCall& call, const Values& arguments, bool training, bool eval_mode);
-  /// Puts the arguments given by name into their positions.
+  /// Puts the arguments given by name where the network takes them.
   Values arrange(const std::string& method, Values arguments,
                  const std::map<std::string, Value>& named) const;
 

@@ -151,11 +151,11 @@ NamedTensors PhaseOptimizer::gather_state() const {
   return all;
 }
 
-void PhaseOptimizer::load(const SafetensorsFile& file) {
-  for (const auto& [name, tensor] : state()) {
-    if (!tensor.is_meta() && file.has(name)) file.read_into(name, tensor);
+void PhaseOptimizer::load(const SafetensorsFile& file, StateSource source) {
+  optimizer_->load(file, source);
+  for (const auto& [name, tensor] : loss_scale_ ? loss_scale_->state() : NamedTensors()) {
+    if (file.has(name)) file.read_into(name, tensor);
   }
-  optimizer_->finish_loading();
 }
 
 }  // namespace lockstep

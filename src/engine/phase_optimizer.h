@@ -12,8 +12,6 @@
 
 namespace lockstep {
 
-class SafetensorsFile;
-
 /// Takes one phase from its losses to its updated parameters. Its arguments must outlive it.
 class PhaseOptimizer {
  public:
@@ -43,8 +41,8 @@ class PhaseOptimizer {
   NamedTensors state() const;
   /// Collective. Returns `state()`, which on rank 0 has copies of the other ranks' shards.
   NamedTensors gather_state() const;
-  /// What the file lacks, such as the state of a parameter that was frozen then, starts afresh.
-  void load(const SafetensorsFile& file);
+  /// Loads the state, as `Optimizer::load` does, and the loss scale.
+  void load(const SafetensorsFile& file, StateSource source);
 
  private:
   OptimizerShard shard() const;

@@ -2,6 +2,7 @@
 #include <ATen/ATen.h>
 #include <ATen/record_function.h>
 
+#include "core/tensor/noise.h"
 #include "engine/engine.h"
 #include "recipe/flow.h"
 #include "run/saver.h"
@@ -61,6 +62,10 @@ at::Tensor Engine::update_weights(const PhaseSpec& phase, const Step& step) {
   const GradientCheck check = optimizer->check_and_clip(gradients);
   pending_.add_update(phase.name, optimizer->parameters(), check, optimizer->loss_scale());
   if (step.saver != nullptr) step.saver->protect();  // It copies what it has yet to write.
+  if (!phase.optimizer->is_native()) {
+    const Key key = Key(recipe_.run.seed).fold("update").fold(step.when.step).fold(phase.name);
+    seed_default_generator(key, comm_.device());
+  }
   optimizer->step(gradients, schedule_factor(phase), check);
   return check.skip;
 }

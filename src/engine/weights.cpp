@@ -7,6 +7,7 @@
 #include "core/tensor/safetensors_set.h"
 #include "core/text.h"
 #include "models/file_architecture.h"
+#include "run/layout.h"
 
 namespace lockstep {
 namespace {
@@ -51,6 +52,33 @@ std::string misfit_hint(const SafetensorsHeader& header, const std::string& miss
   return "\n  The file is an export of " + printable(exported->second);
 }
 
+// Checks the tensors that the factory has rebuilt, and returns the keys that it took from the copy.
+std::set<std::string> restore_frozen(const NamedTensors& tensors, const CheckpointedWeights& kept,
+                                     const LoadOptions& options) {
+  std::set<std::string> changed;
+  for (const auto& [name, tensor] : tensors) {
+    if (digest_of(tensor) != kept.layout()->frozen.at(options.prefix + name)) changed.insert(name);
+  }
+  if (changed.empty()) return changed;
+  const bool has_copy = fs::exists(kept.frozen_copy());
+  if (!has_copy || !options.use_frozen_copy) {
+    fail_input("the factory no longer gives the frozen weights that the run trained with{}\n{}",
+               first_few("changed", {changed.begin(), changed.end()}),
+               has_copy ? "Restore them, or add --accept-changes to go on with the run's copy"
+                        : "Restore them; a model from a hub can be pinned with `revision`");
+  }
+  for (const auto& [name, tensor] : tensors) {
+    if (!changed.contains(name)) continue;
+    const at::Tensor copy = kept.read_frozen(options.prefix + name);
+    if (copy.sizes() != tensor.sizes()) {
+      fail_input("the frozen weight {} was {}, but is now {}", name, format_shape(copy.sizes()),
+                 format_shape(tensor.sizes()));
+    }
+    tensor.detach().copy_(copy);
+  }
+  return changed;
+}
+
 }  // namespace
 
 NamedTensors state_of(const Network& network) {
@@ -60,8 +88,9 @@ NamedTensors state_of(const Network& network) {
 }
 
 std::vector<std::string> load_weights(const Network& network, const Architecture& architecture,
-                                      const fs::path& file, const std::string& prefix,
-                                      const std::vector<std::string>& skip) {
+                                      const fs::path& file, const LoadOptions& options) {
+  const std::string& prefix = options.prefix;
+  const std::vector<std::string>& skip = options.skip;
   const SafetensorsSet source = open_weights(file);
   NamedTensors wanted = state_of(network);
   const auto* defined = dynamic_cast<const FileArchitecture*>(&architecture);
@@ -71,12 +100,26 @@ std::vector<std::string> load_weights(const Network& network, const Architecture
   });
 
   std::set<std::string> names;
+  const CheckpointedWeights kept(file);
+  NamedTensors left_out;
+  std::erase_if(wanted, [&](const NamedTensor& entry) {
+    if (source.has(prefix + entry.name) || !kept.is_frozen(prefix + entry.name)) return false;
+    left_out.push_back(entry);
+    return true;
+  });
+  // A file may hold a tied tensor under any of its names.
+  const std::map<std::string, std::string> aliases = network.aliases();
+  std::map<std::string, std::string> stored_as;
+  for (const auto& [name, tensor] : wanted) stored_as[name] = prefix + name;
+  for (const auto& [alias, name] : aliases) {
+    if (!source.has(prefix + name) && source.has(prefix + alias)) stored_as[name] = prefix + alias;
+  }
   std::vector<std::string> missing;
   std::vector<std::string> misshapen;
   std::vector<std::string> unexpected;
   for (const auto& [name, tensor] : wanted) {
     names.insert(name);
-    const auto stored = source.header().tensors.find(prefix + name);
+    const auto stored = source.header().tensors.find(stored_as.at(name));
     if (stored == source.header().tensors.end()) {
       missing.push_back(name);
     } else if (tensor.sizes() != at::IntArrayRef(stored->second.shape)) {
@@ -88,7 +131,7 @@ std::vector<std::string> load_weights(const Network& network, const Architecture
   for (const auto& [key, entry] : source.header().tensors) {
     if (!key.starts_with(prefix)) continue;
     const std::string name = key.substr(prefix.size());
-    if (architecture.ignores_key(name)) continue;
+    if (architecture.ignores_key(name) || aliases.contains(name)) continue;
     if (!names.contains(name) && !matches_any(skip, name)) unexpected.push_back(name);
   }
   if (!missing.empty() || !misshapen.empty() || !unexpected.empty()) {
@@ -100,7 +143,8 @@ std::vector<std::string> load_weights(const Network& network, const Architecture
         first_few("misshapen", misshapen),
         misfit_hint(source.header(), none_found ? missing[0] : ""));
   }
-  for (const auto& [name, tensor] : wanted) source.read_into(prefix + name, tensor);
+  names.merge(restore_frozen(left_out, kept, options));
+  for (const auto& [name, tensor] : wanted) source.read_into(stored_as.at(name), tensor);
   refresh_derived_weights(network);
   return {names.begin(), names.end()};
 }

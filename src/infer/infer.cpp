@@ -10,10 +10,12 @@
 #include "core/text.h"
 #include "engine/machine.h"
 #include "engine/statistics.h"
+#include "engine/turns.h"
 #include "engine/weights.h"
 #include "infer/outputs.h"
 #include "infer/task_runner.h"
 #include "recipe/model_files.h"
+#include "recipe/python_session.h"
 #include "recipe/record.h"
 #include "run/clock.h"
 #include "run/own_files.h"
@@ -93,7 +95,7 @@ Networks load_task_networks(const Recipe& recipe, const TaskSpec& task, const In
         load_weights(*network.averaged(), *spec.architecture, checkpoint->weights_file(name, true));
     } else if (spec.weights) {
       network.load_first_weights();
-    } else if (model_file_of(*spec.architecture) == nullptr) {
+    } else if (!spec.architecture->has_own_weights()) {
       fail_input(
           "the network '{0}' has no weights; name a run instead of a recipe, or add --set "
           "networks.{0}.weights=FILE",
@@ -242,12 +244,17 @@ ExitCode infer(const InferRequest& request, Communicator* comm) {
 
   if (comm != nullptr) set_up_machine(recipe.run, *comm);
   const at::Device device = comm != nullptr ? comm->device() : set_up_alone(recipe.run);
-  Networks networks = load_task_networks(recipe, task, request, checkpoint, device);
+  const PythonSession python(recipe, checkpoint, /*take_new_code=*/false);
+  in_turns(recipe, comm, [&] { python.load(); });
+  for (const std::string& change : python.changes()) log::warning("{}", change);
+  Networks networks;
+  in_turns(recipe, comm,
+           [&] { networks = load_task_networks(recipe, task, request, checkpoint, device); });
   const Statistics statistics = checkpoint ? read_statistics(*checkpoint) : Statistics();
   for (const InjectorSpec& spec : task.injectors) give_statistics(spec, statistics);
   const Runner runner(networks, device, recipe.run.scalar_type());
   TaskRunner task_runner(task, prepare_inputs(recipe, task, records), runner, request.seed,
-                         recipe.run.steps - 1);
+                         recipe.run.steps - 1, recipe.run.timeout.seconds / 2);
 
   const Range mine =
       comm != nullptr ? partition(total, comm->rank(), comm->size()) : Range{0, total};

@@ -13,6 +13,7 @@ namespace {
 InputPreparation preparation_by_table(const Recipe& recipe, const TableRecords& records,
                                       const std::string& table, StoreKind kind, bool whole) {
   InputPreparation preparation{kind, recipe.data.at(table)};
+  preparation.table = table;
   const auto found = records.find(table);
   const TableRecord record = found != records.end() ? found->second : TableRecord();
   preparation.sample_rate = preparation.options.sample_rate;
@@ -42,7 +43,7 @@ void refuse_unnamed_table(const Recipe& recipe, const TableRecords& records, con
     // Arrays hold anything, so a table of them that another input stands for is not this one's.
     if (held != kind || (kind == StoreKind::kArray && std::ranges::any_of(task.inputs, is_served)))
       continue;
-    if (!options.changes_values() && options.reshape.empty() &&
+    if (!options.changes_values() && options.reshape.empty() && !options.has_python_transform() &&
         !preparation_by_table(recipe, records, name, kind, whole).crop)
       continue;
     fail_input(

@@ -10,12 +10,13 @@
 
 namespace lockstep {
 
-/// How the files of one input of a task become tensors: the arguments of `load_file`.
+/// How the files of one input of a task become tensors: `load_file`, and then a transform.
 struct InputPreparation {
   StoreKind kind = StoreKind::kArray;
   DataOptions options;
   std::optional<int64_t> sample_rate;
   std::optional<PictureCrop> crop;
+  std::string table;  ///< The data table that `options` come from, if any.
 };
 
 /// Readies a recipe for inference, and returns the records of the runs and exports that its

@@ -1,6 +1,7 @@
 #include "infer/task_runner.h"
 
 #include <ATen/ops/full.h>
+#include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
@@ -58,12 +59,15 @@ std::vector<TaskFile> list_task_files(const fs::path& path, const InputSpec& inp
 }
 
 TaskRunner::TaskRunner(const TaskSpec& task, std::map<std::string, InputPreparation> inputs,
-                       const Runner& runner, int64_t seed, int64_t step)
+                       const Runner& runner, int64_t seed, int64_t step, double timeout)
     : task_(task),
       inputs_(std::move(inputs)),
       runner_(runner),
       key_(Key(seed).fold("infer")),
       step_(step) {
+  DataTables tables;
+  for (const auto& [key, how] : inputs_) tables[how.table] = how.options;
+  if (has_python_transforms(tables)) transforms_.emplace(tables, 1, timeout);
   plan_stages();
 }
 
@@ -96,15 +100,29 @@ void TaskRunner::plan_stages() {
 State TaskRunner::load(const std::string& key, const TaskFile& file) const {
   const InputSpec& input = task_.inputs.at(key);
   const InputPreparation& how = inputs_.at(key);
-  const LoadedFile loaded = load_file(file.path, how.kind, how.options, how.sample_rate, how.crop);
+  LoadedFile loaded = load_file(file.path, how.kind, how.options, how.sample_rate, how.crop);
   if (input.shape) check_input_shape(loaded.tensor, *input.shape, file.path);
-  State state;
   const bool audio = how.kind == StoreKind::kAudio;
+  if (how.options.has_python_transform())
+    loaded.tensor = transformed(how.table, loaded.tensor, audio, file);
+  State state;
   state.set(key, runner_.to_device(loaded.tensor),
             audio ? std::optional(loaded.sample_rate) : std::nullopt);
   if (audio)
     state.set(key + "_length", runner_.to_device(at::full({1}, loaded.tensor.size(-1), at::kLong)));
   return state;
+}
+
+at::Tensor TaskRunner::transformed(const std::string& table, const at::Tensor& sample,
+                                   bool is_audio, const TaskFile& file) const {
+  MicroBatch batch{.items = {table + ": " + file.name}, .samples = 1};
+  batch.tensors.push_back({table, sample});
+  // A file has no label, but a transform may well pass one on.
+  batch.tensors.push_back({table + "_label", at::zeros({1}, at::kLong)});
+  if (is_audio)
+    batch.tensors.push_back({table + "_length", at::full({1}, sample.size(-1), at::kLong)});
+  transforms_->apply(batch, SampleUse::kInference, key_.fold(file.name), 0);
+  return batch.tensors.front().tensor;
 }
 
 void TaskRunner::inject(const std::vector<size_t>& injectors, Key key, State& state) const {

@@ -6,6 +6,7 @@
 
 #include "engine/runner.h"
 #include "infer/task_inputs.h"
+#include "loader/transforms.h"
 
 namespace lockstep {
 
@@ -22,8 +23,9 @@ std::vector<TaskFile> list_task_files(const fs::path& path, const InputSpec& inp
 /// just one of them run once a file rather than once a combination.
 class TaskRunner {
  public:
+  /// A transform may take `timeout` seconds for a file.
   TaskRunner(const TaskSpec& task, std::map<std::string, InputPreparation> inputs,
-             const Runner& runner, int64_t seed, int64_t step);
+             const Runner& runner, int64_t seed, int64_t step, double timeout);
 
   /// `files` has one for each input, in name order. The draws follow from the seed, the files'
   /// names and `sample`, so they are the same on any rank.
@@ -39,10 +41,13 @@ class TaskRunner {
 
   void plan_stages();
   State load(const std::string& key, const TaskFile& file) const;
+  at::Tensor transformed(const std::string& table, const at::Tensor& sample, bool is_audio,
+                         const TaskFile& file) const;
   void inject(const std::vector<size_t>& injectors, Key key, State& state) const;
 
   const TaskSpec& task_;
   std::map<std::string, InputPreparation> inputs_;
+  std::optional<Transforms> transforms_;
   const Runner& runner_;
   Key key_;
   int64_t step_;

@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <set>
 
+#include "config/code.h"
 #include "core/text.h"
 
 namespace lockstep {
@@ -268,12 +269,21 @@ void DataOptions::declare(Options& options) {
   declare_selection(*this, options);
   declare_geometry(*this, options);
   declare_values(*this, options);
+  options.add(
+      "transform", transform,
+      "A Python function, as MODULE:NAME or FILE.py:NAME, that takes and returns a sample.");
+  options.add("validation_transform", validation_transform,
+              "The one for validation and `infer`, or \"none\". By default `transform`.");
+  declare_code_folder(options, code_folder);
   declare_expectations(*this, options);
 }
 
 void DataOptions::validate() const {
   validate_crop(*this);
   validate_pairing(*this);
+  if (!transform.empty()) Code{transform}.validate("transform");
+  if (validation_transform.value_or("none") != "none")
+    Code{*validation_transform}.validate("validation_transform");
   if (scale.value == 0) fail_option("scale", "must not be 0");
   if (std::ranges::count(reshape, -1) > 1 || std::ranges::count(reshape, 0) > 0) {
     fail_option("reshape", "may hold one -1 and no 0, but is [{}]", fmt::join(reshape, ", "));

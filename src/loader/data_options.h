@@ -89,6 +89,11 @@ struct DataOptions {
   std::vector<std::string>
       class_names;  ///< The names by label; empty for the store's own numbering.
 
+  // These name Python code.
+  std::string transform;
+  std::optional<std::string> validation_transform;
+  fs::path code_folder;
+
   // These are expectations, which are checked against the store.
   std::string kind;
   std::optional<int64_t> sample_rate;
@@ -100,6 +105,9 @@ struct DataOptions {
 
   /// Whether samples are cropped, resized or flipped.
   bool has_transforms() const { return !crop.empty() || resize || flip; }
+  bool has_python_transform() const {
+    return !transform.empty() || validation_transform.value_or("none") != "none";
+  }
   bool changes_values() const { return peak || scale.value != 1 || normalize; }
   SizeRatio size_ratio() const;
   /// The stated kind, or the one that the other options leave no doubt of.

@@ -11,6 +11,7 @@
 #include "core/text.h"
 #include "loader/sampler.h"
 #include "loader/selection.h"
+#include "loader/transforms.h"
 
 namespace lockstep {
 namespace {
@@ -267,11 +268,19 @@ std::optional<int64_t> Dataset::sample_rate(const std::string& key) const {
 
 std::map<int64_t, std::string> Dataset::extreme_labels(const std::string& key) const {
   std::map<int64_t, std::string> labels;
+  for (const auto& [name, options] : state_->tables) {
+    if (key == name + "_label" && options.has_python_transform()) return labels;
+  }
   for (const TableGroup& group : state_->groups) {
     labels.merge(group.training->extreme_labels(key));
     if (group.validation) labels.merge(group.validation->extreme_labels(key));
   }
   return labels;
+}
+
+void Dataset::start_transforms(int64_t workers, double timeout) {
+  if (has_python_transforms(state_->tables))
+    transforms_ = std::make_shared<Transforms>(state_->tables, workers, timeout);
 }
 
 void Dataset::fill_caches() const {
@@ -284,6 +293,7 @@ MicroBatch Dataset::training(int64_t seed, int64_t first_position, int64_t sampl
   for (const TableGroup& group : state_->groups) {
     group.training->sample_random(batch, seed, first_position, pin);
   }
+  if (transforms_) transforms_->apply(batch, SampleUse::kTraining, Key(seed), first_position, pin);
   return batch;
 }
 
@@ -298,6 +308,7 @@ MicroBatch Dataset::validation(int64_t index, int64_t micro_batch) const {
   for (const TableGroup& group : state_->groups) {
     (group.validation ? *group.validation : *group.training).sample_fixed(batch, first);
   }
+  if (transforms_) transforms_->apply(batch, SampleUse::kValidation, Key(), first);
   return batch;
 }
 

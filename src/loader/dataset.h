@@ -24,7 +24,10 @@ struct MicroBatch {
   int64_t samples = 0;
   /// For each key that holds padding: by padded dimension, each sample's size before padding.
   std::map<std::string, std::map<int64_t, std::vector<int64_t>>> true_lengths;
+  std::map<std::string, int64_t> time_dims;  ///< For each key, the dimension of its KEY_length.
 };
+
+class Transforms;
 
 /// The data of a recipe. Every sample is a function of its position, so all methods may be called
 /// from any thread, and give the same on any rank. Nothing here is collective.
@@ -47,9 +50,13 @@ class Dataset {
   /// The sample rate of `key`, if it is an audio table.
   std::optional<int64_t> sample_rate(const std::string& key) const;
   /// For a KEY_label, the two least and the two greatest labels of the training items and of the
-  /// validation items, each with the first item that has it. Empty for any other key.
+  /// validation items, each with the first item that has it. Empty for any other key, and for
+  /// labels that a transform may change.
   std::map<int64_t, std::string> extreme_labels(const std::string& key) const;
 
+  /// Starts the workers of the tables' transforms, if any has one: see `Transforms`. Call it before
+  /// asking for samples.
+  void start_transforms(int64_t workers, double timeout);
   /// Loads the stores that say cache = "memory". `DataLoader` calls it.
   void fill_caches() const;
 
@@ -66,6 +73,7 @@ class Dataset {
  private:
   struct State;
   std::shared_ptr<const State> state_;
+  std::shared_ptr<const Transforms> transforms_;
 };
 
 /// Reads a table's record from its stores' manifests, which give no hash of the held-out items.

@@ -272,6 +272,7 @@ void Sampler::collate(MicroBatch& batch, const std::vector<std::vector<Pick>>& p
       const auto length = [&](const Pick& p) {
         return table.repeat ? size.width : p.crop.window.width;
       };
+      batch.time_dims[table.key] = 1 + table.reader.first_axis();
       batch.tensors.push_back({table.key + "_length", integers_of(picks[i], pin, length)});
     }
     if (table.labelled) {

@@ -12,6 +12,8 @@ class Architecture : public Component {
  public:
   virtual std::unique_ptr<Network> build(const Init& init) const = 0;
 
+  /// Whether `build` gives weights that may be of use, so that a recipe need name none.
+  virtual bool has_own_weights() const { return false; }
   /// Whether a weights file may hold this key although the network has no use for it.
   virtual bool ignores_key(const std::string& /*key*/) const { return false; }
   /// How to get its pretrained weights, for the error that their absence causes.

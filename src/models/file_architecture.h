@@ -16,6 +16,7 @@ struct ModelFile {
 /// not require a gradient when it is built is frozen.
 class FileArchitecture : public Architecture {
  public:
+  bool has_own_weights() const final { return true; }
   /// The model file may be pointed elsewhere before the first `build`.
   virtual ModelFile& model_file() = 0;
   /// Whether PyTorch's `state_dict` lacks this buffer.

@@ -11,6 +11,7 @@ static Registry<Architecture> built_in_networks() {
   LOCKSTEP_REGISTER(all, add_features);
   LOCKSTEP_REGISTER(all, add_flowavenet);
   LOCKSTEP_REGISTER(all, add_mlp);
+  LOCKSTEP_REGISTER(all, add_python_network);
   LOCKSTEP_REGISTER(all, add_srgan);
   LOCKSTEP_REGISTER(all, add_torchscript);
   return all;

@@ -14,6 +14,8 @@ namespace lockstep {
 struct Init {
   Key key;                    ///< Each parameter draws from this key and its own name.
   at::TensorOptions options;  ///< Device and floating-point type.
+  std::string name;           ///< The network's name in the recipe.
+  bool is_average = false;    ///< Whether this is the copy that holds the EMA.
 };
 
 /// A native network: it owns the tensors that its layers register through a `Scope`.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -44,6 +45,8 @@ class Network {
   virtual NamedTensors parameters() const = 0;
   /// State that is saved but not learned. A call in training mode may change these in place.
   virtual NamedTensors buffers() const { return {}; }
+  /// Maps each further name of a tied tensor to the one under which it is listed.
+  virtual std::map<std::string, std::string> aliases() const { return {}; }
   /// The network owns these. Whoever changes a parameter refreshes them before the next call.
   virtual std::vector<DerivedWeight*> derived_weights() const { return {}; }
 
@@ -63,6 +66,8 @@ class Network {
   virtual std::vector<std::string> argument_names(const std::string& /*method*/) const {
     return {};
   }
+  /// Whether `call` instead takes those passed by name as a dict, after all the others.
+  virtual bool takes_keywords() const { return false; }
   /// Wrong arguments or shapes throw `InputError`. Randomness comes from the default generator.
   virtual Values call(const std::string& method, const Values& arguments) = 0;
 };

@@ -162,6 +162,10 @@ Recomputation::~Recomputation() {
   recomputed_call = {};
 }
 
+bool Recomputation::is_active() {
+  return recomputed_call.network != nullptr;
+}
+
 Values segment(const std::function<Values(const Values&)>& body, const Values& arguments) {
   if (recomputed_call.network == nullptr || !c10::GradMode::is_enabled()) return body(arguments);
   variable_list sources = Value(arguments).tensors();

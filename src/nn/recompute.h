@@ -9,7 +9,7 @@
 
 namespace lockstep {
 
-/// Marks a network whose calls divide themselves with `segment`.
+/// Marks a network whose calls divide themselves with `segment`, or by means of their own.
 class Segmented {};
 
 /// While it lives, this thread's segments are recomputed. `network` is in the mode `training`, and
@@ -20,6 +20,9 @@ class Recomputation {
   Recomputation(const Recomputation&) = delete;
   Recomputation& operator=(const Recomputation&) = delete;
   ~Recomputation();
+
+  /// Whether one lives on this thread.
+  static bool is_active();
 };
 
 /// Gives `body(arguments)`. Under a `Recomputation`, `body` is copied and runs again later, with

@@ -32,8 +32,11 @@ void EmaOptions::validate() const {
 Ema::Ema(const EmaOptions& options, const NamedTensors& averages, const NamedTensors& parameters,
          int64_t batch)
     : options_(options), batch_(batch) {
-  for (const auto& [name, tensor] : averages) averages_.push_back(tensor.detach());
-  for (const auto& [name, tensor] : parameters) parameters_.push_back(tensor.detach());
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    if (!parameters[i].tensor.is_floating_point()) continue;
+    averages_.push_back(averages[i].tensor.detach());
+    parameters_.push_back(parameters[i].tensor.detach());
+  }
   const at::Device device = averages_.empty() ? at::kCPU : averages_[0].device();
   updates_ = at::zeros({}, at::device(device).dtype(at::kLong));
 }

@@ -13,6 +13,11 @@
 
 namespace lockstep {
 
+class SafetensorsFile;
+
+/// Where an optimiser's state comes from.
+enum class StateSource : uint8_t { kCheckpoint, kHandedOver };
+
 /// One rank's part of an optimiser whose state is spread over the ranks, a parameter at a time.
 struct OptimizerShard {
   std::vector<bool> holds;  ///< A flag for each parameter; empty if this rank holds all.
@@ -28,15 +33,17 @@ class Optimizer {
   /// Takes a contiguous gradient for each parameter, and may overwrite it. `factor`, from a
   /// schedule, multiplies every rate. A parameter whose gradient is undefined is left alone, and so
   /// is everything when `check` says to skip. A gradient that another rank holds is given as an
-  /// empty tensor. It never waits for a device.
+  /// empty tensor. A native optimiser never waits for a device.
   virtual void step(const std::vector<at::Tensor>& gradients, double factor,
                     const GradientCheck& check) = 0;
 
-  /// Lists its own tensors, named PARAMETER.WHAT as in torch.optim. Loading writes into them. Those
+  /// Lists its own tensors, named PARAMETER.WHAT as in torch.optim. Those
   /// that another rank holds are on the meta device.
   virtual NamedTensors state() const = 0;
-  /// Call it after loading. A learned value whose start the options have changed starts again.
-  virtual void finish_loading() = 0;
+  /// What the file lacks, such as the state of a parameter that was frozen then, starts afresh. So
+  /// does a learned value whose start the options have changed. State that is handed over must fit
+  /// the optimiser, or it throws an `InputError`.
+  virtual void load(const SafetensorsFile& file, StateSource source) = 0;
 
   /// Returns its present rate outside the groups, before any schedule. This and `learned` wait for
   /// the device.
@@ -66,7 +73,12 @@ class OptimizerType : public Component {
   std::unique_ptr<Optimizer> build(const NamedTensors& parameters,
                                    const OptimizerShard& shard = {}) const;
   /// How many copies of the parameters its state takes.
-  int64_t state_copies() const;
+  virtual int64_t state_copies() const;
+  /// Only native optimisers can be sharded, or stand in a tower.
+  virtual bool is_native() const { return true; }
+
+  /// Returns the index of the first of `groups` that matches the parameter.
+  std::optional<size_t> group_of(const std::string& parameter) const;
 
   /// The names in checkpoints of the arrays that it keeps; empty for those that it does not.
   RuleState<std::string> array_names() const;
@@ -88,6 +100,12 @@ class OptimizerType : public Component {
   bool use_aten = false;
   /// ATen's path works on about this many elements at once, which bounds its temporaries.
   int64_t run_elements = int64_t{1} << 24U;
+
+ protected:
+  virtual std::unique_ptr<Optimizer> make(const NamedTensors& parameters,
+                                          const OptimizerShard& shard) const;
+  /// Declares `no_decay` and `groups`.
+  void declare_groups(Options& options);
 
  private:
   void validate_groups();

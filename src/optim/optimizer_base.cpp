@@ -3,7 +3,9 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
+#include <set>
 
+#include "core/tensor/safetensors.h"
 #include "core/text.h"
 
 namespace lockstep {
@@ -20,6 +22,12 @@ void require_matches(const char* option, const std::vector<std::string>& pattern
         "as '{}'",
         option, pattern, parameters.empty() ? "" : parameters[0].name);
   }
+}
+
+void require_all_matches(const OptimizerType& type, const NamedTensors& parameters) {
+  require_matches("no_decay", type.no_decay, parameters);
+  for (const ParameterGroup& group : type.groups)
+    require_matches("groups or rates", group.match, parameters);
 }
 
 }  // namespace
@@ -59,15 +67,14 @@ OptimizerBase::OptimizerBase(const OptimizerType& type, const NamedTensors& para
   for (const Hyperparameter& hyper : hyperparameters_) {
     if (hyper.learned) raws.push_back({hyper.name, hyper.raw});
   }
+  require_all_matches(*type.tuned_by, raws);
   hyperoptimizer_ = build(*type.tuned_by, raws, {});
   last_factors_ = at::full_like(flat_.counts(), NAN, at::kDouble);
 }
 
 void OptimizerBase::assign_groups(const OptimizerType& type, const NamedTensors& parameters) {
-  require_matches("no_decay", type.no_decay, parameters);
   std::vector<size_t> rate_indices;
   for (const ParameterGroup& group : type.groups) {
-    require_matches("groups or rates", group.match, parameters);
     rate_indices.push_back(group.lr ? hyperparameters_.size() : size_t{kRate});
     if (group.lr)
       hyperparameters_.emplace_back(type, kRate, "lr:" + group.name, *group.lr,
@@ -76,11 +83,9 @@ void OptimizerBase::assign_groups(const OptimizerType& type, const NamedTensors&
   for (const NamedTensor& named : parameters) {
     ParameterSettings parameter{named.name};
     double decay = type.weight_decay;
-    const auto group = std::ranges::find_if(
-        type.groups, [&](const auto& g) { return matches_any(g.match, parameter.name); });
-    if (group != type.groups.end()) {
-      parameter.rate_index = rate_indices[group - type.groups.begin()];
-      decay = group->weight_decay.value_or(decay);
+    if (const auto group = type.group_of(parameter.name)) {
+      parameter.rate_index = rate_indices[*group];
+      decay = type.groups[*group].weight_decay.value_or(decay);
     }
     if (!matches_any(type.no_decay, parameter.name))
       (type.decoupled ? parameter.decay : parameter.l2) = decay;
@@ -103,13 +108,46 @@ NamedTensors OptimizerBase::state() const {
   return all;
 }
 
-void OptimizerBase::finish_loading() {
+void OptimizerBase::load(const SafetensorsFile& file, StateSource source) {
+  if (source == StateSource::kHandedOver) check_handed_over(file);
+  for (const auto& [name, tensor] : state()) {
+    if (!tensor.is_meta() && file.has(name)) {
+      file.read_into(name, tensor);
+    } else if (name.ends_with(".step") &&
+               file.has(name.substr(0, name.rfind('.')) + ".momentum_buffer")) {
+      tensor.fill_(1);  // PyTorch's SGD counts no steps, and ours treats only the first apart.
+    }
+  }
+  restart_changed_hyperparameters();
+}
+
+void OptimizerBase::check_handed_over(const SafetensorsFile& file) const {
+  std::set<std::string> own;
+  for (const auto& [name, tensor] : state()) own.insert(name);
+  std::set<std::string> given;  // The parameters that have any state in the file.
+  for (const auto& [name, entry] : file.header().tensors) {
+    if (name.starts_with("python/") || name.starts_with("loss_scale")) continue;
+    if (!own.contains(name)) {
+      fail_input("{} has '{}', which this optimiser does not keep; it has such names as '{}'",
+                 file.path().string(), name, *own.begin());
+    }
+    given.insert(name.substr(0, name.rfind('.')));
+  }
+  if (given.empty()) fail_input("{} holds no optimiser's state", file.path().string());
+  for (const auto& [name, tensor] : flat_.named()) {
+    const bool needed = !name.ends_with(".step") && !name.ends_with(".previous");
+    if (needed && !file.has(name) && given.contains(name.substr(0, name.rfind('.'))))
+      fail_input("{} lacks '{}', so it is another optimiser's", file.path().string(), name);
+  }
+}
+
+void OptimizerBase::restart_changed_hyperparameters() {
   for (const Hyperparameter& hyper : hyperparameters_) {
     if (!hyper.learned || hyper.saved_start.item<double>() == hyper.start) continue;
     hyper.saved_start.fill_(hyper.start);
     hyper.raw.fill_(hyper.raw_of(hyper.start));
   }
-  if (hyperoptimizer_) hyperoptimizer_->finish_loading();
+  if (hyperoptimizer_) hyperoptimizer_->restart_changed_hyperparameters();
 }
 
 std::map<std::string, double> OptimizerBase::learned() const {
@@ -126,6 +164,12 @@ std::map<std::string, double> OptimizerBase::learned() const {
 
 std::unique_ptr<Optimizer> OptimizerType::build(const NamedTensors& parameters,
                                                 const OptimizerShard& shard) const {
+  require_all_matches(*this, parameters);
+  return make(parameters, shard);
+}
+
+std::unique_ptr<Optimizer> OptimizerType::make(const NamedTensors& parameters,
+                                               const OptimizerShard& shard) const {
   const bool on_cpu = parameters.empty() || parameters[0].tensor.is_cpu();
   return (on_cpu && !use_aten ? cpu_optimizer : device_optimizer)(*this, parameters, shard);
 }

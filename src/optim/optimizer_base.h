@@ -48,7 +48,7 @@ struct Hyperparameter {
 class OptimizerBase : public Optimizer {
  public:
   NamedTensors state() const final;
-  void finish_loading() final;
+  void load(const SafetensorsFile& file, StateSource source) final;
   double rate() const final { return hyperparameters_[kRate].value(); }
   std::map<std::string, double> learned() const final;
 
@@ -78,6 +78,8 @@ class OptimizerBase : public Optimizer {
 
  private:
   void assign_groups(const OptimizerType& type, const NamedTensors& parameters);
+  void check_handed_over(const SafetensorsFile& file) const;
+  void restart_changed_hyperparameters();
 };
 
 /// Makes an optimiser that steps with the CPU's loops, and reads scalars directly.

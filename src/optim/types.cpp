@@ -121,14 +121,18 @@ void ParameterGroup::declare(Options& options) {
   options.add("weight_decay", weight_decay, "Their weight decay.").at_least(0);
 }
 
+void OptimizerType::declare_groups(Options& options) {
+  options.add("no_decay", no_decay, "Patterns of parameters that get no weight decay.");
+  options.add("groups", groups, "A parameter belongs to the first that matches it.");
+}
+
 void OptimizerType::declare(Options& options) {
   options
       .add("weight_decay", weight_decay,
            decoupled ? "Each update shrinks the weights by the rate times this."
                      : "This times the weights is added to the gradient.")
       .at_least(0);
-  options.add("no_decay", no_decay, "Patterns of parameters that get no weight decay.");
-  options.add("groups", groups, "A parameter belongs to the first that matches it.");
+  declare_groups(options);
   options.add("rates", rates_,
               "A rate for each name or pattern, such as { beta1 = 1e-2 } in `tuned_by`.");
   options.add("tuned_by", tuned_by, "The optimiser that learns this one's hyperparameters.");
@@ -165,6 +169,8 @@ void OptimizerType::validate_groups() {
 }
 
 void OptimizerType::validate_hyperoptimizer() {
+  if (tuned_by && !tuned_by->is_native())
+    fail_option("tuned_by", "cannot be a Python optimiser; a tower is made of native ones");
   if (height_ > 0 && tuned_by)
     fail_option("height",
                 "stands for 'tuned_by'; give one of them, or put 'height' inside 'tuned_by'");
@@ -200,6 +206,13 @@ void OptimizerType::validate_hyperoptimizer() {
                   settings.hyper[hyper]);
     }
   }
+}
+
+std::optional<size_t> OptimizerType::group_of(const std::string& parameter) const {
+  for (size_t i = 0; i < groups.size(); ++i) {
+    if (matches_any(groups[i].match, parameter)) return i;
+  }
+  return std::nullopt;
 }
 
 bool OptimizerType::learns(Hyper hyper) const {
@@ -243,6 +256,7 @@ const Registry<OptimizerType>& OptimizerType::registry() {
                          "RMSProp (Tieleman and Hinton, 2012), as `torch.optim.RMSprop`.");
     all.add<AdaGradType>("adagrad",
                          "AdaGrad (Duchi, Hazan and Singer, 2011), as `torch.optim.Adagrad`.");
+    LOCKSTEP_REGISTER(all, add_python_optimizer);
     return all;
   }();
   return types;

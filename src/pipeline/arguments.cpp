@@ -70,4 +70,25 @@ std::optional<Node> Argument::show() const {
   return Node(constant->number());
 }
 
+std::map<std::string, Value> CallArguments::keywords(const State& state, int64_t step) const {
+  std::map<std::string, Value> values;
+  for (const auto& [name, argument] : keywords_) values[name] = argument.resolve(state, step);
+  return values;
+}
+
+std::vector<std::string> CallArguments::keys() const {
+  std::vector<std::string> all = positional_.keys();
+  for (const auto& [name, argument] : keywords_) all = concat_keys(std::move(all), argument.keys());
+  return all;
+}
+
+void CallArguments::read(Node& node, const Place& place) {
+  const auto* table = node.as<Node::Table>();
+  const bool is_one_argument =
+      table != nullptr && (node.find("type") != nullptr ||
+                           (table->size() == 1 && (node.find("dict") || node.find("string"))));
+  if (table == nullptr || is_one_argument) return positional_.read(node, place);
+  read_option(node, place, keywords_);
+}
+
 }  // namespace lockstep

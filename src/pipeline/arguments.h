@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <variant>
@@ -45,6 +46,25 @@ class Arguments : private Argument {
   void read(Node& node, const Place& place) {
     read_option(node, place, std::get<std::vector<Argument>>(source_));
   }
+};
+
+/// The option `in` of a call: `Arguments`, or a table of them by keyword.
+class CallArguments {
+ public:
+  static constexpr const char* kDoc = "Its arguments: a list by position, or a table by keyword.";
+
+  Values positional(const State& state, int64_t step) const {
+    return positional_.resolve(state, step);
+  }
+  std::map<std::string, Value> keywords(const State& state, int64_t step) const;
+  std::vector<std::string> keys() const;
+
+  static std::string type_name() { return "list or table of keys or constants"; }
+  void read(Node& node, const Place& place);
+
+ private:
+  Arguments positional_;
+  std::map<std::string, Argument> keywords_;
 };
 
 }  // namespace lockstep

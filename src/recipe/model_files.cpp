@@ -89,7 +89,7 @@ void ModelFiles::keep_in(RunFolder& folder, Node& tree) const {
     std::string bytes = read_file(file.path);
     if (checksum(bytes.data(), bytes.size()) != chosen.checksum)
       fail("{} changed while the run was starting; start it again", file.path.string());
-    folder.keep_model(name, std::move(bytes));
+    folder.keep_file(model_file_name(name), std::move(bytes));
 
     const bool is_copy = !file.copied_from.empty() &&
                          file.path.filename().string().starts_with("model.") &&

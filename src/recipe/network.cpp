@@ -103,7 +103,8 @@ void inherit_network_options(Node& tree) {
     const Node* type = table.find("type");
     if (type != nullptr && type->text() != theirs->find("type")->text()) continue;
     for (const auto& [key, value] : *theirs->as<Node::Table>()) {
-      const bool of_that_run = key == "freeze" || key == "ema" || key == "recompute";
+      const bool of_that_run =
+          key == "freeze" || key == "ema" || key == "recompute" || key == "given";
       if (!of_that_run && table.find(key) == nullptr) table.set(key, value);
     }
   }

@@ -80,6 +80,10 @@ void PhaseSpec::declare(Options& options) {
   options.add("name", name, "Starts its metrics' names, and addresses it in --set.").required();
   options.add("trains", trains, "The networks that its losses update.");
   options.add("optimizer", optimizer, "Updates the networks that it trains.");
+  options
+      .add("optimizer_state", optimizer_state,
+           "Its first state, from `lockstep.save_optimizer` or `export --optimizer`.")
+      .on_resume(OnResume::kRefuse);
   options.add("schedule", schedule, "Changes the optimiser's rate over the steps.");
   options.add("clip_norm", clip_norm, "Scales the whole gradient down to this norm.").above(0);
   options.add("injectors", injectors, "Run in order over the state.");
@@ -97,7 +101,7 @@ void PhaseSpec::validate() const {
         "has losses or networks to train, but no 'optimizer'; add one, such as "
         "optimizer = {{ type = \"adam\", lr = 1e-4 }}");
   }
-  if (trains.empty() && (optimizer || schedule || clip_norm)) {
+  if (trains.empty() && (optimizer || schedule || clip_norm || !optimizer_state.empty())) {
     fail_input("has nothing to update; name its networks in 'trains'");
   }
   if (!trains.empty() && losses.empty()) fail_input("trains networks, but has no 'losses'");

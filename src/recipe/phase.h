@@ -65,6 +65,7 @@ struct PhaseSpec : RecipeEntry {
   std::vector<std::string> trains;
   std::shared_ptr<OptimizerType> optimizer;  ///< It is null if the phase trains nothing.
   std::shared_ptr<Schedule> schedule;        ///< It is null for a constant rate.
+  fs::path optimizer_state;
   std::optional<double> clip_norm;
   std::vector<InjectorSpec> injectors;
   std::vector<LossSpec> losses;

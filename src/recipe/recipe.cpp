@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <set>
 
+#include "config/code.h"
 #include "core/text.h"
-#include "models/file_architecture.h"
 #include "recipe/source.h"
 
 namespace lockstep {
@@ -21,11 +21,11 @@ class ReferenceCheck {
   void run() {
     for (const auto& [name, network] : recipe_.networks) {
       check_name(network.where, name);
-      const bool has_own = model_file_of(*network.architecture) != nullptr;
+      const bool has_own = network.architecture->has_own_weights();
       if (has_own && network.weights && network.weights->random) {
         report(network.where,
-               "starts from the weights in its file, so they cannot be \"random\"; leave 'weights' "
-               "out, or save a new model");
+               "starts from the weights in its file or from its factory, so they cannot be "
+               "\"random\"; leave 'weights' out, or make a new model");
       }
       if (has_own || recipe_.trains(name) || network.weights) continue;
       const std::string advice = network.architecture->weights_advice();
@@ -38,6 +38,8 @@ class ReferenceCheck {
     for (const PhaseSpec& phase : recipe_.phases) {
       if (!phase_names.insert(phase.name).second) report(phase.where, "two phases have this name");
       for (const std::string& name : phase.trains) find_network(phase.where + ".trains", name);
+      if (recipe_.run.shard_optimizer && phase.optimizer && !phase.optimizer->is_native())
+        report(phase.where, "a Python optimiser cannot be sharded; turn run.shard_optimizer off");
       for (const LossSpec& spec : phase.losses) check_calls(spec.where, *spec.loss);
     }
     for (const InjectorSpec* spec : recipe_.all_injectors())
@@ -114,6 +116,10 @@ class ReferenceCheck {
 void RunOptions::declare(Options& o) {
   o.add("seed", seed, "Every random draw follows from this.").on_resume(kRefuse);
   o.add("steps", steps, "The run ends after this many.").required().at_least(1).on_resume(kFree);
+  o.add("first_step", first_step,
+        "The steps that were done elsewhere. Schedules and the order of samples go on from there.")
+      .at_least(0)
+      .on_resume(kRefuse);
   o.add("batch", batch, "Samples in one step, over all ranks.")
       .required()
       .at_least(1)
@@ -169,6 +175,10 @@ void RunOptions::validate() const {
   if (batch % micro_batch != 0) {
     fail_option("batch", "is {}, but must be a multiple of run.micro_batch, which is {}", batch,
                 micro_batch);
+  }
+  if (first_step >= steps) {
+    fail_option("first_step", "is {}, so with run.steps = {} nothing would be trained", first_step,
+                steps);
   }
   if (cudnn_benchmark && exact) {
     fail_option(
@@ -296,6 +306,7 @@ Recipe read_recipe(Node tree) {
     network.ema.delivered =
         network.ema.enabled && network.ema.deliver.value_or(!(calls.averaged && calls.plain));
   }
+  recipe.uses_python = !code_uses(tree).empty();
   recipe.tree = std::move(tree);
   return recipe;
 }
@@ -309,6 +320,12 @@ Recipe load_recipe(const fs::path& recipe, const std::vector<std::string>& overr
                recipe.string());
   }
   return read;
+}
+
+Recipe load_recipe_text(const std::string& text, const std::vector<std::string>& overrides) {
+  Node tree = complete_recipe_tree(parse_toml(text, "<recipe>", fs::current_path()), overrides);
+  inherit_network_options(tree);
+  return read_recipe(std::move(tree));
 }
 
 }  // namespace lockstep

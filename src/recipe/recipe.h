@@ -15,6 +15,7 @@ namespace lockstep {
 struct RunOptions {
   int64_t seed = 1;
   int64_t steps = 1;
+  int64_t first_step = 0;
   int64_t batch = 1;
   int64_t micro_batch = 1;
   bool exact = false;
@@ -78,6 +79,7 @@ struct Recipe {
   LogOptions log;
   /// The recipe as it was read: paths absolute, defaults filled in, each value marked for resuming.
   Node tree;
+  bool uses_python = false;
 
   void declare(Options& options);
 
@@ -101,5 +103,7 @@ struct Recipe {
 Recipe read_recipe(Node tree);
 /// `recipe` is a file or a shipped recipe's name; `overrides` are as --set takes them.
 Recipe load_recipe(const fs::path& recipe, const std::vector<std::string>& overrides = {});
+/// Does the same for a recipe's text. Its paths are relative to the working folder.
+Recipe load_recipe_text(const std::string& text, const std::vector<std::string>& overrides);
 
 }  // namespace lockstep

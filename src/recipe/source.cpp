@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <set>
 
+#include "config/code.h"
 #include "config/options.h"
 #include "core/file_system.h"
+#include "core/host.h"
 #include "core/text.h"
 #include "recipe/overrides.h"
 #include "store/table/text_file.h"
@@ -24,17 +26,17 @@ fs::path find_recipe(const fs::path& name, const fs::path& folder) {
              (folder / name).string(), suggest(name.stem().string(), shipped_recipe_names()));
 }
 
-// `chain` holds the files that extend this one.
-Node read_with_bases(const fs::path& file, std::vector<fs::path> chain) {
-  chain.push_back(fs::canonical(file));
-  Node tree = parse_toml(read_text_file(file), file.string(), fs::absolute(file).parent_path());
+Node read_with_bases(const fs::path& file, std::vector<fs::path> chain);
+
+// Lays `tree`, which was found in `folder`, over the recipes that it extends.
+Node add_bases(Node tree, const fs::path& folder, std::vector<fs::path> chain) {
   const Node* extends = tree.find("extends");
   if (extends == nullptr) return tree;
 
   fs::path base_file;
   try {
     if (extends->as<std::string>() == nullptr) fail_type(*extends, "a file or a recipe's name");
-    base_file = find_recipe(*extends->as<std::string>(), file.parent_path());
+    base_file = find_recipe(*extends->as<std::string>(), folder);
     const auto repeat = std::ranges::find(chain, fs::canonical(base_file));
     if (repeat != chain.end()) {
       std::string cycle;
@@ -52,6 +54,14 @@ Node read_with_bases(const fs::path& file, std::vector<fs::path> chain) {
   return base;
 }
 
+// `chain` holds the files that extend this one.
+Node read_with_bases(const fs::path& file, std::vector<fs::path> chain) {
+  chain.push_back(fs::canonical(file));
+  return add_bases(
+      parse_toml(read_text_file(file), file.string(), fs::absolute(file).parent_path()),
+      file.parent_path(), std::move(chain));
+}
+
 struct SharedTables {
   Node tables;
   std::set<std::string> used;
@@ -62,7 +72,11 @@ struct SharedTables {
       for (Node& item : *items) expand(item);
     }
     if (node.as<Node::Table>() == nullptr) return;
-    for (auto& entry : *node.as<Node::Table>()) expand(entry.value);
+    const Node* type = node.find("type");
+    const bool is_python = type != nullptr && type->text() == "\"python\"";
+    for (auto& entry : *node.as<Node::Table>()) {
+      if (!is_python || entry.key != "args") expand(entry.value);
+    }
     if (const Node* found = node.find("use")) {
       const Node use = *found;
       node.erase("use");
@@ -104,7 +118,7 @@ void expand_shared_tables(Node& tree) {
 }  // namespace
 
 fs::path shipped_recipes_folder() {
-  const fs::path prefix = fs::read_symlink("/proc/self/exe").parent_path().parent_path();
+  const fs::path prefix = fs::weakly_canonical(program_file()).parent_path().parent_path();
   const fs::path installed = prefix / "share" / "lockstep" / "configs";
   return fs::exists(installed) ? installed : prefix.parent_path() / "configs";
 }
@@ -120,9 +134,14 @@ std::vector<std::string> shipped_recipe_names() {
 }
 
 Node load_recipe_tree(const fs::path& recipe, const std::vector<std::string>& overrides) {
-  Node tree = read_with_bases(find_recipe(recipe, {}), {});
+  return complete_recipe_tree(read_with_bases(find_recipe(recipe, {}), {}), overrides);
+}
+
+Node complete_recipe_tree(Node tree, const std::vector<std::string>& overrides) {
+  tree = add_bases(std::move(tree), {}, {});
   for (const std::string& assignment : overrides) apply_override(tree, assignment);
   expand_shared_tables(tree);
+  locate_code(tree);
   return tree;
 }
 

@@ -18,7 +18,9 @@ bool is_in_a_runs_way(const fs::directory_entry& entry) {
     return entry.exists() && (!entry.is_directory() || !fs::is_empty(entry));
   }
   if (name == "lock") return !is_run_lock(entry.path());
-  return matches_any({"recipe.toml", "manifest.json", "metrics.jsonl", "model.*.pt"}, name);
+  return matches_any({"recipe.toml", "manifest.json", "metrics.jsonl", "model.*.pt", "code.json",
+                      "code.*.py", "frozen.*.safetensors"},
+                     name);
 }
 
 fs::path usable_run_folder(const fs::path& path) {
@@ -88,8 +90,8 @@ bool is_run_folder(const fs::path& folder) {
 RunFolder::RunFolder(const fs::path& path)
     : path_(usable_run_folder(path)), lock_(path), metrics_(path) {}
 
-void RunFolder::keep_model(const std::string& network, std::string bytes) {
-  models_[model_file_name(network)] = std::move(bytes);
+void RunFolder::keep_file(const std::string& name, std::string bytes) {
+  kept_[name] = std::move(bytes);
 }
 
 void RunFolder::begin(int64_t step, const std::string& recipe) const {
@@ -97,7 +99,7 @@ void RunFolder::begin(int64_t step, const std::string& recipe) const {
   remove_half_written(path_ / "checkpoints");
   // The recipe is written first, since it marks the folder as a run's.
   write_file(path_ / "recipe.toml", std::string(kRecipeHeading) + recipe);
-  for (const auto& [name, bytes] : models_) write_file(path_ / name, bytes);
+  for (const auto& [name, bytes] : kept_) write_file(path_ / name, bytes);
   log::copy_to(path_ / "train.log");
   for (const int64_t later : checkpoint_steps(path_)) {
     if (later <= step) continue;
@@ -130,7 +132,7 @@ void RunFolder::publish_checkpoint(Checkpoint checkpoint, const std::string& rec
   // An earlier attempt may have failed after its rename, with these staged files or with others.
   if (path_exists(checkpoint.folder) || !path_exists(target)) {
     add(checkpoint.recipe_file().filename(), recipe);
-    for (const auto& [name, bytes] : models_) add(name, bytes);
+    for (const auto& [name, bytes] : kept_) add(name, bytes);
     write_file(checkpoint.folder / "manifest.json", checkpoint.manifest());
     metrics_.sync();
     check_held();

@@ -40,9 +40,9 @@ class RunFolder {
   const MetricsFile& metrics() const { return metrics_; }
   void check_held() const { lock_.check_held(); }
 
-  /// Has `begin` write the bytes of a network's model file to the folder, and every later
-  /// checkpoint hold them, so that each stands on its own.
-  void keep_model(const std::string& network, std::string bytes);
+  /// Has `begin` write a file, such as a network's model, to the folder, and every later checkpoint
+  /// hold it, so that each stands on its own. After `begin`, only the checkpoints get it.
+  void keep_file(const std::string& name, std::string bytes);
 
   /// Readies the folder for going on after `step`: records the recipe, starts train.log, drops
   /// half-written files, and sets later metrics and later (damaged) checkpoints aside.
@@ -50,7 +50,7 @@ class RunFolder {
 
   /// Makes an empty folder, which readers ignore, for one checkpoint's files.
   fs::path stage_checkpoint() const;
-  /// Adds the recipe, the models and the manifest to the staged `checkpoint.folder`, renames it
+  /// Adds the recipe, the kept files and the manifest to the staged `checkpoint.folder`, renames it
   /// into place durably, and only then removes older checkpoints. It may be repeated after a
   /// failure.
   void publish_checkpoint(Checkpoint checkpoint, const std::string& recipe,
@@ -64,7 +64,7 @@ class RunFolder {
   fs::path path_;
   RunLock lock_;
   MetricsFile metrics_;
-  std::map<std::string, std::string> models_;  // The model files' bytes, by file name.
+  std::map<std::string, std::string> kept_;  // The kept files' bytes, by name.
 };
 
 }  // namespace lockstep

@@ -18,7 +18,7 @@
 namespace lockstep {
 namespace {
 
-const double kProcessStart = unix_time();
+std::atomic<double> job_start = unix_time();  // The process's start, or its `StopScope`'s.
 
 // A shared file system's metadata server should not hear from every step.
 constexpr double kSecondsBetweenLooks = 0.25;
@@ -77,6 +77,18 @@ void catch_stop_signals() {
   std::signal(SIGXFSZ, SIG_IGN);
 }
 
+StopScope::StopScope() {
+  for (const int number : {SIGUSR1, SIGTERM, SIGINT, SIGXFSZ, SIGALRM})
+    ::sigaction(number, nullptr, &former_[number]);
+  job_start = unix_time();
+  caught_signal = 0;
+  catch_stop_signals();
+}
+
+StopScope::~StopScope() {
+  for (const auto& [number, action] : former_) ::sigaction(number, &action, nullptr);
+}
+
 LauncherPause::LauncherPause() {
   const pid_t process = find_open_mpi_launcher();
   if (process == 0 || ::pipe2(pause_pipe.data(), O_CLOEXEC) != 0) return;
@@ -93,7 +105,7 @@ LauncherPause::LauncherPause() {
 
 LauncherPause::~LauncherPause() {
   continue_launcher(0);
-  launcher_paused = false;
+  if (launcher_paused.exchange(false)) ::alarm(0);
   for (int& end : pause_pipe) {
     if (end >= 0) ::close(std::exchange(end, -1));
   }
@@ -107,7 +119,7 @@ void LauncherPause::allow(double seconds) {
 
 StopWatcher::StopWatcher(const fs::path& run, std::optional<double> time_limit, bool is_root)
     : stop_file_(run / "STOP"), is_root_(is_root) {
-  if (time_limit) deadline_ = kProcessStart + *time_limit;
+  if (time_limit) deadline_ = job_start + *time_limit;
   const char* job_end = std::getenv("SLURM_JOB_END_TIME");  // NOLINT(concurrency-mt-unsafe)
   if (const double end = job_end != nullptr ? std::strtod(job_end, nullptr) : 0; end > 0) {
     // The batch script needs a moment too, to requeue the job.

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <csignal>
+#include <map>
 #include <optional>
 #include <string>
 
@@ -10,6 +12,19 @@ namespace lockstep {
 
 /// Has USR1, TERM and INT only set a flag, which `StopWatcher` reads at the end of a step.
 void catch_stop_signals();
+
+/// Lets a process go on after a run. While it lives the stop signals are caught, and the time limit
+/// counts from when it was made.
+class StopScope {
+ public:
+  StopScope();
+  StopScope(const StopScope&) = delete;
+  StopScope& operator=(const StopScope&) = delete;
+  ~StopScope();
+
+ private:
+  std::map<int, struct sigaction> former_;
+};
 
 /// Gives a run under mpirun the time to save. A process may have only one at a time.
 ///

@@ -11,10 +11,12 @@
 #include "engine/machine.h"
 #include "engine/statistics.h"
 #include "infer/samples.h"
+#include "loader/transforms.h"
 #include "recipe/classes.h"
 #include "recipe/flow.h"
 #include "recipe/model_files.h"
 #include "recipe/preparation.h"
+#include "recipe/python_session.h"
 #include "run/folder.h"
 #include "tools/dry_run.h"
 
@@ -72,6 +74,7 @@ class RecipeCheck {
     }
     set_up_process(recipe_.run, std::min(at::get_num_threads(), 4));  // A login node is shared.
     check_data();
+    check_code();
     const bool has_models = check_models();
     if (has_models) {
       check_networks();
@@ -113,6 +116,16 @@ class RecipeCheck {
     if (!recipe_.data.empty()) line("{}", data_->describe());
   }
 
+  void check_code() {
+    python_.emplace(recipe_, peek_at_checkpoint(request_.recipe), /*take_new_code=*/false);
+    python_->load();
+    for (const std::string& change : python_->changes()) line("{}", change);
+    const double timeout = recipe_.run.timeout.seconds / 2;
+    if (data_) data_->start_transforms(1, timeout);
+    if (!data_ && has_python_transforms(recipe_.data))
+      transforms_.emplace(recipe_.data, 1, timeout);
+  }
+
   // Whether every network can be built. A model file is used where it exists, even under
   // --no-files, since it is the network.
   bool check_models() {
@@ -144,25 +157,34 @@ class RecipeCheck {
            format_count(recipe_.trains(name) ? elements_of(network.trainable()) : 0));
     }
     for (const PhaseSpec& phase : recipe_.phases) {
-      NamedTensors placeholders;  // The optimiser's patterns need only the names.
+      if (!phase.optimizer) continue;
+      const bool native = phase.optimizer->is_native();
+      learn_only(networks_, phase.trains);
+      NamedTensors placeholders;  // A native optimiser's patterns need only the names.
       for (const std::string& name : phase.trains) {
         for (const auto& [key, tensor] : networks_.at(name).trainable())
-          placeholders.push_back({name + '.' + key, tensor.new_empty({0})});
+          placeholders.push_back({name + '.' + key, native ? tensor.new_empty({0}) : tensor});
       }
-      if (phase.optimizer) build_optimizer(phase, placeholders);
+      if (placeholders.empty())
+        fail_input("{}: every parameter that it trains is frozen", phase.where);
+      build_optimizer(phase, placeholders);
     }
     for (const InjectorSpec* spec : recipe_.all_injectors()) {
       with_error_place(spec->where, [&] {
-        for (const NetworkCall& call : spec->injector->calls())
+        for (const NetworkCall& call : spec->injector->calls()) {
           networks_.at(call.network).arrange(call.method, {}, {});
+          networks_.at(call.network).network().argument_names(call.method);
+        }
       });
     }
   }
 
   MicroBatch samples(int64_t count) const {
     count = std::min(count, kCheckSamples);
-    return data_ ? data_->training(recipe_.run.seed, 0, count)
-                 : example_micro_batch(recipe_.data, count);
+    if (data_) return data_->training(recipe_.run.seed, 0, count);
+    MicroBatch batch = example_micro_batch(recipe_.data, count);
+    if (transforms_) transforms_->apply(batch, SampleUse::kTraining, Key(), 0);
+    return batch;
   }
 
   void check_shapes() {
@@ -294,6 +316,8 @@ class RecipeCheck {
 
   const CheckRequest& request_;
   Recipe recipe_;
+  std::optional<PythonSession> python_;
+  std::optional<Transforms> transforms_;  // They serve where there are no stores.
   std::optional<Dataset> data_;
   std::vector<StepInfo> step_kinds_;
   Networks networks_;

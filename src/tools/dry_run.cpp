@@ -3,13 +3,12 @@
 #include <c10/core/Allocator.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/ThreadLocalDebugInfo.h>
-#include <torch/csrc/autograd/function.h>
-#include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
 #include <atomic>
-#include <unordered_set>
+#include <set>
 
+#include "comm/backward_pass.h"
 #include "core/text.h"
 
 namespace lockstep {
@@ -38,26 +37,26 @@ struct OutputRecorder final : PassObserver {
   DryRun found;
 };
 
-std::unordered_set<const torch::autograd::Node*> graph_of(const at::Tensor& loss) {
-  std::unordered_set<const torch::autograd::Node*> nodes;
-  std::vector<const torch::autograd::Node*> open = {loss.defined() ? loss.grad_fn().get()
-                                                                   : nullptr};
-  while (!open.empty()) {
-    const torch::autograd::Node* node = open.back();
-    open.pop_back();
-    if (node == nullptr || !nodes.insert(node).second) continue;
-    for (const auto& edge : node->next_edges()) open.push_back(edge.function.get());
+// Returns those of the phase's networks that a gradient of `loss` may reach.
+std::set<std::string> networks_reached(const at::Tensor& loss, const PhaseSpec& phase,
+                                       const Networks& networks, bool differentiate) {
+  NamedTensors leaves;
+  for (const std::string& name : phase.trains) {
+    const Network& network = networks.at(name).network();
+    for (const auto& [key, tensor] : network.parameters()) leaves.push_back({name, tensor});
+    for (const DerivedWeight* weight : network.derived_weights())
+      leaves.push_back({name, weight->value});
   }
-  return nodes;
-}
-
-bool reaches(const std::unordered_set<const torch::autograd::Node*>& graph,
-             const Network& network) {
-  const auto reached = [&](const at::Tensor& leaf) {
-    return graph.contains(torch::autograd::impl::try_get_grad_accumulator(leaf).get());
-  };
-  return std::ranges::any_of(network.parameters(), reached, &NamedTensor::tensor) ||
-         std::ranges::any_of(network.derived_weights(), reached, &DerivedWeight::value);
+  WantedLeaves wanted(leaves);
+  BackwardPass pass(loss, wanted);
+  std::vector<int> reached = pass.reached();
+  if (differentiate) {
+    reached.clear();
+    pass.run(1, [&](int leaf, const at::Tensor& /*gradient*/) { reached.push_back(leaf); });
+  }
+  std::set<std::string> names;
+  for (const int leaf : reached) names.insert(leaves[leaf].name);
+  return names;
 }
 
 }  // namespace
@@ -79,10 +78,11 @@ DryRun dry_run(const Recipe& recipe, Networks& networks, const Runner& runner,
       learn_only(networks, phase.trains);
       try {
         const at::Tensor total = runner.run_phase(phase, state, pass).total;
-        const auto graph = graph_of(total);
-        for (const std::string& name : phase.trains) {
-          if (when.training && total.defined())
-            learns[{&phase, name}] |= reaches(graph, networks.at(name).network());
+        if (when.training && total.defined() && !phase.trains.empty()) {
+          // Python's backward pass may fail, or reach what its graph does not show.
+          const auto reached = networks_reached(total, phase, networks, recipe.uses_python);
+          for (const std::string& name : phase.trains)
+            learns[{&phase, name}] |= reached.contains(name);
         }
       } catch (const InputError& error) {
         fail_input("{} ({}at step {})", error.what(), when.training ? "" : "in validation ",

@@ -139,8 +139,8 @@ void add_data_tables(const Recipe& recipe, const TableRecords& records, ExportMe
           "classes of it",
           key, options.store.string());
     }
-    metadata["data." + key] =
-        spelled_out(std::move(table), {"store", "validation", "exclude", "class_names"});
+    metadata["data." + key] = spelled_out(
+        std::move(table), {"store", "validation", "exclude", "class_names", "code_folder"});
   }
   if (const auto rate = recipe.sample_rate()) rates = {*rate};
   if (rates.size() == 1) metadata["sample_rate"] = std::to_string(*rates.begin());
@@ -155,7 +155,7 @@ ExportMetadata export_metadata(const Checkpoint& checkpoint, const Recipe& recip
       {"lockstep_export", std::to_string(kExportVersion)},
       {"name", network},
       {"network", spelled_out(*recipe.tree.find("networks")->find(network),
-                              {"weights", "freeze", "ema", "file", "copied_from"})},
+                              {"weights", "freeze", "ema", "file", "copied_from", "code_folder"})},
       {"step", std::to_string(checkpoint.progress.step)},
       {"weights", ema ? "ema" : "raw"}};
   add_data_tables(recipe, recorded_tables(checkpoint), metadata);

@@ -2,18 +2,20 @@
 
 #include <ATen/ATen.h>
 #include <fmt/ranges.h>
-#include <torch/csrc/autograd/autograd.h>
 
 #include <algorithm>
+#include <set>
 
 #include "core/log.h"
 #include "core/tensor/safetensors.h"
 #include "core/text.h"
 #include "engine/engine.h"
 #include "engine/machine.h"
+#include "engine/turns.h"
 #include "loader/loader.h"
 #include "recipe/classes.h"
 #include "recipe/flow.h"
+#include "recipe/python_session.h"
 #include "recipe/resume.h"
 #include "run/folder.h"
 
@@ -55,14 +57,16 @@ class FaultFinder final : public StepObserver {
     look_at(value, name);
   }
 
-  void before_backward(const at::Tensor& total, const NamedTensors& leaves) override {
-    if (fault_ || !total.defined() || !total.requires_grad()) return;
-    std::vector<at::Tensor> inputs;
-    for (const auto& [name, tensor] : leaves) inputs.push_back(tensor);
-    const auto gradients = torch::autograd::grad({total}, inputs, {}, /*retain_graph=*/true,
-                                                 /*create_graph=*/false, /*allow_unused=*/true);
-    for (size_t i = leaves.size(); i-- > 0;) {  // The backward pass meets the last leaf first.
-      if (gradients[i].defined()) look_at(gradients[i], "the gradient of " + leaves[i].name);
+  // Hooks see the gradients of the step's own backward pass. Some graphs allow no second one.
+  void before_backward(const at::Tensor& /*total*/, const NamedTensors& leaves) override {
+    forward_state_ = *state_;
+    state_ = &forward_state_;
+    for (const auto& [name, tensor] : leaves) {
+      if (!tensor.requires_grad() || !hooked_.insert(name).second) continue;
+      tensor.register_hook([this, what = "the gradient of " + name](const at::Tensor& gradient) {
+        if (gradient.defined())
+          look_at(gradient.is_sparse() ? gradient.to_dense() : gradient, what);
+      });
     }
   }
 
@@ -89,6 +93,8 @@ class FaultFinder final : public StepObserver {
   const PhaseSpec* phase_ = nullptr;
   size_t index_ = 0;
   const State* state_ = nullptr;
+  State forward_state_;
+  std::set<std::string> hooked_;
   std::optional<Fault> fault_;
 };
 
@@ -121,10 +127,11 @@ ExitCode replay(const ReplayRequest& request, Communicator& comm) {
   const RunOptions& run = recipe.run;
   if (request.step > run.steps)
     fail_input("--step is {}, but the run has {} steps", request.step, run.steps);
+  if (request.step <= run.first_step)
+    fail_input("--step is {}, but the run began after step {}", request.step, run.first_step);
   run.check_ranks(comm.size());
   const Machine machine = set_up_machine(run, comm);
-  const Dataset data(checkpoint ? tables_as_trained(recipe, *checkpoint)
-                                : tables_for_new_run(recipe));
+  Dataset data(checkpoint ? tables_as_trained(recipe, *checkpoint) : tables_for_new_run(recipe));
   const ModelFiles models(recipe, request.run, checkpoint, /*accept_changes=*/false);
   for (const std::string& note : models.notes()) log::warning("{}", note);
   if (checkpoint) {
@@ -133,7 +140,12 @@ ExitCode replay(const ReplayRequest& request, Communicator& comm) {
       log::warning("since that checkpoint, {}", change);
     }
   }
-  Engine engine(recipe, data, comm, check_recipe_on_data(recipe, data), checkpoint);
+  const PythonSession python(recipe, checkpoint, /*take_new_code=*/false);
+  in_turns(recipe, &comm, [&] { python.load(); });
+  for (const std::string& change : python.changes()) log::warning("{}", change);
+  data.start_transforms(machine.loader_threads, run.timeout.seconds / 2);
+  Engine engine(recipe, data, comm, check_recipe_on_data(recipe, data), checkpoint,
+                /*accept_changes=*/true);
   DataLoader loader(data, engine.loader_plan(machine.loader_threads));
   log::info("Replaying steps {} to {}", engine.progress().step + 1, request.step);
   while (engine.progress().step + 1 < request.step) {

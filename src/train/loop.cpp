@@ -134,7 +134,10 @@ void TrainingLoop::after_step() {
   const int64_t step = progress_.step;
   if (flush_due(step)) flush();
   const bool best = validation_due(step) && run_validation();
-  if (divides(recipe_.run.check_replicas_every, step)) engine_.check_replicas();
+  const int64_t period = recipe_.run.check_replicas_every;
+  const bool first_of_python = recipe_.uses_python && step == recipe_.run.first_step + 1;
+  if (divides(period, step) || (period > 0 && first_of_python))
+    engine_.check_replicas(first_of_python);
   // While updates are being skipped, new checkpoints would only push out the last good ones.
   const bool regular = divides(keeping.every, step) && progress_.skips_in_a_row.empty();
   if (!regular && !best && !divides(keeping.keep_every, step)) return;

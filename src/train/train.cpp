@@ -8,9 +8,11 @@
 #include "core/text.h"
 #include "core/utf8.h"
 #include "engine/shared_fault.h"
+#include "engine/turns.h"
 #include "recipe/classes.h"
 #include "recipe/flow.h"
 #include "recipe/preparation.h"
+#include "recipe/python_session.h"
 #include "recipe/record.h"
 #include "recipe/resume.h"
 #include "run/lineage.h"
@@ -22,7 +24,7 @@ namespace {
 // Rank 0 may have to watch a silent lock for this long.
 constexpr double kLockSeconds = 35;
 
-Recipe recipe_of(const TrainRequest& request) {
+Recipe recipe_in_file(const TrainRequest& request) {
   fs::path file = request.recipe;
   if (file.empty() && is_run_folder(request.run)) {
     file = request.run / "recipe.toml";
@@ -31,9 +33,16 @@ Recipe recipe_of(const TrainRequest& request) {
   } else if (file.empty()) {
     fail_input("{} is no run to resume; to start one, name its recipe", request.run.string());
   }
-  Recipe recipe = load_recipe(file, request.overrides);
-  if (recipe.phases.empty())
-    fail_input("{} has no [[phases]], so there is nothing to train", file.string());
+  return load_recipe(file, request.overrides);
+}
+
+Recipe recipe_of(const TrainRequest& request) {
+  Recipe recipe = request.recipe_text ? load_recipe_text(*request.recipe_text, request.overrides)
+                                      : recipe_in_file(request);
+  if (recipe.phases.empty()) {
+    fail_input("{} has no [[phases]], so there is nothing to train",
+               request.recipe.empty() ? "the recipe" : request.recipe.string());
+  }
   return recipe;
 }
 
@@ -123,11 +132,10 @@ void describe_run(const Recipe& recipe, const Dataset& data, const Engine& engin
 }
 
 // Records whether the run is still one that exact mode vouches for.
-void note_exactness(const Recipe& recipe, const Machine& machine, Progress& progress,
+void note_exactness(const Recipe& recipe, const Machine& machine, bool is_new, Progress& progress,
                     Reporter& reporter) {
   const bool exact =
-      recipe.run.exact &&
-      (progress.step == 0 || (progress.exact && progress.platform == machine.platform));
+      recipe.run.exact && (is_new || (progress.exact && progress.platform == machine.platform));
   if (progress.exact && !exact) {
     const std::string cause = recipe.run.exact
                                   ? fmt::format("it ran on \"{}\" and goes on on \"{}\"",
@@ -174,11 +182,10 @@ void restart_comparisons(const Start& start, const Dataset& data, Progress& prog
   for (auto& [phase, plateau] : progress.plateaus) plateau.best.reset();
 }
 
-void report_start(const TrainRequest& request, const Start& start,
+void report_start(const TrainRequest& request, const Start& start, int64_t step,
                   const std::vector<std::string>& changes, int64_t ranks, Reporter& reporter) {
   MetricFields facts = {{"ranks", ranks}};
-  if (!start.checkpoint) return reporter.event(0, "start", facts);
-  const int64_t step = start.checkpoint->progress.step;
+  if (!start.checkpoint) return reporter.event(step, "start", facts);
   log::info("{} after step {}, from {}", start.from_another_run ? "Starting" : "Resuming", step,
             start.checkpoint->folder.string());
   facts.emplace_back("from", start.checkpoint->folder.string());
@@ -204,7 +211,7 @@ ExitCode start_and_train(const TrainRequest& request, Communicator& comm, Start&
   if (!request.profile.empty()) profiled = ProfiledSteps::parse(request.profile, recipe.run.steps);
   comm.set_timeout(recipe.run.timeout.seconds);
   const Machine machine = set_up_machine(recipe.run, comm);
-  const Dataset data(tables_of(request, recipe, own));
+  Dataset data(tables_of(request, recipe, own));
   const std::vector<StepInfo> step_kinds = check_recipe_on_data(recipe, data);
 
   find_start(request, recipe.run, comm, start);
@@ -212,14 +219,23 @@ ExitCode start_and_train(const TrainRequest& request, Communicator& comm, Start&
   const auto changes = changes_to_take(request, start, recipe, models, data);
   if (!changes) return ExitCode::kFinished;
 
-  Engine engine(recipe, data, comm, step_kinds, start.checkpoint);
+  const PythonSession python(recipe, start.checkpoint,
+                             request.accept_changes || start.from_another_run);
+  in_turns(recipe, &comm, [&] { python.load(); });
+  data.start_transforms(machine.loader_threads, recipe.run.timeout.seconds / 2);
+  Engine engine(recipe, data, comm, step_kinds, start.checkpoint,
+                request.accept_changes || start.from_another_run);
   Progress& progress = engine.progress();
   restart_comparisons(start, data, progress);
   comm.barrier();  // Every rank has read the checkpoint, and has no objection.
   if (start.folder) {
     models.keep_in(*start.folder, recipe.tree);
-    start.folder->begin(start.from_another_run ? -1 : progress.step, to_toml(recipe.tree));
+    python.keep_in(*start.folder);
+    const bool resumes = start.checkpoint && !start.from_another_run;
+    start.folder->begin(resumes || progress.step == 0 ? progress.step : -1, to_toml(recipe.tree));
+    engine.keep_frozen_in(*start.folder, resumes);
   }
+  if (recipe.uses_python) await_start_up(recipe, &comm);
   for (const std::string& note : models.notes()) log::warning("{}", note);
   if (profiled && profiled->last <= progress.step)
     log::warning("--profile {} records nothing: the run is at step {}", request.profile,
@@ -227,8 +243,12 @@ ExitCode start_and_train(const TrainRequest& request, Communicator& comm, Start&
 
   Reporter reporter(recipe, comm, start.folder ? &start.folder->metrics() : nullptr);
   describe_run(recipe, data, engine, machine, comm);
-  report_start(request, start, *changes, comm.size(), reporter);
-  note_exactness(recipe, machine, progress, reporter);
+  report_start(request, start, progress.step, *changes, comm.size(), reporter);
+  if (const std::vector<std::string> of_code = python.changes(); !of_code.empty()) {
+    for (const std::string& change : of_code) log::warning("{}", change);
+    reporter.event(progress.step, "code_changed", {{"changes", of_code}});
+  }
+  note_exactness(recipe, machine, !start.checkpoint || progress.step == 0, progress, reporter);
 
   TrainingLoop loop(
       recipe, data, comm, engine, reporter,

@@ -13,6 +13,7 @@ class Communicator;
 
 struct TrainRequest {
   fs::path recipe;  ///< If empty, the recipe of `run` is used, or else that of `from`.
+  std::optional<std::string> recipe_text;  ///< It stands in place of `recipe`.
   std::vector<std::string> overrides;
   fs::path run;
   fs::path from;  ///< The checkpoint to begin from; a resumed run must name the same or none.

@@ -6,7 +6,12 @@ import pytest
 from harness import ROOT
 
 # A folder with no C++ tests of its own names a file of tests/e2e that covers it.
-TESTED_END_TO_END = {"infer": "test_delivery.py", "train": "test_train.py", "cli": "test_check.py"}
+TESTED_END_TO_END = {
+    "infer": "test_delivery.py",
+    "train": "test_train.py",
+    "cli": "test_check.py",
+    "python": "test_python_training.py",
+}
 # These folders of tests/ mirror nothing in src/.
 OTHER_TEST_FOLDERS = {"e2e", "fixtures", "fuzz", "golden", "standin", "support"}
 

@@ -2,6 +2,7 @@
 
 #include "cli/command.h"
 #include "core/text.h"
+#include "recipe/python_session.h"
 
 namespace lockstep {
 
@@ -17,7 +18,9 @@ Command check_command() {
           [request] {
             fmt::print("{}", printable(check_recipe(*request), true));
             return ExitCode::kFinished;
-          }};
+          },
+          {},
+          [request] { return needs_python(request->recipe, request->overrides); }};
 }
 
 }  // namespace lockstep

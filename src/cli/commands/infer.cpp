@@ -2,6 +2,7 @@
 
 #include "cli/command.h"
 #include "comm/launch.h"
+#include "recipe/python_session.h"
 
 namespace lockstep {
 
@@ -24,7 +25,9 @@ Command infer_command() {
       [request] {
         if (!launched_on_several_ranks()) return infer(*request, nullptr);
         return run_on_ranks([&](Communicator& comm) { return infer(*request, &comm); });
-      }};
+      },
+      {},
+      [request] { return needs_python(request->source, request->overrides); }};
 }
 
 }  // namespace lockstep

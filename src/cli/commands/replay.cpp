@@ -2,6 +2,7 @@
 
 #include "cli/command.h"
 #include "comm/launch.h"
+#include "recipe/python_session.h"
 #include "run/own_files.h"
 
 namespace lockstep {
@@ -23,7 +24,9 @@ Command replay_command() {
           check_may_replace_tensors(request->out, "items", "the state of a replay");
           return replay(*request, comm);
         });
-      }};
+      },
+      {},
+      [request] { return needs_python(request->run, request->overrides); }};
 }
 
 }  // namespace lockstep

@@ -2,6 +2,7 @@
 
 #include "cli/command.h"
 #include "comm/launch.h"
+#include "recipe/python_session.h"
 #include "run/stop.h"
 
 namespace lockstep {
@@ -25,6 +26,12 @@ Command train_command() {
           [request] {
             catch_stop_signals();
             return run_on_ranks([&](Communicator& comm) { return train(*request, comm); });
+          },
+          {},
+          [request] {
+            if (!request->recipe.empty()) return needs_python(request->recipe, request->overrides);
+            return needs_python(request->run, request->overrides) ||
+                   needs_python(request->from, request->overrides);
           }};
 }
 

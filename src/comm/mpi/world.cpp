@@ -71,6 +71,12 @@ void choose_mpi_defaults() {
   ::setenv("OMPI_MCA_btl", "^ofi,openib,tcp,uct,usnic", 0);
 }
 
+bool mpi_has(int (*ask)(int*)) {
+  int answer = 0;
+  ask(&answer);
+  return answer != 0;
+}
+
 MPI_Comm duplicate_world() {
   MPI_Comm copy = MPI_COMM_NULL;
   check_mpi(MPI_Comm_dup(MPI_COMM_WORLD, &copy));
@@ -82,8 +88,11 @@ MPI_Comm duplicate_world() {
 World::World(Watchdog& watchdog) : watchdog_(watchdog) {
   const Watchdog::Waiting waiting(watchdog_);
   choose_mpi_defaults();
+  if (mpi_has(MPI_Finalized)) fail("MPI has ended in this process, after a failure; start another");
   int provided = 0;
-  check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided));
+  check_mpi(mpi_has(MPI_Initialized)
+                ? MPI_Query_thread(&provided)
+                : MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided));
   if (provided < MPI_THREAD_SERIALIZED) {
     fail("{} lets only one thread call it; use an MPI with MPI_THREAD_SERIALIZED", mpi_version());
   }
@@ -94,7 +103,8 @@ World::World(Watchdog& watchdog) : watchdog_(watchdog) {
   alarms_ = duplicate_world();
   std::vector<Member> members = gather_members();
   // A network needs more rounds in flight to stay busy.
-  sums_.emplace(duplicate_world(), local_size_ == size_ ? 8 : 16);
+  data_ = duplicate_world();
+  sums_.emplace(data_, local_size_ == size_ ? 8 : 16);
   slots_.resize(size_);
   watchdog_.join(rank_, std::move(members), [this](const std::string& bytes) {
     const std::scoped_lock lock(outbox_mutex_);
@@ -312,13 +322,18 @@ void World::stop_background() {
   background_.join();
 }
 
-void World::close() {
+void World::close(bool keep_mpi) {
   stop_background();
   if (alarm_request_ != MPI_REQUEST_NULL) {
     MPI_Cancel(&alarm_request_);
     MPI_Request_free(&alarm_request_);
   }
-  MPI_Finalize();
+  if (!keep_mpi) return end_mpi();
+  for (MPI_Comm* own : {&control_, &alarms_, &data_}) MPI_Comm_free(own);
+}
+
+void end_mpi() {
+  if (mpi_has(MPI_Initialized) && !mpi_has(MPI_Finalized)) MPI_Finalize();
 }
 
 void World::wait(const HostSum& sum) {

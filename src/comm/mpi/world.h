@@ -22,7 +22,7 @@ struct Transfer {
   bool outgoing = false;
 };
 
-/// Owns MPI from its start to its end. Every MPI call is non-blocking and made under one lock, by a
+/// Owns MPI for the length of a job. Every MPI call is non-blocking and made under one lock, by a
 /// waiting thread or by a background one, which carries the watchdog's messages and keeps
 /// all-reduces moving while the rank computes.
 class World {
@@ -50,8 +50,8 @@ class World {
   void start(const std::shared_ptr<HostSum>& sum);
   void wait(const HostSum& sum);
 
-  /// Collective. Ends MPI; operations that a failure left unfinished are abandoned.
-  void close();
+  /// Collective. Ends MPI, which abandons what a failure left unfinished, unless `keep_mpi`.
+  void close(bool keep_mpi);
 
  private:
   static constexpr size_t kAlarmBytes = size_t{1} << 15;
@@ -89,6 +89,7 @@ class World {
   std::mutex mpi_;
   MPI_Comm control_ = MPI_COMM_NULL;
   MPI_Comm alarms_ = MPI_COMM_NULL;
+  MPI_Comm data_ = MPI_COMM_NULL;
   std::optional<SumQueue> sums_;
   std::vector<ControlSlot> slots_;
   std::string long_bytes_;

@@ -55,4 +55,14 @@ void keep_cpu_pages([[maybe_unused]] bool of_any_size) {
   c10::SetCPUAllocator(allocator);
 }
 
+void release_cpu_pages() {
+#ifdef __GLIBC__
+  constexpr int kUsualMostMaps = 65536;
+  ::mallopt(M_MMAP_MAX, kUsualMostMaps);
+  ::mallopt(M_TRIM_THRESHOLD, 2 * kLargestHeapBlock);
+  ::malloc_trim(0);
+#endif
+  c10::SetCPUAllocator(c10::GetDefaultCPUAllocator());
+}
+
 }  // namespace lockstep

@@ -56,4 +56,8 @@ void seed_default_generator(Key key, at::Device device) {
   generator.set_current_seed(key.bits());
 }
 
+int64_t default_generator_seed(at::Device device) {
+  return static_cast<int64_t>(at::globalContext().defaultGenerator(device).current_seed());
+}
+
 }  // namespace lockstep

@@ -14,5 +14,7 @@ at::Tensor uniform_noise(Key key, at::IntArrayRef shape, const at::TensorOptions
 
 /// Seeds the device's default generator, which dropout draws from.
 void seed_default_generator(Key key, at::Device device);
+/// Returns the bits of the key that last seeded that generator, for Python to seed its own with.
+int64_t default_generator_seed(at::Device device);
 
 }  // namespace lockstep

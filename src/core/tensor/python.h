@@ -10,7 +10,8 @@
 
 namespace lockstep::python {
 
-/// Calls a method of the object that has the number `handle`, where 0 is the module lockstep.bridge.
+/// Calls a method of the object that has the number `handle`, where 0 is the module
+/// lockstep.bridge.
 using Bridge = Value (*)(int64_t handle, const std::string& method, const Values& arguments);
 
 /// Python's extension module calls this once. An interpreter belongs to the whole process.
@@ -23,7 +24,8 @@ bool is_connected();
 /// `InputError`, an `Error`, a `c10::OutOfMemoryError`, or a `c10::Error` for a device's error.
 Value call(const std::string& function, const Values& arguments = {});
 
-/// Throws the exception that Python code in this thread's backward pass has raised, if there is one.
+/// Throws the exception that Python code in this thread's backward pass has raised, if there is
+/// one.
 void rethrow_from_backward();
 
 /// Owns one Python object.

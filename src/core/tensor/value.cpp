@@ -92,6 +92,12 @@ std::string Value::describe() const {
   return fmt::format("({})", fmt::join(parts, ", "));
 }
 
+NamedTensors named_tensors(const Value& dict) {
+  NamedTensors all;
+  for (const auto& [name, item] : dict.dict()) all.push_back({name, item.tensor()});
+  return all;
+}
+
 std::string format_shape(at::IntArrayRef shape) {
   return fmt::format("[{}]", fmt::join(shape, ", "));
 }

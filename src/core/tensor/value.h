@@ -68,6 +68,9 @@ struct NamedTensor {
 };
 using NamedTensors = std::vector<NamedTensor>;
 
+/// Lists the items of a dict of tensors.
+NamedTensors named_tensors(const Value& dict);
+
 /// Writes a shape as "[3, 1, 4096]".
 std::string format_shape(at::IntArrayRef shape);
 

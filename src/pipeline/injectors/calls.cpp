@@ -10,29 +10,6 @@
 namespace lockstep {
 namespace {
 
-// The option `out` of a call: the keys to write, and the results that they take.
-struct CallOutputs {
-  OutputKeys keys;
-  ResultChoice choice;
-
-  static std::string type_name() { return "key, list of keys, or table of key = result"; }
-  void read(Node& node, const Place& place) {
-    auto* renames = node.as<Node::Table>();
-    if (renames == nullptr) {
-      keys.read(node, place);
-      choice = {keys.names};
-      return;
-    }
-    if (renames->empty()) fail_input("must name at least one key, but is empty");
-    keys = {};
-    choice = {.always_by_name = true};
-    for (auto& [key, result] : *renames) {
-      keys.names.push_back(key);
-      read_option(result, place.child(key), choice.names.emplace_back());
-    }
-  }
-};
-
 class CallNetwork final : public Injector {
  public:
   /// `role` is the option that names the network.
@@ -40,11 +17,9 @@ class CallNetwork final : public Injector {
 
   void declare(Options& o) override {
     o.add(role_, call_.network, "The network to call.").required();
-    o.add("in", in_, "Its arguments, by position.");
+    o.add("in", in_, CallArguments::kDoc);
     o.add("args", named_, "More arguments, by name.");
-    o.add("out", out_,
-          "The keys for its results: by name for a dict or named tuple, and else by position.")
-        .required();
+    o.add("out", out_, CallOutputs::kDoc).required();
     o.add("method", call_.method, "The method to call.");
     o.add("grad", grad_, "Whether gradients flow back through the call.");
     o.add("ema", call_.ema, "Uses the network's averaged weights, in eval mode.");
@@ -66,10 +41,13 @@ class CallNetwork final : public Injector {
   std::vector<NetworkCall> calls() const override { return {call_}; }
 
   void run(State& state, const Context& context) const override {
-    std::map<std::string, Value> named;
-    for (const auto& [name, argument] : named_) named[name] = argument.resolve(state, context.step);
+    std::map<std::string, Value> named = in_.keywords(state, context.step);
+    for (const auto& [name, argument] : named_) {
+      if (!named.emplace(name, argument.resolve(state, context.step)).second)
+        fail_input("the argument '{}' is given twice", name);
+    }
     const at::AutoGradMode graph(grad_ && at::GradMode::is_enabled());
-    Values results = context.call(call_, in_.resolve(state, context.step), named);
+    Values results = context.call(call_, in_.positional(state, context.step), named);
     // A network may hand back one of its parameters or arguments as it is.
     if (!grad_) results = Value(std::move(results)).detached().list();
     out_.keys.assign(state, std::move(results), fmt::format("{}.{}", call_.network, call_.method));
@@ -78,7 +56,7 @@ class CallNetwork final : public Injector {
  private:
   std::string role_;
   NetworkCall call_;
-  Arguments in_;
+  CallArguments in_;
   std::map<std::string, Argument> named_;
   CallOutputs out_;
   bool grad_ = true;

@@ -26,6 +26,22 @@ void OutputKeys::assign(State& state, Values values, std::string_view source) co
   for (size_t i = 0; i < names.size(); ++i) state.set(names[i], std::move(values[i]));
 }
 
+void CallOutputs::read(Node& node, const Place& place) {
+  auto* renames = node.as<Node::Table>();
+  if (renames == nullptr) {
+    keys.read(node, place);
+    choice = {keys.names};
+    return;
+  }
+  if (renames->empty()) fail_input("must name at least one key, but is empty");
+  keys = {};
+  choice = {.always_by_name = true};
+  for (auto& [key, result] : *renames) {
+    keys.names.push_back(key);
+    read_option(result, place.child(key), choice.names.emplace_back());
+  }
+}
+
 void OutputKeys::require_one_for_each(const std::vector<std::string>& in) const {
   if (names.size() == in.size()) return;
   fail_option("out", "must name {} keys, as 'in' does, but names {}", in.size(), names.size());

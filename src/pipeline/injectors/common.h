@@ -55,6 +55,18 @@ struct OutputKeys {
   void read(Node& node, const Place& place);
 };
 
+/// The option `out` of a call: the keys to write, and the results that they take.
+struct CallOutputs {
+  static constexpr const char* kDoc =
+      "The keys for its results: by name for a dict, dataclass or named tuple, else by position.";
+
+  OutputKeys keys;
+  ResultChoice choice;
+
+  static std::string type_name() { return "key, list of keys, or table of key = result"; }
+  void read(Node& node, const Place& place);
+};
+
 /// Throws "'key' must be `expected`, but is float32 [2, 3]".
 [[noreturn]] void fail_shape(const std::string& key, const at::Tensor& x,
                              std::string_view expected);

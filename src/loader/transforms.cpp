@@ -1,0 +1,96 @@
+#include "loader/transforms.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+
+#include "config/code.h"
+#include "core/text.h"
+
+namespace lockstep {
+namespace {
+
+Values describe_transforms(const DataTables& tables) {
+  Values described;
+  for (const auto& [key, options] : tables) {
+    if (!options.has_python_transform()) continue;
+    const auto code = [&folder = options.code_folder](const std::string& reference) {
+      return reference.empty() || reference == "none" ? Value()
+                                                      : Value(Code{reference, folder}.text());
+    };
+    described.emplace_back(Values{key, code(options.transform),
+                                  code(options.validation_transform.value_or(options.transform)),
+                                  options.validation_transform.has_value(), options.pad_value,
+                                  options.align});
+  }
+  return described;
+}
+
+// Returns what transforms.py calls a `Batch`: one table's part of a micro-batch.
+Value::Dict table_part(const MicroBatch& batch, const std::string& key) {
+  Value::Dict tensors;
+  for (const auto& [name, tensor] : batch.tensors) {
+    if (name == key || name == key + "_length" || name == key + "_label")
+      tensors.emplace_back(name, tensor);
+  }
+  if (tensors.empty()) return {};
+  Values lengths;
+  if (const auto found = batch.true_lengths.find(key); found != batch.true_lengths.end()) {
+    for (const auto& [dim, sizes] : found->second)
+      lengths.emplace_back(Values{dim, Values(sizes.begin(), sizes.end())});
+  }
+  Values items;
+  for (const std::string& item : batch.items) {
+    if (item.starts_with(key + ": ")) items.emplace_back(printable(item.substr(key.size() + 2)));
+  }
+  const auto time = batch.time_dims.find(key);
+  return {{"tensors", tensors},
+          {"lengths", lengths},
+          {"items", items},
+          {"time_dim", time == batch.time_dims.end() ? int64_t{-1} : time->second}};
+}
+
+void take_transformed(MicroBatch& batch, const std::string& key, const Values& result, bool pin) {
+  for (const auto& [name, tensor] : named_tensors(result[0])) {
+    std::ranges::find(batch.tensors, name, &NamedTensor::name)->tensor =
+        pin ? at::empty(tensor.sizes(), tensor.options().pinned_memory(true)).copy_(tensor)
+            : tensor;
+  }
+  batch.true_lengths.erase(key);
+  for (const Value& padded : result[1].list()) {
+    for (const Value& size : padded.list()[1].list())
+      batch.true_lengths[key][padded.list()[0].integer()].push_back(size.integer());
+  }
+}
+
+}  // namespace
+
+Transforms::Transforms(const DataTables& tables, int64_t workers, double timeout)
+    : tables_(tables),
+      workers_("Transforms",
+               {describe_transforms(tables), std::max<int64_t>(workers, 1), timeout}) {}
+
+void Transforms::apply(MicroBatch& batch, SampleUse use, Key key, int64_t first_position,
+                       bool pin) const {
+  constexpr const char* kUses[] = {"training", "validation", "inference"};
+  for (const auto& [name, options] : tables_) {
+    const Value::Dict part =
+        options.has_python_transform() ? table_part(batch, name) : Value::Dict();
+    if (part.empty()) continue;
+    const bool follows = !options.paired_with.empty() && options.share_crop;
+    const Key of_table = key.fold("transform").fold(follows ? options.paired_with : name);
+    Values seeds;
+    for (int64_t i = 0; i < batch.samples; ++i)
+      seeds.emplace_back(static_cast<int64_t>(of_table.fold(first_position + i).bits()));
+    const Value result =
+        workers_.call("apply", {name, kUses[static_cast<size_t>(use)], part, seeds});
+    if (!result.is_none()) take_transformed(batch, name, result.list(), pin);
+  }
+}
+
+bool has_python_transforms(const DataTables& tables) {
+  return std::ranges::any_of(tables,
+                             [](const auto& table) { return table.second.has_python_transform(); });
+}
+
+}  // namespace lockstep
