@@ -3,9 +3,14 @@
 import os
 import subprocess
 import sys
+import tomllib
+from dataclasses import replace
 
+import numpy as np
 import pytest
+import torch
 from benchkit.blas import using_blas
+from benchkit.ddp import train_step
 from benchkit.measure import (
     BenchError,
     Context,
@@ -15,7 +20,11 @@ from benchkit.measure import (
     compare,
     training_rate,
 )
-from harness import ROOT
+from benchmarks.python import build_workload, lower_of
+from harness import ROOT, lockstep, metrics, sets
+from safetensors.torch import load_file
+
+PYTHONPATH = f"{ROOT / 'python'}:{ROOT / 'bench'}"
 
 
 def test_the_ratio_is_the_median_of_rounds_run_in_turn():
@@ -96,6 +105,64 @@ def test_the_peer_multiplies_with_the_chosen_library(monkeypatch, name):
     assert dict(os.environ) == before
 
 
+def test_the_ratio_of_python_models_is_the_lower():
+    models = {"a": {"ratio": 1.5, "spread": [0.5, 2]}, "b": {"ratio": 0.9, "spread": [0.8, 1]}}
+    assert lower_of(models) == {"ratio": 0.9, "spread": [0.8, 1], "models": models}
+
+
+TINY = "hidden_size=16,intermediate_size=32,num_attention_heads=2,num_hidden_layers=1"
+NO_DRAWS = ",".join(
+    f"{part}_dropout=0.0" for part in ("hidden", "activation", "attention", "final")
+)
+NO_DRAWS += ",apply_spec_augment=false"
+
+
+@pytest.mark.parametrize("name", ["vit", "wav2vec2"])
+def test_the_peer_trains_a_python_model_as_lockstep_does(tmp_path, name):
+    import soundfile
+    from benchkit.transformers_models import with_transcript
+    from PIL import Image
+
+    random, files, store = np.random.default_rng(0), tmp_path / "files", tmp_path / "store"
+    files.mkdir()
+    if name == "vit":
+        pixels = random.integers(0, 256, (2, 32, 32, 3), dtype=np.uint8)
+        for label, picture in enumerate(pixels):
+            (files / str(label)).mkdir()
+            Image.fromarray(picture).save(files / str(label) / "picture.png")
+        lockstep("pack", "images", files, store, "--labels", "folders")
+        batch = [torch.from_numpy(pixels).permute(0, 3, 1, 2) / 127.5 - 1, torch.arange(2)]
+        data = f"data.image={{store='{store}',resize=32,crop=32,flip=false}}"
+        args = "image_size=32"
+    else:
+        clips = random.integers(-9000, 9000, (2, 4000), dtype=np.int16)
+        for number, clip in enumerate(clips):
+            soundfile.write(files / f"{number}.wav", clip, 16000)
+        lockstep("pack", "audio", files, store)
+        batch = with_transcript(torch.from_numpy(clips).unsqueeze(1) / 32768)
+        data, args = f"data.speech={{store='{store}',crop=4000}}", NO_DRAWS
+    options = sets(
+        "run={steps=4,batch=2,micro_batch=2,threads=1}",
+        "checkpoint.keep_every=1",
+        "log.every=1",
+        "phases.learn.optimizer.lr=1e-2",
+        "phases.learn.after=1",  # The first checkpoint then has the first weights.
+        f"networks.model.args={{{TINY},{args}}}",
+        data,
+    )
+    run, recipe = tmp_path / "run", ROOT / "bench" / "benchmarks" / f"python_{name}.toml"
+    lockstep("train", recipe, "--run", run, *options, env={"PYTHONPATH": PYTHONPATH})
+    lockstep("export", f"{run}@1", "--out", tmp_path / "first.safetensors")
+
+    work = build_workload(tomllib.loads((run / "recipe.toml").read_text()))
+    work.model.load_state_dict(load_file(tmp_path / "first.safetensors"))
+    assert [(x.shape, x.dtype) for x in work.draw(2)] == [(x.shape, x.dtype) for x in batch]
+    losses = [train_step(work.model, replace(work, draw=lambda _: batch), 1, 2) for _ in range(3)]
+    assert losses[2] < 0.99 * losses[0]
+    ours = [line["loss"] for line in metrics(run, "train")[-3:]]
+    assert ours == pytest.approx([loss.item() for loss in losses], rel=1e-4)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -111,7 +178,7 @@ def test_a_wrong_command_is_explained(tmp_path, arguments, message):
         capture_output=True,
         text=True,
         cwd=tmp_path,
-        env={**os.environ, "PYTHONPATH": f"{ROOT / 'python'}:{ROOT / 'bench'}"},
+        env={**os.environ, "PYTHONPATH": PYTHONPATH},
     )
     assert result.returncode == 2
     assert message in result.stderr
