@@ -1,23 +1,29 @@
 """The wheel's commands `lockstep` and `lockstep-run`.
 
 Each checks the PyTorch beside it, and then replaces this process with the real program. Signals and
-exit codes are therefore the program's own, and no Python runs while it trains.
+exit codes are therefore the program's own, and no Python runs unless a recipe names some.
 """
 
+import contextlib
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
+from lockstep.errors import InputError
 from lockstep.pytorch import PyTorch, find_pytorch
 
 ENGINE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_engine")
 
 
-def _refuse(message: str) -> NoReturn:
-    print(f"error: {message}", file=sys.stderr)
-    sys.exit(2)
+@contextlib.contextmanager
+def _reporting() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
 
 
 def _matching_pytorch() -> PyTorch:
@@ -28,7 +34,7 @@ def _matching_pytorch() -> PyTorch:
         return found
     import shlex
 
-    _refuse(
+    raise InputError(
         f"this lockstep was built for PyTorch {wanted}, but {sys.executable} has "
         f"{found.build if found else 'none'}. Install that PyTorch, or rebuild lockstep "
         f"in its checkout:\n  launch/setup --python {shlex.quote(sys.executable)}"
@@ -43,10 +49,17 @@ def _site_mpi() -> tuple[str, str] | None:
     for name in ("lib", "lib64", f"lib/{os.uname().machine}-linux-gnu"):
         if os.path.exists(os.path.join(prefix, name, "libmpi.so.40")):
             return os.path.join(prefix, "bin", "mpirun"), os.path.join(prefix, name)
-    _refuse(
+    raise InputError(
         f"LOCKSTEP_MPI must be the prefix of an Open MPI 4.1 or 5, but {prefix} has no "
         "lib/libmpi.so.40; unset it for the wheel's own"
     )
+
+
+def mpi_library() -> str:
+    """Checks the PyTorch, and returns the MPI that the extension module is to use."""
+    _matching_pytorch()
+    site = _site_mpi()
+    return os.path.join(site[1] if site else os.path.join(ENGINE, "mpi", "lib"), "libmpi.so.40")
 
 
 def _become(program: str, arguments: Sequence[str]) -> NoReturn:
@@ -56,9 +69,10 @@ def _become(program: str, arguments: Sequence[str]) -> NoReturn:
     try:
         os.execv(program, [program, *arguments])
     except OSError as error:
-        _refuse(f"cannot run {program}: {error.strerror}; install the wheel again")
+        raise InputError(f"cannot run {program}: {error.strerror}; install the wheel again")
 
 
+@_reporting()
 def start(program: str, arguments: Sequence[str]) -> NoReturn:
     """Replaces this process with one of the wheel's programs, named by its path below `ENGINE`."""
     folders = [os.path.join(_matching_pytorch().prefix, "lib")]
@@ -71,6 +85,7 @@ def start(program: str, arguments: Sequence[str]) -> NoReturn:
     if inherited := os.environ.get("LD_LIBRARY_PATH"):
         folders.append(inherited)
     os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(folders)
+    os.environ["LOCKSTEP_PYTHON"] = sys.executable
     _become(os.path.join(ENGINE, program), arguments)
 
 
@@ -78,6 +93,7 @@ def main() -> NoReturn:
     start("bin/lockstep", sys.argv[1:])
 
 
+@_reporting()
 def run() -> NoReturn:
     """Each rank starts through the command `lockstep`, and so finds its libraries on any host."""
     # PyTorch is checked here, so that a mismatch is reported once and not by every rank.
