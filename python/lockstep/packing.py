@@ -12,12 +12,15 @@ import numbers
 import os
 import re
 import shutil
+import signal
 import struct
+import threading
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, fields
 from pathlib import Path
+from types import FrameType
 from typing import Any, Literal, Protocol, cast
 
 import numpy as np
@@ -136,7 +139,8 @@ def pack(
     is_new = not folder.exists()
     reader = _Reader(data, arguments)
     try:
-        result = engine.call("pack", bridge.hold(reader))
+        with _keeping_interrupt(reader):
+            result = engine.call("pack", bridge.hold(reader))
     except Exception:
         if reader.error is None:
             raise
@@ -149,8 +153,8 @@ def pack(
                 folder.rmdir()
     if isinstance(result, int):
         raise SystemExit(result)
-    if reader.error is not None:
-        raise reader.error
+    if result is None:
+        raise cast(BaseException, reader.error)
     manifest = json.loads(result)
     rejected = {entry["name"]: entry["reason"] for entry in manifest["rejected"]}
     return PackResult(
@@ -224,19 +228,6 @@ def _listed(values: Any) -> list[Any]:
     return [values] if isinstance(values, str | int) else sorted(values, key=str)
 
 
-def _for_engine(value: Any) -> Any:
-    """Bytes cross as tensors, and so does text that may hold a file name that is not UTF-8."""
-    if isinstance(value, dict):
-        return {key: _for_engine(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_for_engine(item) for item in value]
-    if isinstance(value, str) and not value.isascii():
-        value = os.fsencode(value)
-    if isinstance(value, bytes):
-        return torch.frombuffer(bytearray(value), dtype=torch.uint8) if value else ""
-    return value
-
-
 class _Reader:
     """Gives the engine this rank's part of a data set. The engine calls the public methods."""
 
@@ -245,13 +236,13 @@ class _Reader:
         self._data = data
         self._options = arguments
 
-    def options(self) -> Any:
+    def options(self) -> dict[str, Any]:
         """The engine asks for the checks, so that several ranks report a failure only once."""
         _check_data(self._data)
         self._options = _checked(self._options)
         self._media = _Media(*(self._options[field.name] for field in fields(_Media)))
         own = ("ignore", "layout", "pixel_range")
-        return _for_engine({key: value for key, value in self._options.items() if key not in own})
+        return {key: value for key, value in self._options.items() if key not in own}
 
     def start(self, rank: int, ranks: int, threads: int) -> str:
         """Returns what the ranks must agree on, as JSON."""
@@ -283,9 +274,9 @@ class _Reader:
                         "changes; or pack it in one process"
                     )
 
-    def next(self) -> Any:
+    def next(self) -> _Prepared | None:
         try:
-            return _for_engine(next(self._items, None))
+            return next(self._items, None)
         except BaseException as error:
             self.error = error
             raise
@@ -367,6 +358,28 @@ class _Reader:
             return prepared | self._media.prepare(item[kind], item.get("sample_rate"))
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
+
+
+@contextlib.contextmanager
+def _keeping_interrupt(reader: _Reader) -> Iterator[None]:
+    """Notes the exception of Ctrl-C, which the engine would else report as a fault of the data."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def noting(number: int, frame: FrameType | None) -> None:
+        try:
+            handler(number, frame)
+        except BaseException as error:
+            reader.error = error
+            raise
+
+    signal.signal(signal.SIGINT, noting)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 @contextlib.contextmanager

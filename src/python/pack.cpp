@@ -5,7 +5,6 @@
 #include "comm/communicator.h"
 #include "comm/launch.h"
 #include "core/tensor/python.h"
-#include "core/text.h"
 #include "store/manifest.h"
 #include "store/pack/arguments.h"
 #include "store/pack/report.h"
@@ -15,21 +14,22 @@ namespace lockstep::python {
 namespace {
 
 // Returns none for a key that the dict lacks.
-Value field_of(const Value& dict, std::string_view key) {
+const Value& field_of(const Value& dict, std::string_view key) {
+  static const Value kNone;
   const auto found = std::ranges::find(dict.dict(), key, &Value::Dict::value_type::first);
-  return found == dict.dict().end() ? Value() : found->second;
+  return found == dict.dict().end() ? kNone : found->second;
 }
 
-// Bytes, and text that may not be UTF-8, come as a contiguous uint8 tensor. None is empty.
-std::string bytes_in(const Value& value) {
-  if (!value.is_tensor()) return value.is_none() ? "" : value.string();
-  return {static_cast<const char*>(value.tensor().const_data_ptr()), value.tensor().nbytes()};
+// Returns the string or bytes under a key, which are empty for none.
+std::string text_of(const Value& dict, std::string_view key) {
+  const Value& value = field_of(dict, key);
+  return value.is_none() ? "" : value.string();
 }
 
 PackArguments pack_arguments(const Value& options) {
-  const auto text = [&](std::string_view key) { return bytes_in(field_of(options, key)); };
+  const auto text = [&](std::string_view key) { return text_of(options, key); };
   const auto integer = [&](std::string_view key) {
-    const Value value = field_of(options, key);
+    const Value& value = field_of(options, key);
     return value.is_none() ? std::nullopt : std::optional(value.integer());
   };
   PackArguments given{.options = {.kind = *store_kind_named(text("kind")),
@@ -47,28 +47,28 @@ PackArguments pack_arguments(const Value& options) {
                       .short_side = integer("short_side"),
                       .quality = integer("quality"),
                       .threads = integer("threads")};
-  if (const Value limit = field_of(options, "max_megapixels"); !limit.is_none()) {
+  if (const Value& limit = field_of(options, "max_megapixels"); !limit.is_none()) {
     given.max_megapixels = limit.number();
   }
-  for (const Value& label : field_of(options, "missing_labels").items()) {
-    given.options.missing_labels.push_back(bytes_in(label));
+  for (const Value& label : field_of(options, "missing_labels").list()) {
+    given.options.missing_labels.push_back(label.string());
   }
   return given;
 }
 
 GivenItem given_item(const Value& item) {
-  GivenItem given{.name = bytes_in(field_of(item, "name"))};
-  if (const Value label = field_of(item, "label"); !label.is_none()) given.label = bytes_in(label);
-  if (const Value problem = field_of(item, "problem"); !problem.is_none()) {
-    given.media = Reject{.reason = bytes_in(problem)};
-  } else if (const Value path = field_of(item, "path"); !path.is_none()) {
-    given.media = fs::path(bytes_in(path));
-  } else if (const Value type = field_of(item, "type"); !type.is_none()) {
-    Array array{*element_type_coded(type.string()), {}, bytes_in(field_of(item, "bytes"))};
-    for (const Value& size : field_of(item, "shape").items()) array.shape.push_back(size.integer());
+  GivenItem given{.name = text_of(item, "name")};
+  if (const Value& label = field_of(item, "label"); !label.is_none()) given.label = label.string();
+  if (const Value& problem = field_of(item, "problem"); !problem.is_none()) {
+    given.media = Reject{.reason = problem.string()};
+  } else if (const Value& path = field_of(item, "path"); !path.is_none()) {
+    given.media = fs::path(path.string());
+  } else if (const Value& type = field_of(item, "type"); !type.is_none()) {
+    Array array{*element_type_coded(type.string()), {}, text_of(item, "bytes")};
+    for (const Value& size : field_of(item, "shape").list()) array.shape.push_back(size.integer());
     given.media = std::move(array);
   } else {
-    given.media = bytes_in(field_of(item, "bytes"));
+    given.media = text_of(item, "bytes");
   }
   return given;
 }
@@ -110,7 +110,7 @@ std::string pack_items(const Object& reader, Communicator* comm) {
   const auto probes =
       all_gather(reader.call("start", {group.rank, group.size, options.threads}).string());
   reader.call("compare", {Value(Values(probes.begin(), probes.end()))});
-  const fs::path folder = bytes_in(field_of(settings, "spool"));
+  const fs::path folder = text_of(settings, "spool");
   if (group.leads()) fs::remove_all(folder);  // A pack that was killed leaves its spool.
   group.barrier();
   make_folder(folder);
@@ -124,9 +124,8 @@ std::string pack_in_python_terms(const Object& reader, Communicator* comm) {
   try {
     return pack_items(reader, comm);
   } catch (const InputError& error) {
-    const std::string message = printable(error.what(), /*keep_newlines=*/true);
-    const std::string reworded = reader.call("reword", {message}).string();
-    if (reworded == message) throw;
+    const std::string reworded = reader.call("reword", {error.what()}).string();
+    if (reworded == error.what()) throw;
     throw InputError(reworded);
   }
 }
