@@ -69,7 +69,9 @@ def _become(program: str, arguments: Sequence[str]) -> NoReturn:
     try:
         os.execv(program, [program, *arguments])
     except OSError as error:
-        raise InputError(f"cannot run {program}: {error.strerror}; install the wheel again")
+        raise InputError(
+            f"cannot run {program}: {error.strerror}; install the wheel again"
+        ) from None
 
 
 @_reporting()

@@ -63,7 +63,7 @@ class RecipeWriter:
         )
 
     def _name(self, key: str, function: Callable[..., Any]) -> dict[str, str]:
-        """Returns the keys that name the callable, so that a command can import it if anyone can."""
+        """Returns the keys that name the callable, by which a command may import it later."""
         is_named = hasattr(function, "__qualname__")
         named: Any = function if is_named else getattr(function, "func", type(function))
         name = getattr(named, "__qualname__", type(named).__qualname__)

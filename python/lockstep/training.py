@@ -106,7 +106,7 @@ def train(
 
 @torch.no_grad()
 def _load(module: nn.Module, file: str) -> None:
-    """A finished run has not touched the module, and one with an EMA has trained the raw weights."""
+    """A finished run has not touched the module, and one with an EMA leaves it the raw weights."""
     state = named_state(module)
     for key, tensor in load_file(file).items():
         if key not in state or state[key].shape != tensor.shape:

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,9 @@ SHARED_DATA = ROOT.parent / "shared" / "data"
 
 # UCX would spend 0.4 s of every start on memory hooks, which only a fabric needs.
 os.environ.setdefault("UCX_MEM_EVENTS", "no")
+
+if "LOCKSTEP" not in os.environ:  # An installed command finds its own Python.
+    os.environ.update(LOCKSTEP_PYTHON=sys.executable, PYTHONPATH=str(ROOT / "python"))
 
 needs_shared = pytest.mark.skipif(
     not SHARED_DATA.is_dir(), reason="needs the real data in ../shared"

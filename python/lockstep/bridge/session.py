@@ -110,7 +110,7 @@ class Session:
         return self._record.files()
 
     def function(self, code: Code) -> Callable[..., Any]:
-        """Returns the function with its `args`, or the instance of a class that is made with them."""
+        """Returns the function with its `args`, or a class's instance that is made with them."""
         if (key := repr(code)) not in self._functions:
             found = self.resolve(code)
             if inspect.isclass(found):
@@ -123,7 +123,7 @@ class Session:
         return self._functions[key]
 
     def resolve(self, code: Code) -> Callable[..., Any]:
-        """Imports what the reference names. What a module draws as it loads is the same each time."""
+        """Imports what the reference names. A module always draws the same as it loads."""
         seed_all(self._seed)
         if code.reference in _process.callables:
             return _process.callables[code.reference]

@@ -59,8 +59,8 @@ def to_engine(value: object, what: str) -> Any:
     if (named := _named_items(value)) is not None:
         return {key: to_engine(item, what) for key, item in named.items()}
     raise InputError(
-        f"{what} holds a {type(value).__name__}, but a value must be a tensor, number, string, list "
-        "or dict; let 'out' name only the results that are needed"
+        f"{what} holds a {type(value).__name__}, but a value must be a tensor, number, string, "
+        "list or dict; let 'out' name only the results that are needed"
     )
 
 
@@ -72,9 +72,9 @@ def _find(value: object, path: str) -> object:
     if path in items:
         return items[path]
     for name, item in items.items():
-        if path.startswith(f"{name}."):
-            if (found := _find(item, path[len(name) + 1 :])) is not _MISSING:
-                return found
+        found = _find(item, path[len(name) + 1 :]) if path.startswith(f"{name}.") else _MISSING
+        if found is not _MISSING:
+            return found
     return _MISSING
 
 

@@ -57,7 +57,7 @@ class Watcher:
         }
 
     def probe(self, kind: Hashable, call: Callable[[], Any]) -> None:
-        """In exact mode, makes `call` twice for each new `kind`. It must undo what it may change."""
+        """In exact mode, makes `call` twice for each new `kind`. It must undo its changes."""
         if not self._exact or kind in self._probed:
             return
         self._probed.add(kind)
