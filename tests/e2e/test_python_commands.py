@@ -114,11 +114,8 @@ def test_replay_names_a_gradient_within_a_reentrant_checkpoint(project, tmp_path
     edit(
         task, "        self.head =", "        self.blocks[1].insert(1, Root())\n        self.head ="
     )
-    edit(
-        task,
-        "class Net(",
-        "class Root(nn.Module):\n    def forward(self, x):\n        return x + (x - x).sqrt()\n\n\nclass Net(",
-    )
+    root = "class Root(nn.Module):\n    def forward(self, x):\n        return x + (x - x).sqrt()\n"
+    edit(task, "class Net(", f"{root}class Net(")
     with pytest.raises(lockstep.TrainingError, match="diverged") as failure:
         lockstep.train(project, tmp_path / "run", set={"run.max_skips": 2})
     assert failure.value.code == 3

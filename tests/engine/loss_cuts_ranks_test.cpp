@@ -271,6 +271,7 @@ struct CutRun {
 TEST(LossCuts, EveryLossHasACase) {
   std::set<std::string> missing;
   for (const auto& type : Loss::registry().types()) missing.insert(type.name);
+  missing.erase("python");  // It needs an interpreter: see tests/e2e/test_python_training.py.
   for (const Case& c : cases()) missing.erase(c.type);
   EXPECT_TRUE(missing.empty()) << "cases() has none of " << ::testing::PrintToString(missing);
 }

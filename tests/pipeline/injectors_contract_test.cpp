@@ -125,6 +125,7 @@ TEST(InjectorTypes, DocumentEveryOption) {
 TEST(InjectorExamples, CoverEveryType) {
   std::set<std::string> missing;
   for (const auto& type : Injector::registry().types()) missing.insert(type.name);
+  missing.erase("python");  // It needs an interpreter: see tests/e2e/test_python_training.py.
   for (const InjectorExample& example : kInjectorExamples) missing.erase(example.type);
   EXPECT_TRUE(missing.empty()) << "kInjectorExamples has no example of "
                                << ::testing::PrintToString(missing);
