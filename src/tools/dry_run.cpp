@@ -1,30 +1,17 @@
 #include "tools/dry_run.h"
 
-#include <c10/core/Allocator.h>
 #include <c10/core/GradMode.h>
-#include <c10/util/ThreadLocalDebugInfo.h>
 
 #include <algorithm>
-#include <atomic>
 #include <set>
 
 #include "comm/backward_pass.h"
 #include "core/text.h"
+#include "engine/fault_origin.h"
+#include "tools/allocation_meter.h"
 
 namespace lockstep {
 namespace {
-
-// LibTorch's CPU allocator tells this of every tensor while it is the thread's profiler.
-struct AllocationMeter final : c10::MemoryReportingInfoBase {
-  void reportMemoryUsage(void* /*data*/, int64_t bytes, size_t /*allocated*/, size_t /*reserved*/,
-                         c10::Device /*device*/) override {
-    peak = std::max(peak.load(), held += bytes);
-  }
-  bool memoryProfilingEnabled() const override { return true; }
-
-  std::atomic<int64_t> held = 0;
-  std::atomic<int64_t> peak = 0;
-};
 
 // Describes each injector's outputs as they are when it first runs.
 struct OutputRecorder final : PassObserver {
@@ -52,7 +39,14 @@ std::set<std::string> networks_reached(const at::Tensor& loss, const PhaseSpec& 
   std::vector<int> reached = pass.reached();
   if (differentiate) {
     reached.clear();
-    pass.run(1, [&](int leaf, const at::Tensor& /*gradient*/) { reached.push_back(leaf); });
+    const FaultWatch watch(at::kCPU);
+    try {
+      pass.run(1, [&](int leaf, const at::Tensor& /*gradient*/) { reached.push_back(leaf); });
+    } catch (const c10::Error& error) {
+      throw_fault(
+          watch.origin_of(error, /*worked_before=*/false),
+          fmt::format("{}: in the backward pass: {}", phase.where, error.what_without_backtrace()));
+    }
   }
   std::set<std::string> names;
   for (const int leaf : reached) names.insert(leaves[leaf].name);
@@ -65,8 +59,8 @@ DryRun dry_run(const Recipe& recipe, Networks& networks, const Runner& runner,
                const std::vector<StepInfo>& step_kinds, const MicroBatch& batch) {
   OutputRecorder recorder;
   std::map<std::pair<const PhaseSpec*, std::string>, bool> learns;
-  const auto meter = std::make_shared<AllocationMeter>();
-  const c10::DebugInfoGuard metering(c10::DebugInfoKind::PROFILER_STATE, meter);
+  const AllocationMeter meter;
+  int64_t& activations = recorder.found.activation_bytes;
   for (const StepInfo when : step_kinds) {
     const c10::AutoGradMode grad(when.training);
     Pass pass{when, Key(recipe.run.seed), batch.samples};
@@ -78,11 +72,13 @@ DryRun dry_run(const Recipe& recipe, Networks& networks, const Runner& runner,
       learn_only(networks, phase.trains);
       try {
         const at::Tensor total = runner.run_phase(phase, state, pass).total;
+        activations = std::max(activations, meter.take_peak());
         if (when.training && total.defined() && !phase.trains.empty()) {
           // Python's backward pass may fail, or reach what its graph does not show.
           const auto reached = networks_reached(total, phase, networks, recipe.uses_python);
           for (const std::string& name : phase.trains)
             learns[{&phase, name}] |= reached.contains(name);
+          meter.take_peak();  // Gradients are counted apart.
         }
       } catch (const InputError& error) {
         fail_input("{} ({}at step {})", error.what(), when.training ? "" : "in validation ",
@@ -97,7 +93,6 @@ DryRun dry_run(const Recipe& recipe, Networks& networks, const Runner& runner,
     fail_input("{}: trains '{}', but no gradient of its losses ever reaches that network",
                pair.first->where, pair.second);
   }
-  recorder.found.activation_bytes = meter->peak;
   return recorder.found;
 }
 

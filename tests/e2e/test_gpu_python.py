@@ -17,6 +17,7 @@ if torch._C._get_privateuse1_backend_name() == "standin" and not hasattr(torch, 
     # The stand-in draws from the CPU's generator.
     backend.get_rng_state = lambda *_: torch.get_rng_state()
     backend.set_rng_state = lambda state, *_: torch.set_rng_state(state)
+    backend.get_amp_supported_dtype = lambda: [torch.bfloat16, torch.float16]
     backend._initialized = True
     torch._register_device_module("standin", backend)
 """

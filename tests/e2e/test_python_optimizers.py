@@ -50,7 +50,7 @@ def test_groups_schedules_and_clipping_apply(store, tmp_path):
         "no_decay": "*.bias",
         "groups": [{"match": "model.head.*", "lr": 0.2}],
     }
-    schedule = {"type": "step", "every": 2, "gamma": 0.5}
+    schedule = {"type": "step", "every": 2, "factor": 0.5}
     tables = recipe(store, optimizer=optimizer, clip_norm=0.1, schedule=schedule)
     lockstep.train(tables, tmp_path, networks={"model": ours})
 

@@ -446,7 +446,7 @@ class Holds(Base):
         elif self.what == "numpy":
             x = x + self.own.random()
         elif self.what == "entropy":
-            x = x + np.random.default_rng().random()
+            return x + np.random.default_rng().random()
         elif self.cache is None:
             self.cache = torch.arange(6.0)
         self.last = x.detach()

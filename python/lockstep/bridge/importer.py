@@ -61,6 +61,7 @@ class Importer(importlib.abc.MetaPathFinder):
         self.copies: dict[str, Source] = {}
         """A run's copies, which stand in place of the files."""
         self._imported: list[str] = []
+        self._before = sys.modules.copy()
         sys.meta_path.insert(0, self)
         sys.path[:0] = map(str, self.folders)
         importlib.invalidate_caches()
@@ -71,7 +72,14 @@ class Importer(importlib.abc.MetaPathFinder):
             with contextlib.suppress(ValueError):
                 sys.path.remove(str(folder))
         for name in self._imported:
-            sys.modules.pop(name, None)
+            parts = name.split(".")
+            # A package that has no file of its own would keep the module as an attribute.
+            for end in range(len(parts), 0, -1):
+                if (outer := ".".join(parts[:end])) in self._before:
+                    if end < len(parts):
+                        vars(self._before[outer]).pop(parts[end], None)
+                    break
+                sys.modules.pop(outer, None)
         for source in self.sources.values():
             linecache.cache.pop(str(source.copy or source.file), None)
 

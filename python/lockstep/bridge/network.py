@@ -5,7 +5,8 @@ import copy
 import functools
 import json
 import operator
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -32,6 +33,14 @@ def _copy_of(module: nn.Module) -> nn.Module:
         if isinstance(value, Tensor) and not value.is_leaf
     }
     return copy.deepcopy(unwrapped(module), computed)
+
+
+@contextlib.contextmanager
+def _without_gradients() -> Iterator[None]:
+    """A reentrant checkpoint warns of a pass that records no graph, though that is meant here."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "None of the inputs have requires_grad")
+        yield
 
 
 class Network:
@@ -161,7 +170,9 @@ class Network:
         def run(is_probe: bool = False) -> list[Any]:
             *positional, keywords = own_copy(arguments, with_graphs=is_probe)
             seed_all(seed, self._device)
-            returned = function(*positional, **keywords)
+            dry = training and not torch.is_grad_enabled()
+            with _without_gradients() if dry else contextlib.nullcontext():
+                returned = function(*positional, **keywords)
             return choose(returned, names, always_by_name, f"{self._name}.{method}")
 
         def probe() -> list[Any]:

@@ -82,8 +82,10 @@ class Optimizer:
     def _own_kept_gradients(self, gradients: list[Tensor | None]) -> None:
         """An optimiser may keep a gradient as it is, but the next step reuses that memory."""
         for parameter, gradient in zip(self._names, gradients, strict=True):
+            if gradient is None:
+                continue
             state = self._optimizer.state.get(parameter, {})
-            for key, value in state.items() if gradient is not None else ():
+            for key, value in state.items():
                 if isinstance(value, Tensor) and value.data_ptr() == gradient.data_ptr():
                     state[key] = value.clone()
 

@@ -73,6 +73,7 @@ class Worker:
         with contextlib.suppress(ConnectionError):
             while True:
                 request = _receive(channel)
+                reply: tuple[object, object]
                 try:
                     reply = None, answer(request, lambda item: setattr(self._item, "value", item))
                 except BaseException as error:
