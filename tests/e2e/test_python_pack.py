@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from harness import LAUNCHER, ROOT
+from harness import LAUNCHER
 from harness import lockstep as run_command
 from packing import Store, write_clips
 from packing import pack as pack_folder
@@ -419,7 +419,6 @@ def script(folder, text, ranks=None, code=0):
     result = subprocess.run(
         [*start, "pack_it.py"],
         cwd=folder,
-        env={**os.environ, "PYTHONPATH": str(ROOT / "python")},
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
@@ -513,4 +512,4 @@ def test_ranks_share_the_work_and_make_the_same_store(tmp_path):
 def test_a_fault_on_any_rank_is_reported_once(tmp_path, store, data, cause):
     result = script(tmp_path, f"lockstep.pack({data}, 'store', 'arrays')", ranks=2, code=2)
     assert result.stderr.count(cause) == result.stderr.count("error:") == 1, result.stderr
-    assert not (store / "manifest.json").exists()
+    assert not store.exists()
