@@ -9,6 +9,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ExportInfo",
     "InputError",
+    "PackResult",
     "Stopped",
     "StoreDataset",
     "TrainResult",
@@ -29,13 +30,14 @@ if TYPE_CHECKING:
     from lockstep.convert import convert_checkpoint, read_checkpoint
     from lockstep.exports import ExportInfo, load_export, read_export_info
     from lockstep.hand_over import load_optimizer, save_optimizer
-    from lockstep.packing import pack
+    from lockstep.packing import PackResult, pack
     from lockstep.store import StoreDataset
     from lockstep.training import TrainResult, train
 else:
     # The names are imported on first use, so that `--help` does not wait for PyTorch.
     _HOMES = {
         "ExportInfo": "exports",
+        "PackResult": "packing",
         "StoreDataset": "store",
         "TrainResult": "training",
         "convert_checkpoint": "convert",

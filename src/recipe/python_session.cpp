@@ -51,7 +51,9 @@ bool needs_python(const fs::path& source, const std::vector<std::string>& overri
       file = find_checkpoint(source, Verify::kManifest).recipe_file();
     }
     return load_recipe(file, overrides).uses_python;
-  } catch (const std::exception&) {
+  } catch (const Error& error) {
+    // After a fault that passes, the command would blame the lack of Python.
+    if (error.code() == ExitCode::kFailed) throw;
     return false;  // The command itself reports this.
   }
 }

@@ -32,7 +32,7 @@ class PythonSession {
 };
 
 /// Whether the recipe of a file, a run or a checkpoint names Python that this process lacks. It
-/// says nothing, and returns false for one that cannot be read.
+/// says nothing, and returns false for one that is wrong.
 bool needs_python(const fs::path& source, const std::vector<std::string>& overrides);
 
 }  // namespace lockstep

@@ -16,7 +16,8 @@ constexpr auto kRefuse = OnResume::kRefuse;
 // Checks that the parts of a recipe name each other rightly.
 class ReferenceCheck {
  public:
-  ReferenceCheck(const Recipe& recipe, Problems& problems) : recipe_(recipe), problems_(problems) {}
+  ReferenceCheck(const Recipe& recipe, const Node& tree, Problems& problems)
+      : recipe_(recipe), tree_(tree), problems_(problems) {}
 
   void run() {
     for (const auto& [name, network] : recipe_.networks) {
@@ -49,6 +50,7 @@ class ReferenceCheck {
       check_like(sample.where, sample.like);
     }
     check_tasks();
+    check_given_modules();
   }
 
  private:
@@ -75,6 +77,7 @@ class ReferenceCheck {
   }
 
   bool find_network(const std::string& where, const std::string& name) {
+    used_.insert(name);
     return check_in(where, recipe_.networks, name, "network");
   }
 
@@ -88,6 +91,17 @@ class ReferenceCheck {
       if (recipe_.networks.at(call.network).ema.enabled) continue;
       report(where,
              fmt::format("asks for averaged weights; set networks.{}.ema = true", call.network));
+    }
+  }
+
+  // A misspelt name would leave a script's module untrained, beside the recipe's own network.
+  void check_given_modules() {
+    for (const auto& [name, network] : recipe_.networks) {
+      const Node* given = tree_.find("networks")->find(name)->find("given");
+      if (given == nullptr || given->text() != "true" || used_.contains(name)) continue;
+      report("networks." + name,
+             fmt::format("a module of this name was given, but the recipe never uses it; {}",
+                         suggest(name, {used_.begin(), used_.end()})));
     }
   }
 
@@ -108,7 +122,9 @@ class ReferenceCheck {
   }
 
   const Recipe& recipe_;
+  const Node& tree_;
   Problems& problems_;
+  std::set<std::string> used_;  // The networks that something trains or calls.
 };
 
 }  // namespace
@@ -298,7 +314,7 @@ Recipe read_recipe(Node tree) {
   Problems problems;
   read_option(tree, Place{problems, ""}, recipe);
   problems.throw_if_any();
-  ReferenceCheck(recipe, problems).run();
+  ReferenceCheck(recipe, tree, problems).run();
   problems.throw_if_any();
   for (auto& [name, network] : recipe.networks) {
     // A recipe that compares the two, as a mean teacher does, needs its plain calls to stay raw.

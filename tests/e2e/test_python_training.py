@@ -424,6 +424,29 @@ def test_a_fault_of_the_machine_is_no_input_error(store, tmp_path):
         lockstep.train(recipe(store, {"factory": factory}), tmp_path)
 
 
+def test_a_given_module_that_the_recipe_never_uses_is_refused(store, tmp_path):
+    with pytest.raises(lockstep.InputError, match="never uses it; did you mean 'model'"):
+        lockstep.train(recipe(store, {"factory": Base}), tmp_path, networks={"modle": Base()})
+
+
+def test_a_loss_keeps_the_modes_that_it_was_made_in(store, tmp_path):
+    seen = set()
+
+    class Perceptual(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.frozen = nn.Dropout().eval()
+
+        def forward(self, logits, training):
+            seen.add((training, self.training, self.frozen.training))
+            return self.frozen(logits).square().mean()
+
+    loss = [{"type": "python", "function": Perceptual, "in": "logits"}]
+    tables = recipe(store, {"factory": Base}, data={"validation": 0.1}, losses=loss)
+    lockstep.train(tables | {"validation": {"every": 2}}, tmp_path)
+    assert seen == {(True, True, False), (False, False, False)}
+
+
 def test_unused_parameters_are_named(store, tmp_path):
     model = Base()
     model.spare = nn.Linear(2, 2)

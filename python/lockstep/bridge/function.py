@@ -36,6 +36,7 @@ class Function:
         self._function = current.function(code)
         if isinstance(self._function, nn.Module):
             move(self._function, self._device, self._dtype)
+        self._modes = current.modes(code)
         places = parameter_places(self._function)
         self._places = {name: places[name] for name in places.keys() - code.arguments.keys()}
         self._watcher = Watcher(self._name, self._function, current.exact)
@@ -52,8 +53,7 @@ class Function:
         for name, value in (("step", step), ("training", training)):
             if self._places.get(name, -1) >= len(positional):
                 keywords.setdefault(name, value)
-        if isinstance(self._function, nn.Module) and self._function.training != training:
-            self._function.train(training)
+        self._modes.set(training)
 
         def run(is_probe: bool = False) -> list[Any]:
             given, named = own_copy([positional, keywords], with_graphs=is_probe)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.bridge.module_state import ModuleState
+from lockstep.bridge.watcher import warn
 
 
 def _is(model: object, library: str, name: str) -> bool:
@@ -64,18 +65,28 @@ def _transformers(model: Any, state: ModuleState) -> dict[str, Any]:
     return {"library_weights": "model.safetensors", "library_keys": keys, "library_files": files}
 
 
-def layout(model: Any, state: ModuleState, trainable: Collection[str]) -> dict[str, Any]:
-    library: dict[str, Any] = {}
+def _library(model: Any, state: ModuleState, trainable: Collection[str]) -> dict[str, Any]:
     if _is(model, "peft", "PeftModel"):
-        library = _peft(model, state, trainable)
-    elif any("peft_config" in vars(part) for part in model.modules()):
-        pass  # Its library would load the folder without the adapter's layers.
-    elif _is(model, "transformers", "PreTrainedModel"):
-        library = _transformers(model, state)
-    elif _is(model, "diffusers", "ModelMixin"):
-        library = {
-            "library_weights": "diffusion_pytorch_model.safetensors",
-            "library_keys": state.state_dict,
-            "library_files": {"config.json": model.to_json_string()},
-        }
+        return _peft(model, state, trainable)
+    if any("peft_config" in vars(part) for part in model.modules()):
+        return {}  # Its library would load the folder without the adapter's layers.
+    if _is(model, "transformers", "PreTrainedModel"):
+        return _transformers(model, state)
+    if not _is(model, "diffusers", "ModelMixin"):
+        return {}
+    return {
+        "library_weights": "diffusion_pytorch_model.safetensors",
+        "library_keys": state.state_dict,
+        "library_files": {"config.json": model.to_json_string()},
+    }
+
+
+def layout(model: Any, state: ModuleState, trainable: Collection[str]) -> dict[str, Any]:
+    try:
+        library = _library(model, state, trainable)
+    except Exception as error:  # A model that its library cannot save can still be trained.
+        warn(
+            f"{type(model).__name__} can be exported as a state_dict, but not as a folder: {error}"
+        )
+        library = {}
     return {"state_dict": state.state_dict, **library}

@@ -45,6 +45,21 @@ def move(module: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
     )
 
 
+class Modes:
+    """Switches a function that is a module to eval mode, and back to the modes that it was made in.
+
+    A loss often holds a frozen model in eval mode, which `train()` would undo.
+    """
+
+    def __init__(self, function: object) -> None:
+        parts = function.modules() if isinstance(function, nn.Module) else ()
+        self._training = [part for part in parts if part.training]
+
+    def set(self, training: bool) -> None:
+        for part in self._training:
+            part.training = training
+
+
 def refuse_unfit(module: nn.Module) -> None:
     """Throws for what lockstep could not train or save as PyTorch would."""
     for name, part in module.named_modules():

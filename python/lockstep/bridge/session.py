@@ -16,6 +16,7 @@ from torch import nn
 
 from lockstep.bridge.code import Code
 from lockstep.bridge.importer import Importer
+from lockstep.bridge.module_state import Modes
 from lockstep.bridge.randomness import seed_all
 from lockstep.bridge.record import Record
 from lockstep.errors import InputError
@@ -76,6 +77,7 @@ class Session:
         """The network that each parameter belongs to."""
         self._seed = seed
         self._functions: dict[str, Callable[..., Any]] = {}
+        self._modes: dict[str, Modes] = {}
         self._uses = [(where, key, Code.parse(text)) for where, key, text in uses]
         folders = [code.file.parent if code.file else code.folder for _, _, code in self._uses]
         self._importer = Importer(list(dict.fromkeys(folders)))
@@ -96,6 +98,8 @@ class Session:
 
     def close(self) -> None:
         _process.session = None
+        for modes in self._modes.values():
+            modes.set(training=True)
         self._importer.close()
 
     def load(self) -> None:
@@ -120,7 +124,11 @@ class Session:
             elif code.arguments:
                 found = functools.partial(found, **code.arguments)
             self._functions[key] = found
+            self._modes[key] = Modes(found)
         return self._functions[key]
+
+    def modes(self, code: Code) -> Modes:
+        return self._modes[repr(code)]
 
     def resolve(self, code: Code) -> Callable[..., Any]:
         """Imports what the reference names. A module always draws the same as it loads."""

@@ -22,6 +22,7 @@ class _Transform:
         code, current = Code.parse(text), session.current()
         self.reference = code.reference
         self.function = current.function(code)
+        self.modes = current.modes(code)
         self.takes_training = parameter_places(self.function).get("training", 0) > 0
         self.watcher = Watcher(code.name, self.function, current.exact, report=findings.append)
 
@@ -35,8 +36,7 @@ class _Transform:
             )
             return samples.checked(returned, before, key, batch["time_dim"])
 
-        if isinstance(self.function, torch.nn.Module) and self.function.training != training:
-            self.function.train(training)
+        self.modes.set(training)
         self.watcher.probe(training, run)
         sample = run()
         self.watcher.note_call()

@@ -111,6 +111,6 @@ def refuse_stray_parameters(*leaves: Tensor) -> None:
     if strays:
         raise InputError(
             f"the loss depends on {_some(strays)}, which would never be trained: no network had it "
-            "among its parameters when it was built. Register it in a network's __init__, as an "
-            "nn.Parameter or in an nn.ModuleList, or freeze it with requires_grad_(False)"
+            "as a trainable parameter when it was built. Register it in a network's __init__, as "
+            "an nn.Parameter or in an nn.ModuleList, or freeze it with requires_grad_(False)"
         )
