@@ -192,7 +192,9 @@ def test_two_ranks_train_as_plain_pytorch(result, name, record_property):
     for key, expected in plain["last"].items():
         moved = (expected.double() - plain["first"][key].double()).abs().max()
         error = (expected.double() - ours[key].double()).abs().max()
-        assert error <= 0.01 * moved + 3e-7 * expected.abs().max() + 1e-8, key
+        # A mean of activations near 1 is rounded as they are, even where it is 0 itself.
+        size = max(expected.abs().max(), 1 if key.endswith("running_mean") else 0)
+        assert error <= ZOO[name].drift * moved + 3e-7 * size + 1e-8, key
 
 
 @pytest.mark.parametrize("name", ZOO)

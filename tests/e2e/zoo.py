@@ -23,6 +23,7 @@ class Case:
     out: tuple = ("loss",)
     loss: Callable | None = None  # Takes (*out, x, label). None takes the model's own loss.
     lr: float = 0.02
+    drift: float = 0.01  # A tensor may differ from PyTorch's by this fraction of its movement.
     random: bool = True  # Whether the model can draw random numbers at all.
     random_args: dict = field(default_factory=dict)  # Keywords that make a call draw them.
 
@@ -104,7 +105,8 @@ def classify_thrice(logits, second, first, x, label):
     return sum(cross_entropy(scores, label) for scores in (logits, second, first)) / 3
 
 
-@case(pictures(32), ("logits", "aux_logits2", "aux_logits1"), classify_thrice)
+# Rounding flips a few of its many ReLUs, and a late channel has only 40 values in all five steps.
+@case(pictures(32), ("logits", "aux_logits2", "aux_logits1"), classify_thrice, drift=0.25)
 def googlenet(p):
     from torchvision.models import GoogLeNet
 
