@@ -95,7 +95,7 @@ def test_whisper_with_lora_learns_the_digits(tmp_path):
         encoded = base.get_encoder()(mel)  # It has no adapters, and takes nearly all the time.
 
         def measure():
-            heard = model.generate(encoder_outputs=encoded, language="en", max_new_tokens=4)
+            heard = model.generate(encoder_outputs=encoded, language="en", max_length=4)
             loss = model(encoder_outputs=encoded, labels=tokens).loss
             return loss.item(), example["errors"](heard, tokens)[0]
 
