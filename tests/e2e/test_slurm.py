@@ -1,12 +1,14 @@
 """Real runs through slurm/train.sbatch, on a real Slurm of two nodes."""
 
 import json
+import sys
 import time
 
 import pytest
 from cluster import local_cluster
 from continuity import ENDLESS, EXACT, assert_as_if_uninterrupted, await_training, events, wait_for
 from harness import lockstep, metrics, sets
+from own_code import pack_rows, saved_bytes, write_project
 from vocoder import checkpoints
 
 TWO_NODES = ["--nodes=2"]
@@ -117,6 +119,18 @@ def test_ranks_that_mpi_does_not_join_are_refused(cluster, recipe, tmp_path):
     assert job.end() == ("FAILED", 2, 0), job.log()
     assert "srun started 2 processes, but MPI sees 1" in job.log()
     assert not (tmp_path / "run").exists()
+
+
+def test_python_trains_as_a_job_and_from_a_script_under_srun(cluster, tmp_path):
+    own = write_project(tmp_path, pack_rows(tmp_path))
+    job = cluster.submit(tmp_path, own, "job", options=TWO_NODES)
+    assert job.end() == ("COMPLETED", 0, 0), job.log()
+    script = "import lockstep; print(lockstep.train('recipe.toml', 'script').rank)"
+    ranks = cluster.run(
+        "srun", "--mpi=pmix", *TWO_NODES, sys.executable, "-c", script, cwd=tmp_path
+    )
+    assert sorted(ranks.split()) == ["0", "1"]
+    assert saved_bytes(tmp_path / "script") == saved_bytes(tmp_path / "job")
 
 
 def test_an_array_packs_a_store(cluster, speech, tmp_path):
