@@ -107,6 +107,8 @@ void export_network(const fs::path& run, const std::string& network, std::option
   const std::optional<Layout>& layout = kept.layout();
   if (layout && !layout->library_weights.empty() && out.extension() != ".safetensors") {
     write_library_folder(out, source, kept, metadata);
+  } else if (layout && layout->is_adapter && out.filename() == layout->library_weights) {
+    write_library_folder(fs::absolute(out).parent_path(), source, kept, metadata);
   } else {
     NamedTensors tensors =
         layout ? python_tensors(source, kept, layout->state_dict)

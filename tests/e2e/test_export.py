@@ -170,7 +170,9 @@ def assert_same(found, expected):
 
 def test_every_native_network_has_a_class_and_a_case_here():
     listed = set(re.findall(r"^## (\w+)", lockstep("list", "networks", "--markdown").stdout, re.M))
-    assert listed - {"python", "torchscript"} == set(CLASSES) == {t["type"] for t in TABLES.values()}
+    assert (
+        listed - {"python", "torchscript"} == set(CLASSES) == {t["type"] for t in TABLES.values()}
+    )
 
 
 @pytest.mark.parametrize("key", PEERS)

@@ -147,6 +147,19 @@ def test_a_resume_names_changed_code_and_takes_it_only_when_told(project, whole,
     assert (run / "code.helpers.late.py").read_text() == "GAIN = 100\n"
 
 
+def test_a_package_from_elsewhere_is_recorded_too(project, whole, tmp_path):
+    (package := tmp_path / "editable" / "lab").mkdir(parents=True)
+    (package / "__init__.py").write_text("from lab.models import Net\n")
+    (package / "models.py").write_text(TASK)
+    edit(project, "task.py:Net", "lab:Net")
+    path = os.pathsep.join([os.environ.get("PYTHONPATH", ""), str(package.parent)])
+    words = ("train", project, "--run", tmp_path / "run")
+    command(*words, "--stop-at", 2, env={"PYTHONPATH": path}, code=75)
+    edit(package / "models.py", "self.head(x)", "2 * self.head(x)")
+    assert "models.py has changed" in command(*words, env={"PYTHONPATH": path}).stderr
+    assert losses(tmp_path / "run") == losses(whole)
+
+
 def test_a_resume_names_a_changed_package(project, tmp_path, monkeypatch):
     lockstep.train(project, tmp_path / "run", stop_at=2)
     monkeypatch.setattr(np, "__version__", "99.0")

@@ -174,7 +174,7 @@ class Keywords(Base):
     def forward(self, *, rows, names, options):
         assert (names, options) == (["a", "b"], {"shift": 0, "none": None})
         logits = super().forward(rows)
-        return Output(object(), {"twice": 2 * logits}, logits)
+        return Output(object(), {"twice": torch.distributions.Normal(2 * logits, 1)}, logits)
 
 
 def describe(x, step, training, prefix):
@@ -188,7 +188,7 @@ def test_values_cross_as_they_are(store, tmp_path):
     injectors = [
         {"type": "python", "function": describe, "in": "x", "out": made, "args": {"prefix": None}},
         {"type": "generator", "generator": "model", "in": dict(zip(made, made, strict=True))}
-        | {"out": {"logits": "extras.twice"}},
+        | {"out": {"logits": "extras.twice.mean"}},
     ]
     lockstep.train(recipe(store, injectors=injectors), tmp_path, networks={"model": ours})
     optimizer = torch.optim.SGD(theirs.parameters(), lr=0.1)

@@ -54,7 +54,9 @@ class _Loader(importlib.abc.InspectLoader):
 class Importer(importlib.abc.MetaPathFinder):
     """Puts `folders` first on the search path until `close`, which forgets what it imported."""
 
-    def __init__(self, folders: Sequence[Path]) -> None:
+    def __init__(self, folders: Sequence[Path], named: Sequence[str]) -> None:
+        """`named` lists the modules that the run is known to use."""
+        self._named = named
         self.folders = list(folders)
         self.sources: dict[str, Source] = {}
         """The modules in use, by name."""
@@ -105,12 +107,13 @@ class Importer(importlib.abc.MetaPathFinder):
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         parent = fullname.rpartition(".")[0]
-        below_ours = parent in self._imported or any(
+        has_copy = any(f"{name}.".startswith(f"{fullname}.") for name in self.copies)
+        below_ours = any(
             Path(entry).is_relative_to(folder) and is_own_file(Path(entry, "a.py"))
             for entry in path or ()
             for folder in self.folders
         )
-        if fullname in sys.builtin_module_names or (parent and not below_ours):
+        if fullname in sys.builtin_module_names or (parent and not (has_copy or below_ours)):
             return None
         if (source := self.read(fullname)) is not None:
             spec = importlib.util.spec_from_file_location(
@@ -119,14 +122,11 @@ class Importer(importlib.abc.MetaPathFinder):
                 loader=_Loader(source),
                 submodule_search_locations=[str(source.file.parent)] if source.is_package else None,
             )
-        elif inner := [s for n, s in self.copies.items() if n.startswith(f"{fullname}.")]:
-            # The package has no file of its own, and its folder may be gone.
+        elif has_copy and not any(
+            other.find_spec(fullname, path) for other in sys.meta_path if other is not self
+        ):
+            # The package had no file of its own, and its folder is gone.
             spec = ModuleSpec(fullname, None, is_package=True)
-            parts = fullname.split(".")
-            spec.submodule_search_locations = [
-                *(str(folder.joinpath(*parts)) for folder in self.folders),
-                str(inner[0].file.parent),
-            ]
         else:
             return None
         self._imported.append(fullname)
@@ -143,21 +143,33 @@ class Importer(importlib.abc.MetaPathFinder):
         return importlib.import_module(name) if self.read(name, file) else None
 
     def gather(self) -> None:
-        """Adds to `sources` what the script has imported, and what any of them may yet import."""
+        """Adds to `sources` the user's modules that are loaded, and those that may yet be.
+
+        Beyond the folders, it follows imports into packages such as editable installs.
+        """
+        loaded: dict[str, dict[str, Path]] = {}
         for name, module in list(sys.modules.items()):
             file = getattr(module, "__dict__", {}).get("__file__")
             if not isinstance(file, str) or "site-packages" in file or name == "__mp_main__":
                 continue
-            path = Path(file).absolute()
-            is_script = name == "__main__"
-            if is_own_file(path) and (is_script or any(map(path.is_relative_to, self.folders))):
-                self.read(path.stem if is_script else name, path)
+            if not is_own_file(path := Path(file).absolute()):
+                continue
+            if name == "__main__":
+                self.read(path.stem, path)
+            elif any(map(path.is_relative_to, self.folders)):
+                self.read(name, path)
+            else:
+                loaded.setdefault(name.partition(".")[0], {})[name] = path
+        wanted = list(self._named)
         scanned: set[str] = set()
-        while names := self.sources.keys() - scanned:
-            for name in names:
-                for imported in _imports(name, self.sources[name]):
-                    if imported not in sys.modules:
-                        self.read(imported)
+        while wanted or self.sources.keys() - scanned:
+            for imported in wanted:
+                for name, path in loaded.pop(imported.partition(".")[0], {}).items():
+                    self.read(name, path)
+                if imported not in sys.modules:
+                    self.read(imported)
+            names = self.sources.keys() - scanned
+            wanted = [found for name in names for found in _imports(name, self.sources[name])]
             scanned |= names
 
 

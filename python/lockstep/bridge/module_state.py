@@ -155,7 +155,8 @@ class ModuleState:
                 if now is None or now.shape != kept.shape:
                     raise InputError(
                         f"the module changes the shape of its buffer {buffer.key}, which ranks and "
-                        "checkpoints cannot share; if it is a cache, give it persistent=False"
+                        "checkpoints cannot share. If it is a cache, give it persistent=False; if "
+                        "the first call sizes it, make that call in the factory"
                     )
                 if now.data_ptr() == kept.data_ptr() and now.is_contiguous():
                     continue

@@ -80,7 +80,9 @@ class Session:
         self._modes: dict[str, Modes] = {}
         self._uses = [(where, key, Code.parse(text)) for where, key, text in uses]
         folders = [code.file.parent if code.file else code.folder for _, _, code in self._uses]
-        self._importer = Importer(list(dict.fromkeys(folders)))
+        named = [code.place for _, _, code in self._uses if code.file is None]
+        named += [type(module).__module__ for module in self.modules.values()]
+        self._importer = Importer(list(dict.fromkeys(folders)), named)
         try:
             self._record = Record(
                 self._importer, Path(checkpoint) if checkpoint else None, take_new_code

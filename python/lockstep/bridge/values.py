@@ -65,7 +65,10 @@ def to_engine(value: object, what: str) -> Any:
 
 
 def _find(value: object, path: str) -> object:
-    """A key may hold dots itself, as a layer's name does, so a whole match comes first."""
+    """A key may hold dots itself, as a layer's name does, so a whole match comes first.
+
+    Any other object, such as a distribution, offers its attributes.
+    """
     if path == "*":
         return value
     items = _items(value)
@@ -75,7 +78,10 @@ def _find(value: object, path: str) -> object:
         found = _find(item, path[len(name) + 1 :]) if path.startswith(f"{name}.") else _MISSING
         if found is not _MISSING:
             return found
-    return _MISSING
+    name, dot, rest = path.partition(".")
+    if items or isinstance(value, Tensor | list | tuple | dict) or not hasattr(value, name):
+        return _MISSING
+    return _find(getattr(value, name), rest) if dot else getattr(value, name)
 
 
 def _names(value: object, prefix: str = "") -> Iterator[str]:
