@@ -3,7 +3,6 @@
 #include <ATen/ops/full_like.h>
 #include <c10/util/ScopeExit.h>
 #include <c10/util/flat_hash_map.h>
-#include <fmt/ranges.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
@@ -129,11 +128,13 @@ void BackwardPass::run_eagerly(const at::Tensor& seed, const Take& take) {
     for (const auto& accumulator : accumulators_) accumulator->pre_hooks().pop_back();
   });
   differentiate(loss_, seed, only);
-  if (python_functions_.empty()) return;
+  if (!python::is_connected()) return;
   for (const auto& [name, tensor] : wanted_.tensors) {
     if (!tensor.grad().defined()) continue;
-    fail_input("'{}' got a gradient from within one of {}, which gave none at first", name,
-               fmt::join(python_functions_, ", "));
+    fail_input(
+        "'{}' got a gradient from a backward pass of the code's own, which would be lost; return "
+        "that loss instead",
+        name);
   }
 }
 

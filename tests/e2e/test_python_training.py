@@ -81,6 +81,13 @@ class Nested(Base):
         return Nesting.apply(self.middle, x)
 
 
+class PartlyScripted(Base):
+    def __init__(self):
+        super().__init__()
+        self.middle.register_buffer("constant", torch.ones(2))
+        self.middle = torch.jit.script(self.middle)
+
+
 class Tied(Base):
     def __init__(self):
         super().__init__()
@@ -140,6 +147,7 @@ def twins(kind=Base):
         ReentrantAndPlain,
         NonReentrant,
         Nested,
+        PartlyScripted,
         Tied,
         Frozen,
         Parametrised,
@@ -381,6 +389,13 @@ class RaisesInBackward(Base):
         return x
 
 
+class CallsBackward(Base):
+    def inner(self, x):
+        if torch.is_grad_enabled():
+            self.middle.weight.square().sum().backward()
+        return x
+
+
 class ExtraState(Base):
     def get_extra_state(self):
         return 1
@@ -400,6 +415,7 @@ def shares_memory():
         (MakesALayer, r"model\.late\.(weight|bias).*never be trained"),
         (Raises, r"(?s)in inner\n.*KeyError: 'planted'"),
         (RaisesInBackward, r"(?s)1 / 0.*ZeroDivisionError"),
+        (CallsBackward, "model.middle.weight.* backward pass of the code's own"),
         (ExtraState, "_extra_state"),
         (shares_memory, "first.weight and middle.weight"),
         (lambda: nn.LazyLinear(3), "call the module once"),

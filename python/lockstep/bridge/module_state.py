@@ -13,8 +13,9 @@ def unwrapped(module: nn.Module) -> nn.Module:
     """Returns the module within a compiled or a DDP one, whose names have no prefix."""
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return unwrapped(module.module)
-    inner = module._modules.get("_orig_mod")
-    return module if inner is None else unwrapped(inner)
+    return (
+        unwrapped(module.get_submodule("_orig_mod")) if "_orig_mod" in module._modules else module
+    )
 
 
 def named_state(module: nn.Module) -> dict[str, Tensor]:
@@ -135,7 +136,7 @@ class ModuleState:
 
     def held_buffers(self) -> list[Tensor]:
         """Returns the tensors that the module holds for them now."""
-        held = (owner._buffers.get(name) for b in self._buffers for owner, name in b.holders)
+        held = (getattr(owner, name, None) for b in self._buffers for owner, name in b.holders)
         return [tensor for tensor in held if tensor is not None]
 
     def copy_buffers(self) -> list[Tensor]:
@@ -151,7 +152,7 @@ class ModuleState:
         assigned = False
         for buffer in self._buffers:
             for owner, name in buffer.holders:
-                now, kept = owner._buffers.get(name), buffer.kept
+                now, kept = getattr(owner, name, None), buffer.kept
                 if now is None or now.shape != kept.shape:
                     raise InputError(
                         f"the module changes the shape of its buffer {buffer.key}, which ranks and "
