@@ -6,8 +6,8 @@ endif()
 #
 # It copies the programs to FOLDER of the prefix, and the libraries that they need to lib/. PyTorch,
 # its OpenMP, MPI and the C library are left to the place where they run. The C++ library is copied,
-# because a system's may be older than our compiler. PyTorch then shares that one copy. The others
-# get names of their own, since a Python process may have loaded other versions already.
+# because a system's may be older than our compiler. PyTorch then shares that one copy, and MPI
+# shares zlib. The others get names of their own, since Python may have loaded other versions.
 function(bundle folder)
   file(GET_RUNTIME_DEPENDENCIES EXECUTABLES ${ARGN} RESOLVED_DEPENDENCIES_VAR libraries
     PRE_EXCLUDE_REGEXES "^lib(torch|c10|gomp|mpi)[._]" "^ld-linux"
@@ -32,7 +32,7 @@ function(bundle folder)
 endfunction()
 
 function(bundled_name name result)
-  if(NOT name MATCHES "^lib(stdc\\+\\+|gcc_s)\\.")
+  if(NOT name MATCHES "^lib(stdc\\+\\+|gcc_s|z)\\.")
     string(REPLACE ".so" "-lockstep.so" name ${name})
   endif()
   set(${result} ${name} PARENT_SCOPE)
