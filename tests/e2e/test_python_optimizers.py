@@ -139,7 +139,7 @@ def twenty_plain_steps(name):
 
 
 @pytest.mark.parametrize("name", SAME_OPTIMISERS)
-def test_ten_steps_in_pytorch_and_ten_here_equal_twenty(store, tmp_path, name, record_property):
+def test_ten_steps_in_pytorch_and_ten_here_equal_twenty(store, tmp_path, name):
     whole, expected, model, optimizer = twenty_plain_steps(name)
     train_plainly(model, optimizer, range(10))
     save_model(model, tmp_path / "weights.safetensors")

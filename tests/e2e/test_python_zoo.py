@@ -184,7 +184,7 @@ def test_two_ranks_train_as_plain_pytorch(result, name, record_property):
     plain, run = saved(result(name, "plain")), result(name, "parity")
     assert abs(plain["losses"][-1] - plain["untrained_loss"]) > 1e-3, "the updates do not show"
     assert losses(run) == pytest.approx(plain["losses"], rel=0, abs=1e-5)
-    record_property("difference", np.abs(np.subtract(losses(run), plain["losses"])).max())
+    record_property("difference", float(np.abs(np.subtract(losses(run), plain["losses"])).max()))
 
     # The loss hardly depends on some tensors, so each is also held to its own movement.
     ours = saved(run)
