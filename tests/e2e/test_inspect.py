@@ -118,7 +118,8 @@ def test_the_manuals_h5py_lines_read_a_sample(speech, tmp_path, monkeypatch):
     page = (ROOT / "docs" / "packing.md").read_text()
     monkeypatch.chdir(speech.parent)
     names = {}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    [lines] = [code for code in re.findall(r"```python\n(.*?)```", page, re.S) if "h5py" in code]
+    exec(lines, names)
     expected, _ = soundfile.read(tmp_path / "clips" / "clip000.wav", dtype="int16")
     assert np.array_equal(names["sample"], expected[None])
 

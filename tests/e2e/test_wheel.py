@@ -52,7 +52,8 @@ class Environment:
 
 
 @pytest.fixture
-def environment(tmp_path):
+def environment(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)  # It would put the checkout first.
     return Environment(tmp_path / "venv")
 
 
