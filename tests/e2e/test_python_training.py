@@ -5,11 +5,13 @@ import dataclasses
 import random
 import signal
 import warnings
+from pathlib import Path
 
 import lockstep
 import numpy as np
 import pytest
 import torch
+from harness import ROOT
 from harness import lockstep as command
 from own_code import (
     LABELS,
@@ -285,7 +287,11 @@ def plain_stack():
 
 
 @pytest.mark.parametrize("how", [{"compile": True}, {"compile": "blocks", "recompute": True}])
-def test_a_compiled_module_trains_alike(store, tmp_path, how):
+def test_a_compiled_module_trains_alike(store, tmp_path, how, monkeypatch):
+    # A fresh machine has no compiler but the build's own.
+    prefix = Path((ROOT / "build" / "environment").read_text().strip())
+    compiler = str(prefix / "bin" / "x86_64-conda-linux-gnu-g++")
+    monkeypatch.setattr("torch._inductor.config.cpp.cxx", (compiler,))
     ours, theirs = twins(plain_stack)
     torch._dynamo.reset()
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
