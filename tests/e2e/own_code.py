@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 import torch
 from harness import lockstep as command
 from harness import metrics
@@ -102,11 +103,16 @@ outputs = { logits = { kind = "array" } }
 """
 
 
-def pack_rows(folder):
-    np.save(folder / "x.npy", ROWS.numpy())
-    np.save(folder / "y.npy", LABELS.numpy())
+def pack_rows(folder, rows=ROWS, labels=LABELS):
+    np.save(folder / "x.npy", rows.numpy())
+    np.save(folder / "y.npy", labels.numpy())
     command("pack", "arrays", "x.npy", "store", "--labels", "y.npy", cwd=folder)
     return folder / "store"
+
+
+@pytest.fixture(scope="session")
+def store(tmp_path_factory):
+    return pack_rows(tmp_path_factory.mktemp("rows"))
 
 
 def write_project(folder, store):

@@ -12,13 +12,8 @@ import pytest
 import torch
 from harness import LAUNCHER, metrics, sets
 from harness import lockstep as command
-from own_code import ROWS, TASK, losses, pack_rows, saved_bytes, write_project
+from own_code import ROWS, TASK, losses, saved_bytes, write_project
 from safetensors.torch import load_file
-
-
-@pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    return pack_rows(tmp_path_factory.mktemp("rows"))
 
 
 @pytest.fixture

@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 from harness import lockstep, metrics
+from own_code import losses, pack_rows
 from safetensors.torch import load_file
-from test_python_zoo import LABELS, ROWS, STEPS, losses, pack_store, recipe, run_script
+from test_python_zoo import LABELS, ROWS, STEPS, recipe, run_script
 from zoo import ZOO, llama, with_lora
 
 BACKBONE = ["conv1.*", "bn1.*", "layer*"]
@@ -164,7 +165,7 @@ def main(root):
 @pytest.fixture(scope="module")
 def result(tmp_path_factory):
     root = tmp_path_factory.mktemp("exports")
-    pack_store(root)
+    pack_rows(root, ROWS, LABELS)
     script = run_script(__file__, root)
     assert script.returncode == 0, script.stdout + script.stderr
 

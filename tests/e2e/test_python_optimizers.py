@@ -8,18 +8,12 @@ from own_code import (
     STEPS,
     assert_same_weights,
     losses,
-    pack_rows,
     recipe,
     saved_bytes,
     train_plainly,
 )
 from safetensors.torch import load_file, save_model
 from test_python_training import Base, Tied, twins
-
-
-@pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    return pack_rows(tmp_path_factory.mktemp("rows"))
 
 
 class Odd(torch.optim.Optimizer):

@@ -19,7 +19,6 @@ from own_code import (
     STEPS,
     assert_same_weights,
     losses,
-    pack_rows,
     recipe,
     saved,
     saved_bytes,
@@ -29,11 +28,6 @@ from safetensors.torch import load_file, save_model
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
-
-
-@pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    return pack_rows(tmp_path_factory.mktemp("rows"))
 
 
 class Base(nn.Module):

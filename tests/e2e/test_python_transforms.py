@@ -12,14 +12,9 @@ import soundfile
 import torch
 from harness import lockstep as command
 from harness import metrics
-from own_code import LABELS, ROWS, losses, pack_rows, recipe, saved_bytes
+from own_code import LABELS, ROWS, losses, recipe, saved_bytes
 from test_python_training import Base
 from torch import nn
-
-
-@pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    return pack_rows(tmp_path_factory.mktemp("rows"))
 
 
 def spy(tables, seen, keys):

@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from harness import LAUNCHER, ROOT, lockstep, metrics
+from harness import LAUNCHER, ROOT
+from own_code import losses, pack_rows
 from zoo import ZOO, samples
 
 STEPS, BATCH, MICRO_BATCH, MOMENTUM = 5, 8, 2, 0.9
@@ -130,12 +131,6 @@ def run_script(*words, ranks=None):
     )
 
 
-def pack_store(folder):
-    np.save(folder / "x.npy", ROWS.numpy())
-    np.save(folder / "y.npy", LABELS.numpy())
-    lockstep("pack", "arrays", "x.npy", "store", "--labels", "y.npy", cwd=folder)
-
-
 def launch(folder, ranks, jobs):
     """Returns what each failed job printed. A failure ends a launch, so the rest get another."""
     failures = {}
@@ -158,7 +153,7 @@ def result(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("zoo")
     for name in names:
         (folder / name).mkdir()
-    pack_store(folder)
+    pack_rows(folder, ROWS, LABELS)
     failures = {}
     for ranks, kinds in ((1, ["plain", "exact-1"]), (2, ["parity", "exact-2"])):
         failures |= launch(folder, ranks, [f"{name}/{kind}" for name in names for kind in kinds])
@@ -173,10 +168,6 @@ def result(request, tmp_path_factory):
 
 def saved(job):
     return torch.load(job.with_suffix(".pt"))
-
-
-def losses(run):
-    return [line["loss"] for line in metrics(run, "train")]
 
 
 @pytest.mark.parametrize("name", ZOO)
