@@ -178,8 +178,12 @@ Engine::StateFiles Engine::state_files() const {
     own.push_back({ema_counter_name(name), network.ema()->updates()});
   }
   for (const auto& [name, frozen] : frozen_) {
-    frozen.leave_out(files.at(network_file_name(name)));
-    if (files.contains(ema_file_name(name))) frozen.leave_out(files.at(ema_file_name(name)));
+    const auto is_left_out = [keys = frozen.unchanged()](const NamedTensor& entry) {
+      return keys.contains(entry.name);
+    };
+    for (const std::string& file : {network_file_name(name), ema_file_name(name)}) {
+      if (files.contains(file)) std::erase_if(files.at(file), is_left_out);
+    }
   }
   for (const auto& [phase, optimizer] : optimizers_)
     files[optimizer_file_name(phase)] = optimizer.state();
@@ -213,8 +217,7 @@ void Engine::check_replicas(bool first_step) const {
     if (network.python() != nullptr && first_step) {
       fail_input(
           "after step {}, the weights of '{}' differ between rank 0 and rank {}. Its code changes "
-          "a "
-          "parameter from what one rank sees; make that a buffer, or set it in the factory",
+          "a parameter from what one rank sees; make that a buffer, or set it in the factory",
           progress_.step, name, fmt::join(differing, ", "));
     }
     fail(

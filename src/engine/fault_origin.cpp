@@ -93,4 +93,15 @@ FaultOrigin FaultWatch::origin_of(const c10::Error& error, bool worked_before) c
   return worked_before || !device_works(device_) ? FaultOrigin::kMachine : FaultOrigin::kInput;
 }
 
+void watch_backward_pass(const std::string& where, c10::Device device, bool worked_before,
+                         const std::function<void()>& pass) {
+  const FaultWatch watch(device);
+  try {
+    pass();
+  } catch (const c10::Error& error) {
+    throw_fault(watch.origin_of(error, worked_before),
+                fmt::format("{}: in the backward pass: {}", where, error.what_without_backtrace()));
+  }
+}
+
 }  // namespace lockstep

@@ -4,6 +4,7 @@
 #include <c10/util/Exception.h>
 
 #include <cstdint>
+#include <functional>
 #include <string>
 
 namespace lockstep {
@@ -32,5 +33,10 @@ class FaultWatch {
   c10::Device device_;
   int64_t failed_allocations_;
 };
+
+/// Runs a phase's backward pass, and throws LibTorch's error as the type that stands for its
+/// origin. `where` names the phase.
+void watch_backward_pass(const std::string& where, c10::Device device, bool worked_before,
+                         const std::function<void()>& pass);
 
 }  // namespace lockstep

@@ -2,8 +2,6 @@
 
 #include <ATen/ATen.h>
 
-#include <set>
-
 #include "core/file_system.h"
 #include "models/python/python_network.h"
 
@@ -40,13 +38,13 @@ FrozenWeights::FrozenWeights(const ManagedNetwork& network, bool trained,
   first_sums_ = sums_of_bits(tensors_);
 }
 
-void FrozenWeights::leave_out(NamedTensors& state) const {
+std::set<std::string> FrozenWeights::unchanged() const {
   const std::vector<int64_t> sums = sums_of_bits(tensors_);
-  std::set<std::string> unchanged;
+  std::set<std::string> keys;
   for (size_t i = 0; i < sums.size(); ++i) {
-    if (sums[i] == first_sums_[i]) unchanged.insert(tensors_[i].name);
+    if (sums[i] == first_sums_[i]) keys.insert(tensors_[i].name);
   }
-  std::erase_if(state, [&](const NamedTensor& entry) { return unchanged.contains(entry.name); });
+  return keys;
 }
 
 void FrozenWeights::keep_in(RunFolder& folder, const std::string& name, bool resumes) const {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -18,9 +18,9 @@ class FrozenWeights {
   FrozenWeights(const ManagedNetwork& network, bool trained,
                 const std::vector<std::string>& loaded);
 
-  /// Removes them from the network's `state`, raw or averaged. One that the module has changed in
-  /// place stays, since the factory would not rebuild that.
-  void leave_out(NamedTensors& state) const;
+  /// Returns the keys that a checkpoint leaves out, raw and averaged. A parameter that the module
+  /// has changed in place is not among them, since the factory would not rebuild that.
+  std::set<std::string> unchanged() const;
   /// Gives the folder the network's layout, and writes its one copy of them if an export needs one.
   /// Call it after `RunFolder::begin`. Unless `resumes`, it replaces an earlier copy.
   void keep_in(RunFolder& folder, const std::string& name, bool resumes) const;

@@ -21,8 +21,8 @@ class StepObserver : public PassObserver {
  public:
   /// Announces this rank's micro-batch `index`. `state` stays valid until its backward pass.
   virtual void start_micro_batch(size_t index, const PhaseSpec& phase, const State& state) = 0;
-  /// Shows the weighted loss and the leaves that get gradients. It must leave the graph intact.
-  virtual void before_backward(const at::Tensor& total, const NamedTensors& leaves) = 0;
+  /// Shows the leaves that get gradients.
+  virtual void before_backward(const NamedTensors& leaves) = 0;
 };
 
 }  // namespace lockstep

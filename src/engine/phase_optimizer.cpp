@@ -66,14 +66,9 @@ OptimizerShard PhaseOptimizer::shard() const {
 
 void PhaseOptimizer::backward(const at::Tensor& loss) {
   RECORD_USER_SCOPE("backward");
-  const FaultWatch watch(comm_.device());
-  try {
+  watch_backward_pass(phase_.where, comm_.device(), backward_has_worked_, [&] {
     gradients_.backward(loss_scale_ && loss.defined() ? loss * loss_scale_->value() : loss);
-  } catch (const c10::Error& error) {
-    throw_fault(
-        watch.origin_of(error, backward_has_worked_),
-        fmt::format("{}: in the backward pass: {}", phase_.where, error.what_without_backtrace()));
-  }
+  });
   backward_has_worked_ = true;
 }
 

@@ -79,7 +79,7 @@ PhaseResult Engine::forward(const PhaseSpec& phase, const Step& step, size_t ind
   weightings_.at(phase.name).weigh(index, result.losses);
   Runner::add_losses(phase, pass, result);
   if (step.observer != nullptr && !phase.trains.empty())
-    step.observer->before_backward(result.total, optimizer_of(phase)->leaves());
+    step.observer->before_backward(optimizer_of(phase)->leaves());
   return result;
 }
 

@@ -254,7 +254,7 @@ ExitCode infer(const InferRequest& request, Communicator* comm) {
   for (const InjectorSpec& spec : task.injectors) give_statistics(spec, statistics);
   const Runner runner(networks, device, recipe.run.scalar_type());
   TaskRunner task_runner(task, prepare_inputs(recipe, task, records), runner, request.seed,
-                         recipe.run.steps - 1, recipe.run.timeout.seconds / 2);
+                         recipe.run.steps - 1, recipe.run.transform_timeout());
 
   const Range mine =
       comm != nullptr ? partition(total, comm->rank(), comm->size()) : Range{0, total};

@@ -26,7 +26,7 @@ Values describe_transforms(const DataTables& tables) {
   return described;
 }
 
-// Returns what transforms.py calls a `Batch`: one table's part of a micro-batch.
+// Returns what samples.py calls a `Batch`: one table's part of a micro-batch.
 Value::Dict table_part(const MicroBatch& batch, const std::string& key) {
   Value::Dict tensors;
   for (const auto& [name, tensor] : batch.tensors) {

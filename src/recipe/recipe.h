@@ -35,6 +35,9 @@ struct RunOptions {
   void declare(Options& options);
   void validate() const;
   int64_t micro_batches() const { return batch / micro_batch; }
+  /// The seconds that a transform may spend on one sample. A rank whose worker hangs must report it
+  /// before the others give up on that rank.
+  double transform_timeout() const { return timeout.seconds / 2; }
   at::ScalarType scalar_type() const { return precision == "fp64" ? at::kDouble : at::kFloat; }
   /// Returns the type that networks compute in, if that is not the type of their weights.
   std::optional<at::ScalarType> half_type() const;

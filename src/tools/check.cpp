@@ -120,7 +120,7 @@ class RecipeCheck {
     python_.emplace(recipe_, peek_at_checkpoint(request_.recipe), /*take_new_code=*/false);
     python_->load();
     for (const std::string& change : python_->changes()) line("{}", change);
-    const double timeout = recipe_.run.timeout.seconds / 2;
+    const double timeout = recipe_.run.transform_timeout();
     if (data_) data_->start_transforms(1, timeout);
     if (!data_ && has_python_transforms(recipe_.data))
       transforms_.emplace(recipe_.data, 1, timeout);

@@ -39,14 +39,9 @@ std::set<std::string> networks_reached(const at::Tensor& loss, const PhaseSpec& 
   std::vector<int> reached = pass.reached();
   if (differentiate) {
     reached.clear();
-    const FaultWatch watch(at::kCPU);
-    try {
+    watch_backward_pass(phase.where, at::kCPU, /*worked_before=*/false, [&] {
       pass.run(1, [&](int leaf, const at::Tensor& /*gradient*/) { reached.push_back(leaf); });
-    } catch (const c10::Error& error) {
-      throw_fault(
-          watch.origin_of(error, /*worked_before=*/false),
-          fmt::format("{}: in the backward pass: {}", phase.where, error.what_without_backtrace()));
-    }
+    });
   }
   std::set<std::string> names;
   for (const int leaf : reached) names.insert(leaves[leaf].name);

@@ -15,8 +15,6 @@
 namespace lockstep {
 namespace {
 
-using ExportFields = std::map<std::string, std::string>;
-
 // Checks that `file` may be written, and makes its folder.
 void make_way_for_export(const fs::path& file, const std::string& usual_name) {
   if (fs::is_directory(file) || !file.has_filename()) {
@@ -38,7 +36,7 @@ NamedTensors all_tensors_in(const SafetensorsFile& file) {
 }
 
 NamedTensors state_dict_of(const SafetensorsFile& source, const Architecture& architecture,
-                           ExportFields& metadata) {
+                           ExportMetadata& metadata) {
   NamedTensors tensors = all_tensors_in(source);
   const auto* defined = dynamic_cast<const FileArchitecture*>(&architecture);
   if (defined == nullptr) return tensors;
@@ -70,7 +68,7 @@ NamedTensors python_tensors(const SafetensorsFile& source, const CheckpointedWei
 }
 
 void write_library_folder(const fs::path& folder, const SafetensorsFile& source,
-                          const CheckpointedWeights& kept, const ExportFields& metadata) {
+                          const CheckpointedWeights& kept, const ExportMetadata& metadata) {
   const Layout& layout = *kept.layout();
   const fs::path weights = folder / layout.library_weights;
   if (fs::exists(folder) && !fs::is_directory(folder))
@@ -102,7 +100,7 @@ void export_network(const fs::path& run, const std::string& network, std::option
   const SafetensorsFile source(checkpoint.weights_file(name, ema));
   const CheckpointedWeights kept(source.path());
   const Recipe recipe = load_recipe(checkpoint.recipe_file());
-  ExportFields metadata = export_metadata(checkpoint, recipe, name, ema);
+  ExportMetadata metadata = export_metadata(checkpoint, recipe, name, ema);
 
   const std::optional<Layout>& layout = kept.layout();
   if (layout && !layout->library_weights.empty() && out.extension() != ".safetensors") {

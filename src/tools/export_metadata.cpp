@@ -13,8 +13,6 @@
 namespace lockstep {
 namespace {
 
-using ExportMetadata = std::map<std::string, std::string>;
-
 std::string spelled_out(Node table, const std::vector<std::string>& without = {}) {
   for (const std::string& key : without) table.erase(key);
   visit_nodes(table, [](Node& node) {

@@ -58,7 +58,7 @@ class FaultFinder final : public StepObserver {
   }
 
   // Hooks see the gradients of the step's own backward pass. Some graphs allow no second one.
-  void before_backward(const at::Tensor& /*total*/, const NamedTensors& leaves) override {
+  void before_backward(const NamedTensors& leaves) override {
     forward_state_ = *state_;
     state_ = &forward_state_;
     for (const auto& [name, tensor] : leaves) {
@@ -143,7 +143,7 @@ ExitCode replay(const ReplayRequest& request, Communicator& comm) {
   const PythonSession python(recipe, checkpoint, /*take_new_code=*/false);
   in_turns(recipe, &comm, [&] { python.load(); });
   for (const std::string& change : python.changes()) log::warning("{}", change);
-  data.start_transforms(machine.loader_threads, run.timeout.seconds / 2);
+  data.start_transforms(machine.loader_threads, run.transform_timeout());
   Engine engine(recipe, data, comm, check_recipe_on_data(recipe, data), checkpoint,
                 /*accept_changes=*/true);
   DataLoader loader(data, engine.loader_plan(machine.loader_threads));

@@ -7,6 +7,7 @@
 #include "core/log.h"
 #include "core/text.h"
 #include "core/utf8.h"
+#include "engine/machine.h"
 #include "engine/shared_fault.h"
 #include "engine/turns.h"
 #include "recipe/classes.h"
@@ -219,12 +220,11 @@ ExitCode start_and_train(const TrainRequest& request, Communicator& comm, Start&
   const auto changes = changes_to_take(request, start, recipe, models, data);
   if (!changes) return ExitCode::kFinished;
 
-  const PythonSession python(recipe, start.checkpoint,
-                             request.accept_changes || start.from_another_run);
+  const bool takes_changes = request.accept_changes || start.from_another_run;
+  const PythonSession python(recipe, start.checkpoint, takes_changes);
   in_turns(recipe, &comm, [&] { python.load(); });
-  data.start_transforms(machine.loader_threads, recipe.run.timeout.seconds / 2);
-  Engine engine(recipe, data, comm, step_kinds, start.checkpoint,
-                request.accept_changes || start.from_another_run);
+  data.start_transforms(machine.loader_threads, recipe.run.transform_timeout());
+  Engine engine(recipe, data, comm, step_kinds, start.checkpoint, takes_changes);
   Progress& progress = engine.progress();
   restart_comparisons(start, data, progress);
   comm.barrier();  // Every rank has read the checkpoint, and has no objection.

@@ -177,9 +177,8 @@ class Network:
 
         def probe() -> list[Any]:
             before = state.copy_buffers()
-            state.set_buffers(
-                state.copy_buffers()
-            )  # An earlier call's graph may hold the old ones.
+            # An earlier call's graph may hold the old buffers.
+            state.set_buffers(state.copy_buffers())
             results = run(is_probe=True)
             state.settle()
             after = state.copy_buffers()
