@@ -38,10 +38,13 @@ dependencies:
   - libjpeg-turbo=3
   - libpng=1.6
   - libwebp-base=1.6
+  - libtiff=4
   - zlib=1.3
   - libzip=1
+  - libarchive=3
   - libcrc32c=1.1
   - libiconv=1
+  - libutf8proc=2
   - mkl-devel=2025.3
   # For the scripts in data/. Training never needs Python.
   - python=3.12

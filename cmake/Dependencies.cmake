@@ -29,6 +29,9 @@ pkg_check_modules(ogg REQUIRED IMPORTED_TARGET ogg)
 pkg_check_modules(soxr REQUIRED IMPORTED_TARGET soxr)
 pkg_check_modules(webp REQUIRED IMPORTED_TARGET libwebp libwebpdemux)
 find_library(ZIP_LIBRARY zip REQUIRED)
+find_library(ARCHIVE_LIBRARY archive REQUIRED)
+find_library(TIFF_LIBRARY tiff REQUIRED)
+find_library(UTF8PROC_LIBRARY utf8proc REQUIRED)
 
 # HDF5::HDF5 is avoided, since it hands on the macros that HDF5 itself was compiled with.
 add_library(lockstep_hdf5 INTERFACE)

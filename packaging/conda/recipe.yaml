@@ -55,6 +55,9 @@ requirements:
     - libwebp-base 1.6.*
     - zlib 1.3.*
     - libzip 1.*
+    - libarchive 3.*
+    - libtiff 4.*
+    - libutf8proc 2.*
     - libcrc32c 1.1.*
     - libiconv 1.*
     - llvm-openmp # LibTorch's OpenMP, which the program must share.

@@ -1,7 +1,7 @@
 lockstep_library(core
   PLAIN *.cpp
   TORCH tensor/*.cpp
-  LINKS PkgConfig::xxhash nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+  LINKS PkgConfig::xxhash nlohmann_json::nlohmann_json ${UTF8PROC_LIBRARY} ${CMAKE_DL_LIBS})
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 set_source_files_properties(tensor/parallel.cpp PROPERTIES

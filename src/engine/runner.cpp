@@ -96,6 +96,7 @@ std::vector<State> Runner::states_of(std::span<const MicroBatch> batches) const 
                 rate == batch.sample_rates.end() ? std::nullopt : std::optional(rate->second));
       state.set_host_copy(key, on_host, key);
     }
+    for (const auto& [key, texts] : batch.texts) state.set(key, Values(texts.begin(), texts.end()));
     for (const auto& [key, axes] : batch.true_lengths) {
       Padding padding;
       for (const auto& [dim, lengths] : axes)

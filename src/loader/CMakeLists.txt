@@ -1,1 +1,1 @@
-lockstep_library(loader TORCH *.cpp DEPENDS config store)
+lockstep_library(loader PLAIN augment/*_kernel.cpp TORCH *.cpp augment/*.cpp DEPENDS config signal store)

@@ -47,7 +47,7 @@ std::optional<SizeRatio> simplest_ratio(double value) {
 }
 
 void declare_selection(DataOptions& data, Options& o) {
-  o.add("store", data.store, "The folder that `lockstep pack` made.")
+  o.add("store", data.stores, "The folder that `lockstep pack` made.")
       .required()
       .on_resume(OnResume::kFree);
   o.add("cache", data.cache, "With \"memory\", each node keeps one copy of the store in memory.")

@@ -8,6 +8,8 @@
 
 #include "config/options.h"
 #include "store/item.h"
+#include "loader/augment/spec.h"
+#include "loader/table_record.h"
 
 namespace lockstep {
 
@@ -48,6 +50,23 @@ struct SizeRatio {
   int64_t of(int64_t size) const { return size * numerator / denominator; }
 };
 
+/// How a column of the store is read: "text", or a table such as { type = "classes", separator = "," }.
+struct FieldOption {
+  enum class Type : uint8_t { kText, kClass, kClasses, kNumber };
+
+  std::string type_text;
+  std::string column;  ///< The store's column, if its name is not the field's.
+  std::string separator;
+  std::vector<std::string> names;  ///< The classes by number; empty for all that occur, by name.
+
+  Type type() const;
+  bool has_classes() const { return type() == Type::kClass || type() == Type::kClasses; }
+  static std::string type_name() { return "type or table"; }
+  void read(Node& node, const Place& place);
+  void declare(Options& options);
+  void validate() const;
+};
+
 /// One [data.KEY] table.
 struct DataOptions {
   struct Normalize {
@@ -57,15 +76,20 @@ struct DataOptions {
     void declare(Options& options);
   };
 
-  fs::path store;
+  std::vector<fs::path> stores;
   std::string cache = "none";
 
   // These choose the items.
   ValidationOption validation;
   int64_t split_seed = 0;
+  std::string split_by;
   fs::path exclude;
   bool shuffle = true;
+  std::vector<double> weights;
+  std::string balance;
+  bool bucket_by_length = false;
   std::string paired_with;
+  std::string partner = "{}";
   Fraction ratio;
   bool share_crop = true;
 
@@ -80,6 +104,9 @@ struct DataOptions {
   bool flip = false;
   bool fast_decode = true;
   std::vector<int64_t> reshape;
+  std::vector<AugmentationSpec> augment;
+
+  std::map<std::string, FieldOption> fields;
 
   // These transform a sample's values.
   std::optional<double> peak;
@@ -99,6 +126,13 @@ struct DataOptions {
   std::optional<int64_t> sample_rate;
   std::optional<std::vector<int64_t>> shape;
   std::optional<int64_t> classes;
+
+  // No recipe sets these.
+  /// Every item of `stores` is a validation item, whatever `validation` says, and none is dropped
+  /// in silence. Such a table is for `eval` and `infer`.
+  bool validates_all = false;
+  /// What the run that is resumed knew of its stores, which may have grown since.
+  std::optional<TableRecord> trained;
 
   void declare(Options& options);
   void validate() const;

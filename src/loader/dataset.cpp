@@ -98,7 +98,7 @@ struct Dataset::State {
     const bool cached = std::ranges::any_of(tables, [&](const auto& entry) {
       const DataOptions& options = entry.second;
       return options.cache == "memory" &&
-             (options.store == folder || options.validation.path == folder);
+             (options.stores.front() == folder || options.validation.path == folder);
     });
     store = std::make_shared<const Store>(folder, cached);
     if (store->size() == 0) fail_input("the store {} holds no items", folder.string());
@@ -121,7 +121,7 @@ struct Dataset::State {
 
   void add_leader(const std::string& key, TableGroup& group, Columns& training, Columns& held) {
     const DataOptions& options = tables.at(key);
-    const auto store = open(options.store);
+    const auto store = open(options.stores.front());
     Split split = split_store(*store, options);
     group.excluded = split.excluded;
     training.push_back(training_column(key, options, store, std::move(split.training)));
@@ -142,7 +142,7 @@ struct Dataset::State {
       fail_option("validation", "must name a store if data.{}.validation does, and else be unset",
                   options.paired_with);
     }
-    const auto store = open(options.store);
+    const auto store = open(options.stores.front());
     const auto partners = [](const Columns& columns, const Store& partner) {
       return find_partners(*columns.front().store, columns.front().items, partner);
     };
@@ -207,7 +207,7 @@ struct Dataset::State {
 };
 
 TableRecord read_table_record(const DataOptions& options) {
-  const StoreSettings training = read_manifest(options.store).settings;
+  const StoreSettings training = read_manifest(options.stores.front()).settings;
   return record_of_stores(
       options, training,
       validates_on_store(options) ? read_manifest(options.validation.path).settings : training);
@@ -262,7 +262,7 @@ std::string Dataset::describe() const {
 std::optional<int64_t> Dataset::sample_rate(const std::string& key) const {
   const auto table = state_->tables.find(key);
   if (table == state_->tables.end()) return std::nullopt;
-  const StoreSettings& settings = state_->stores.at(table->second.store)->manifest().settings;
+  const StoreSettings& settings = state_->stores.at(table->second.stores.front())->manifest().settings;
   return settings.kind == StoreKind::kAudio ? std::optional(settings.sample_rate) : std::nullopt;
 }
 

@@ -7,25 +7,11 @@
 #include <string>
 #include <vector>
 
-#include "core/tensor/value.h"
 #include "loader/data_options.h"
 #include "loader/table_record.h"
+#include "loader/micro_batch.h"
 
 namespace lockstep {
-
-struct MicroBatch {
-  /// Contiguous CPU tensors, in the order of `Dataset::keys`. For each table:
-  ///   KEY          audio float32 [B, 1, T]; images float32 [B, 3, H, W]; arrays [B, ...]
-  ///   KEY_length   int64 [B], the length before padding; audio, and arrays that have an axis
-  ///   KEY_label    int64 [B], where the store has labels
-  NamedTensors tensors;
-  std::map<std::string, int64_t> sample_rates;  ///< The rate of each audio key.
-  std::vector<std::string> items;               ///< Each sample's "key: name", for messages.
-  int64_t samples = 0;
-  /// For each key that holds padding: by padded dimension, each sample's size before padding.
-  std::map<std::string, std::map<int64_t, std::vector<int64_t>>> true_lengths;
-  std::map<std::string, int64_t> time_dims;  ///< For each key, the dimension of its KEY_length.
-};
 
 class Transforms;
 
@@ -49,6 +35,9 @@ class Dataset {
   std::string describe() const;
   /// The sample rate of `key`, if it is an audio table.
   std::optional<int64_t> sample_rate(const std::string& key) const;
+  /// The names by number of a KEY_label, or of a field of classes. Empty for bare numbers and for
+  /// any other key.
+  std::vector<std::string> class_names(const std::string& key) const;
   /// For a KEY_label, the two least and the two greatest labels of the training items and of the
   /// validation items, each with the first item that has it. Empty for any other key, and for
   /// labels that a transform may change.

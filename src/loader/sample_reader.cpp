@@ -41,7 +41,7 @@ SampleReader::SampleReader(std::shared_ptr<const Store> store, const DataOptions
       filter_(options.filter == "bicubic" ? ResizeFilter::kBicubic : ResizeFilter::kBilinear),
       fast_decode_(options.fast_decode) {
   const std::string folder = store_->folder().string();
-  const StoreSettings& settings = store_->manifest().settings;
+  const StoreSettings& settings = store_->settings();
   if (!options.kind.empty() && options.kind != name_of(settings.kind)) {
     fail_option("store", "must be of kind \"{}\", but {} is of kind \"{}\"", options.kind, folder,
                 name_of(settings.kind));
@@ -163,9 +163,9 @@ CropRule crop_rule_of(const DataOptions& options, CropAxes axes) {
   return rule;
 }
 
-PixelSize SampleReader::extent(int64_t item) const {
+PixelSize SampleReader::extent_of(std::span<const int64_t> stored_shape) const {
   if (axes_ == CropAxes::kNone) return {1, 1};
-  const std::vector<int64_t> shape = values_.reshaped(store_->shape(item));
+  const std::vector<int64_t> shape = values_.reshaped(stored_shape);
   if (axes_ == CropAxes::kSequence) return {1, shape[first_axis_]};
   return {shape[first_axis_], shape[first_axis_ + 1]};
 }

@@ -45,7 +45,8 @@ class SampleReader {
   int64_t first_axis() const { return first_axis_; }
   c10::ScalarType dtype() const { return dtype_; }
   /// An item's size along the axes that are cropped. A sequence is one row high.
-  PixelSize extent(int64_t item) const;
+  PixelSize extent(int64_t item) const { return extent_of(store_->shape(item)); }
+  PixelSize extent_of(std::span<const int64_t> stored_shape) const;
   /// One sample's shape, if it has that size along those axes.
   std::vector<int64_t> sample_shape(PixelSize size) const;
 

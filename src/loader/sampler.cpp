@@ -9,43 +9,12 @@
 namespace lockstep {
 namespace {
 
-std::string format_extent(PixelSize size, CropAxes axes) {
-  if (axes == CropAxes::kPlane) return fmt::format("{}x{}", size.height, size.width);
-  return fmt::format("{} long", size.width);
-}
-
 void check_sample_size(const std::vector<int64_t>& shape) {
   constexpr double kMostElements = 0x1p31;
   if (std::reduce(shape.begin(), shape.end(), 1.0, std::multiplies<double>()) <= kMostElements)
     return;
   fail_input("one sample would be {}, which is over two billion numbers; choose a smaller `crop`",
              format_shape(shape));
-}
-
-template <class Field>
-at::Tensor integers_of(const std::vector<Pick>& picks, bool pin, Field field) {
-  at::Tensor tensor =
-      at::empty({std::ssize(picks)}, at::TensorOptions(at::kLong).pinned_memory(pin));
-  std::ranges::transform(picks, tensor.mutable_data_ptr<int64_t>(), field);
-  return tensor;
-}
-
-int64_t label_of(const Sampler::Column& column, int64_t item) {
-  const int64_t own = column.store->label(item);
-  return own < 0 || column.label_map.empty() ? own : column.label_map.at(own);
-}
-
-void note_true_lengths(MicroBatch& batch, const std::string& key, const SampleReader& reader,
-                       const std::vector<Pick>& picks, PixelSize size) {
-  const auto note = [&](int64_t dim, int64_t whole, auto length) {
-    if (std::ranges::all_of(picks, [&](const Pick& pick) { return length(pick) >= whole; })) return;
-    std::ranges::transform(picks, std::back_inserter(batch.true_lengths[key][dim]), length);
-  };
-  if (reader.axes() == CropAxes::kNone) return;
-  int64_t dim = 1 + reader.first_axis();
-  if (reader.axes() == CropAxes::kPlane)
-    note(dim++, size.height, [](const Pick& pick) { return pick.crop.window.height; });
-  note(dim, size.width, [](const Pick& pick) { return pick.crop.window.width; });
 }
 
 }  // namespace
@@ -62,41 +31,6 @@ Sampler::Sampler(std::vector<Column> columns, const Sampler* training) {
   for (size_t i = 0; i < tables_.size(); ++i) {
     in_data_table(tables_[i].key, [&] { choose_size(tables_[i], counterpart(i)); });
   }
-}
-
-void Sampler::add_table(Column column, const Table* training) {
-  DataOptions options = *column.options;
-  const bool shares =
-      !tables_.empty() && options.share_crop && tables_.front().options->has_transforms();
-  std::optional<CropAxes> axes;
-  if (shares) axes = tables_.front().reader.axes();
-  // A few held-out arrays may be alike by chance, so they are read as the training ones are.
-  if (training != nullptr) axes = training->reader.axes();
-  if (training != nullptr && axes == CropAxes::kSequence &&
-      column.store->kind() == StoreKind::kArray) {
-    options.axis = training->reader.first_axis();
-  }
-  SampleReader reader(column.store, options, column.items, axes);
-  Table& table = tables_.emplace_back(std::move(column), std::move(reader));
-  Table& leader = tables_.front();
-  table.repeat = (shares ? leader : table).options->short_items == "repeat";
-  if (!shares) {
-    table.rule = crop_rule_of(options, table.reader.axes());
-    table.repeat = table.repeat && table.rule.crop;
-    return;
-  }
-  if (table.reader.axes() != leader.reader.axes()) {
-    fail_input("a store of kind \"{}\" cannot share the crop of data.{}; say share_crop = false",
-               name_of(table.store->kind()), leader.key);
-  }
-  if (leader.options->resize && table.store->kind() != StoreKind::kImage) {
-    fail_input("only images can follow the resize of data.{}; say share_crop = false", leader.key);
-  }
-  table.repeat = leader.repeat;
-  table.shared = options.size_ratio();
-  leader.rule.multiple = std::lcm(leader.rule.multiple, table.shared->denominator);
-  leader.rule.align = std::lcm(leader.rule.align, table.shared->denominator);
-  check_partner_sizes(table);
 }
 
 void Sampler::check_partner_sizes(const Table& table) const {
@@ -124,22 +58,6 @@ void Sampler::check_partner_sizes(const Table& table) const {
                 format_extent(own, axes), leader.store->name(leader.items[row]), leader.key,
                 format_extent(lead, axes));
   }
-}
-
-PixelSize Sampler::usable_extent(const Table& table, int64_t row) const {
-  PixelSize extent = table.reader.extent(table.items[row]);
-  if (&table != &tables_.front()) return extent;
-  for (const Table& other : tables_) {
-    if (!other.shared) continue;
-    const auto trim = [&](int64_t& length, int64_t partner) {
-      length = std::min(length, partner * other.shared->denominator / other.shared->numerator);
-      length -= length % table.rule.multiple;
-    };
-    const PixelSize partner = other.reader.extent(other.items[row]);
-    trim(extent.width, partner.width);
-    if (table.reader.axes() == CropAxes::kPlane) trim(extent.height, partner.height);
-  }
-  return extent;
 }
 
 bool Sampler::is_short(const Table& table, int64_t row) const {
@@ -238,51 +156,6 @@ std::map<int64_t, std::string> Sampler::extreme_labels(const std::string& key) c
           fmt::format("{} in {}", table.store->name(item), table.store->folder().string());
   }
   return named;
-}
-
-void Sampler::pick_row(int64_t row, const Cropper& cropper,
-                       std::vector<std::vector<Pick>>& picks) const {
-  for (size_t i = 0; i < tables_.size(); ++i) {
-    const Table& table = tables_[i];
-    if (table.shared) {
-      picks[i].push_back(
-          scaled_pick(picks.front().back(), table.items[row], *table.shared, table.reader.axes()));
-    } else {
-      const PixelSize extent = usable_extent(table, row);
-      picks[i].push_back({table.items[row], extent, cropper(table, extent)});
-    }
-  }
-}
-
-void Sampler::collate(MicroBatch& batch, const std::vector<std::vector<Pick>>& picks,
-                      bool pin) const {
-  for (size_t i = 0; i < tables_.size(); ++i) {
-    const Table& table = tables_[i];
-    const Store& store = *table.store;
-    int64_t longest = 0;
-    for (const Pick& pick : picks[i]) {
-      longest = std::max(longest, pick.crop.window.width);
-      batch.items.push_back(std::string(table.key).append(": ").append(store.name(pick.item)));
-    }
-    const int64_t align = table.rule.align;
-    const PixelSize size = table.size.value_or(PixelSize{1, (longest + align - 1) / align * align});
-    batch.tensors.push_back({table.key, table.reader.read(picks[i], size, table.repeat, pin)});
-    if (!table.repeat) note_true_lengths(batch, table.key, table.reader, picks[i], size);
-    if (table.reader.axes() == CropAxes::kSequence) {
-      const auto length = [&](const Pick& p) {
-        return table.repeat ? size.width : p.crop.window.width;
-      };
-      batch.time_dims[table.key] = 1 + table.reader.first_axis();
-      batch.tensors.push_back({table.key + "_length", integers_of(picks[i], pin, length)});
-    }
-    if (table.labelled) {
-      const auto label = [&](const Pick& pick) { return label_of(table, pick.item); };
-      batch.tensors.push_back({table.key + "_label", integers_of(picks[i], pin, label)});
-    }
-    if (store.kind() == StoreKind::kAudio) {
-      batch.sample_rates[table.key] = store.manifest().settings.sample_rate;
-    }
-  }
 }
 
 void Sampler::sample_random(MicroBatch& batch, int64_t seed, int64_t first_position,

@@ -15,6 +15,12 @@ struct TableRecord {
   int64_t sample_rate = 0;           ///< The rate of audio; otherwise 0.
   int64_t short_side = 0;            ///< What `pack` shrank the validated pictures to, or 0.
   std::string validation;            ///< A hash of the held-out items; empty if there are none.
+  std::map<std::string, std::vector<std::string>> field_classes;  ///< By field, as `classes`.
+  int64_t channels = 0;  ///< The channels of audio; 0 if it was not recorded, and for other kinds.
+  /// The identity of each store when the run began, which names the items that it had.
+  std::vector<std::string> editions;
+  /// Whether the split keeps copies of an item together. Runs of format 1 split by names alone.
+  bool joins_copies = false;
 };
 
 using TableRecords = std::map<std::string, TableRecord>;

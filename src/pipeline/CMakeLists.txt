@@ -1,1 +1,2 @@
-lockstep_library(pipeline COLD TORCH *.cpp injectors/*.cpp losses/*.cpp DEPENDS signal nn)
+lockstep_library(pipeline COLD TORCH *.cpp injectors/*.cpp losses/*.cpp metrics/*.cpp
+  DEPENDS signal nn)

@@ -178,7 +178,7 @@ const ClassList* classes_to_follow(const Recipe& recipe, const std::string& key,
   if (const auto added = std::ranges::find_if_not(own, is_known); added != own.end()) {
     fail_to_number(key, fmt::format("{} shares classes with {}, but also has '{}', which could "
                                     "take a new number or that of a class that is gone",
-                                    recipe.data.at(key).store.string(), trained.source, *added));
+                                    recipe.data.at(key).stores.front().string(), trained.source, *added));
   }
   return &known;
 }

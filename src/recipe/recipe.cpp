@@ -10,9 +10,6 @@
 namespace lockstep {
 namespace {
 
-constexpr auto kFree = OnResume::kFree;
-constexpr auto kRefuse = OnResume::kRefuse;
-
 // Checks that the parts of a recipe name each other rightly.
 class ReferenceCheck {
  public:
@@ -129,133 +126,16 @@ class ReferenceCheck {
 
 }  // namespace
 
-void RunOptions::declare(Options& o) {
-  o.add("seed", seed, "Every random draw follows from this.").on_resume(kRefuse);
-  o.add("steps", steps, "The run ends after this many.").required().at_least(1).on_resume(kFree);
-  o.add("first_step", first_step,
-        "The steps that were done elsewhere. Schedules and the order of samples go on from there.")
-      .at_least(0)
-      .on_resume(kRefuse);
-  o.add("batch", batch, "Samples in one step, over all ranks.")
-      .required()
-      .at_least(1)
-      .on_resume(kRefuse);
-  o.add("micro_batch", micro_batch, "Samples in one forward pass; it must divide `batch`.")
-      .required()
-      .at_least(1);
-  o.add("exact", exact, "Gives the same bits on any number of ranks.");
-  o.add("precision", precision,
-        "What networks compute in. Weights, data and losses stay in float32, but for fp64, which "
-        "is for checking. On a GPU, fp32 lets convolutions use TF32, as PyTorch does; ieee forbids "
-        "that.")
-      .one_of({"fp32", "ieee", "tf32", "bf16", "fp16", "fp64"});
-  o.add("cudnn_benchmark", cudnn_benchmark,
-        "Lets cuDNN time its algorithms for each new shape, which pays where shapes do not vary.")
-      .on_resume(kFree);
-  o.add("device", device, "\"auto\" takes GPUs where there are any.")
-      .one_of({"auto", "cpu", "cuda"})
-      .on_resume(kFree);
-  o.add("threads", threads,
-        "Compute threads of each rank. By default its share of the cores, or 1 in exact mode.")
-      .at_least(1)
-      .at_most(4096)
-      .on_resume(kFree);
-  o.add("loader_threads", loader_threads,
-        "Threads of each rank that prepare samples. By default 1 on a CPU; with a GPU, its spare "
-        "cores, up to 8.")
-      .at_least(0)
-      .at_most(4096)
-      .on_resume(kFree);
-  o.add("time_limit", time_limit, "Saves and exits with code 75 before this much time has passed.")
-      .on_resume(kFree);
-  o.add("timeout", timeout, "A rank that keeps the others waiting for longer ends the job.")
-      .on_resume(kFree);
-  o.add("bucket_mb", bucket_mb, "The size of one all-reduce, in MiB.")
-      .above(0)
-      .at_most(2000)
-      .on_resume(kFree);
-  o.add("compress_gradients", compress_gradients, "Sends gradients as bfloat16: half the bytes.");
-  o.add("shard_optimizer", shard_optimizer,
-        "Each rank keeps and updates its shard of the optimisers' state.")
-      .on_resume(kFree);
-  o.add("max_skips", max_skips, "This many steps in a row with a non-finite gradient end the run.")
-      .at_least(1)
-      .on_resume(kFree);
-  o.add("check_replicas_every", check_replicas_every,
-        "Steps between comparisons of the ranks' weights; 0 for none.")
-      .at_least(0)
-      .on_resume(kFree);
-}
-
-void RunOptions::validate() const {
-  if (batch % micro_batch != 0) {
-    fail_option("batch", "is {}, but must be a multiple of run.micro_batch, which is {}", batch,
-                micro_batch);
-  }
-  if (first_step >= steps) {
-    fail_option("first_step", "is {}, so with run.steps = {} nothing would be trained", first_step,
-                steps);
-  }
-  if (cudnn_benchmark && exact) {
-    fail_option(
-        "cudnn_benchmark",
-        "chooses algorithms by timing them, so the bits would vary; turn it off, or run.exact");
-  }
-  if (compress_gradients && exact) {
-    fail_option("compress_gradients",
-                "rounds each rank's own sum, so the result would depend on the number of ranks; "
-                "turn it off, or run.exact");
-  }
-}
-
-std::optional<at::ScalarType> RunOptions::half_type() const {
-  if (precision == "bf16") return at::kBFloat16;
-  return precision == "fp16" ? std::optional(at::kHalf) : std::nullopt;
-}
-
-void RunOptions::check_ranks(int64_t ranks) const {
-  if (ranks <= micro_batches()) return;
-  fail_input(
-      "{} ranks are more than the {} micro-batches of a step (run.batch {} / run.micro_batch {}); "
-      "use at most {} ranks, a larger run.batch or a smaller run.micro_batch",
-      ranks, micro_batches(), batch, micro_batch, micro_batches());
-}
-
-void CheckpointOptions::Best::declare(Options& o) {
-  o.add("metric", metric, "A key of the validation lines in metrics.jsonl.");
-  o.add("mode", mode,
-        "Whether its least or greatest value is best; by default max for accuracy and psnr.")
-      .one_of({"min", "max"});
-}
-
-void CheckpointOptions::declare(Options& o) {
-  o.add("every", every, "Steps between checkpoints; with 0, only when the run stops.").at_least(0);
-  o.add("keep", keep, "How many of the newest are kept.").at_least(1);
-  o.add("keep_every", keep_every, "Also saves, and keeps for good, each step that this divides.")
-      .at_least(0);
-  o.add("best", best, "Also saves and keeps the step with the best validation metric.");
-}
-
-void ValidationOptions::declare(Options& o) {
-  o.add("every", every,
-        "Steps between validations; one also follows the last step. 0 for none at all.")
-      .at_least(0);
-}
-
-void LogOptions::declare(Options& o) {
-  o.add("every", every, "Steps between training lines in metrics.jsonl.").at_least(1);
-}
-
 void Recipe::declare(Options& o) {
   o.add("run", run, "The length, the batch and the machinery of training.");
-  o.add("data", data, "Each table gives the state its name as a key.").on_resume(kRefuse);
-  o.add("networks", networks, "The networks, by name.").on_resume(kRefuse);
+  o.add("data", data, "Each table gives the state its name as a key.").on_resume(OnResume::kRefuse);
+  o.add("networks", networks, "The networks, by name.").on_resume(OnResume::kRefuse);
   o.add("phases", phases, "What one step does, in order.");
-  o.add("infer", tasks, "The tasks of `lockstep infer`, by name.").on_resume(kFree);
-  o.add("samples", samples, "What each validation writes to samples/, by name.").on_resume(kFree);
-  o.add("checkpoint", checkpoint, "When to save, and what to keep.").on_resume(kFree);
-  o.add("validation", validation, "When to validate.").on_resume(kFree);
-  o.add("log", log, "When to log.").on_resume(kFree);
+  o.add("infer", tasks, "The tasks of `lockstep infer`, by name.").on_resume(OnResume::kFree);
+  o.add("samples", samples, "What each validation writes to samples/, by name.").on_resume(OnResume::kFree);
+  o.add("checkpoint", checkpoint, "When to save, and what to keep.").on_resume(OnResume::kFree);
+  o.add("validation", validation, "When to validate.").on_resume(OnResume::kFree);
+  o.add("log", log, "When to log.").on_resume(OnResume::kFree);
 }
 
 bool Recipe::trains(const std::string& network) const {

@@ -4,4 +4,4 @@ find_library(ICONV_LIBRARY iconv)
 lockstep_library(store
   PLAIN *.cpp pack/*.cpp table/*.cpp
   DEPENDS media
-  LINKS lockstep_hdf5 $<$<BOOL:${ICONV_LIBRARY}>:${ICONV_LIBRARY}>)
+  LINKS lockstep_hdf5 ${ARCHIVE_LIBRARY} $<$<BOOL:${ICONV_LIBRARY}>:${ICONV_LIBRARY}>)

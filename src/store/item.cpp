@@ -56,6 +56,13 @@ int64_t element_size(Encoding encoding) {
   return kEncodingSizes.at(static_cast<size_t>(encoding));
 }
 
+bool fits_kind(StoreKind kind, Encoding encoding, std::span<const int64_t> shape) {
+  const bool is_file = element_size(encoding) == 0;
+  if (kind == StoreKind::kImage)
+    return shape.size() == 3 && shape[0] == 3 && (is_file || encoding == Encoding::kUint8);
+  return !is_file && (kind == StoreKind::kArray || (shape.size() == 2 && shape[0] == 1));
+}
+
 void Moments::merge(const Moments& other) {
   count += other.count;
   sum += other.sum;

@@ -64,6 +64,9 @@ struct Moments {
 /// Adds `more` to `total`, channel by channel.
 void merge_moments(std::vector<Moments>& total, const std::vector<Moments>& more);
 
+/// Whether a store of this kind can hold an item of that encoding and shape.
+bool fits_kind(StoreKind kind, Encoding encoding, std::span<const int64_t> shape);
+
 inline constexpr int64_t kNoLabel = -1;
 
 /// One item on its way into a shard.
@@ -74,6 +77,7 @@ struct PackedItem {
   std::vector<int64_t> shape;
   int64_t label = kNoLabel;
   std::string bytes;
+  std::vector<std::string> fields;  ///< Its text in each of `StoreSettings::fields`.
 
   // `measure` or `measure_pixels` sets these, on the scale of the loader's tensors.
   float peak = 0;                ///< The largest magnitude.

@@ -21,6 +21,7 @@ struct StoreSettings {
   int64_t sample_rate = 0;  ///< The rate of audio; otherwise 0, as in a shard of no items.
   std::vector<std::string> label_names;        ///< The names by label; empty for bare numbers.
   std::map<std::string, std::string> options;  ///< The options of `pack` that shape the contents.
+  std::vector<std::string> fields;  ///< The names of the columns beside each item.
 
   bool operator==(const StoreSettings&) const = default;
 };

@@ -135,7 +135,7 @@ void add_data_tables(const Recipe& recipe, const TableRecords& records, ExportMe
       log::warning(
           "the run has no record of data.{}, and {} is gone or has changed, so the export names no "
           "classes of it",
-          key, options.store.string());
+          key, options.stores.front().string());
     }
     metadata["data." + key] = spelled_out(
         std::move(table), {"store", "validation", "exclude", "class_names", "code_folder"});
