@@ -6,13 +6,12 @@
 #include <numbers>
 
 #include "core/error.h"
+#include "core/text_hash.h"
 
 namespace lockstep {
 
 Key Key::fold(std::string_view text) const {
-  uint64_t hash = 0xcbf29ce484222325ULL;  // FNV-1a
-  for (const char byte : text) hash = (hash ^ static_cast<unsigned char>(byte)) * 0x100000001b3ULL;
-  return fold(static_cast<int64_t>(hash));
+  return fold(static_cast<int64_t>(text_hash(text)));
 }
 
 int64_t Random::integer(int64_t low, int64_t high) {

@@ -126,11 +126,14 @@ PixelSize usable_extent(std::span<const SampledTable> tables, size_t column,
   return extent;
 }
 
+int64_t drawn_length(std::span<const SampledTable> tables, const Row& row, int64_t /*seed*/) {
+  return tables.front().reader.extent(row.items.front()).width;
+}
+
 void collate_random(std::span<const SampledTable> tables, std::span<const Row> rows, int64_t seed,
-                    int64_t first_position, MicroBatch& batch, bool pin) {
+                    MicroBatch& batch, bool pin) {
   const auto picks = pick_rows(tables, rows, [&](const SampledTable& table, size_t sample, PixelSize extent) {
-    const int64_t position = first_position + static_cast<int64_t>(sample);
-    return random_crop(table.rule, extent, sample_key(seed, table.key, position));
+    return random_crop(table.rule, extent, sample_key(seed, table.key, rows[sample].position));
   });
   for (size_t i = 0; i < tables.size(); ++i) collate_table(tables[i], picks[i], batch, pin);
 }

@@ -20,6 +20,7 @@ struct SampledTable {
   CropRule rule;
   std::optional<PixelSize> size;  ///< Every sample's size; unset for sequences that are padded.
   bool repeat = false;
+  bool takes_any_size = false;  ///< Whether an item smaller than the crop is enlarged to it.
 };
 
 /// Adds a table to its group. `items` have every type and shape that its reader must check. A table
@@ -38,14 +39,18 @@ PixelSize usable_extent(std::span<const SampledTable> tables, size_t column,
 /// One sample: its item in each table of the group.
 struct Row {
   std::vector<int64_t> items;
+  int64_t position = 0;  ///< The position of the run whose randomness it has, in training.
   int64_t part = 0;  ///< Which consecutive crop of a sequence validation takes.
 };
 
+/// The length of the leader's sample as `collate_random` will give it.
+int64_t drawn_length(std::span<const SampledTable> tables, const Row& row, int64_t seed);
+
 // These add each table's KEY, KEY_length, rate and padding to `batch`. They are thread-safe.
 
-/// Crops and augments `rows`, which stand at the run's positions from `first_position`.
+/// Crops and augments `rows`.
 void collate_random(std::span<const SampledTable> tables, std::span<const Row> rows, int64_t seed,
-                    int64_t first_position, MicroBatch& batch, bool pin);
+                    MicroBatch& batch, bool pin);
 /// Crops `rows` as validation does.
 void collate_fixed(std::span<const SampledTable> tables, std::span<const Row> rows,
                    MicroBatch& batch);

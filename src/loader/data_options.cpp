@@ -47,7 +47,7 @@ std::optional<SizeRatio> simplest_ratio(double value) {
 }
 
 void declare_selection(DataOptions& data, Options& o) {
-  o.add("store", data.stores, "The folder that `lockstep pack` made.")
+  o.add("store", data.stores, "The folder that `lockstep pack` made, or several to mix.")
       .required()
       .on_resume(OnResume::kFree);
   o.add("cache", data.cache, "With \"memory\", each node keeps one copy of the store in memory.")
@@ -58,11 +58,26 @@ void declare_selection(DataOptions& data, Options& o) {
       .on_resume(OnResume::kRefuse);
   o.add("split_seed", data.split_seed, "Chooses which items a share holds out.")
       .on_resume(OnResume::kRefuse);
+  o.add("split_by", data.split_by,
+        "A column, such as the speaker, whose items a share holds out together.")
+      .on_resume(OnResume::kRefuse);
+  o.add("join_copies", data.join_copies,
+        "If false, an item may train although a copy of it is held out.")
+      .on_resume(OnResume::kRefuse);
   o.add("exclude", data.exclude, "A text file of the names of items to leave out.")
       .on_resume(OnResume::kFree);
   o.add("shuffle", data.shuffle, "If false, training takes the items in the store's order.");
+  o.add("weights", data.weights, "Each store's share of the samples; by default, their sizes.").above(0);
+  o.add("balance", data.balance,
+        "Draws each class equally often: \"label\", a field of one class, or a column.");
+  o.add("bucket_by_length", data.bucket_by_length,
+        "Gives each step sequences of like length, which saves padding.");
   o.add("paired_with", data.paired_with,
         "Another table, whose item of the same name, less extension, this one gives.")
+      .on_resume(OnResume::kRefuse);
+  o.add("partner", data.partner,
+        "This table's name for the other's {}, such as \"{}_mask\"; or the other's pattern and "
+        "then this one's.")
       .on_resume(OnResume::kRefuse);
   o.add("ratio", data.ratio,
         "This table's sizes over those of the one it is paired with, such as \"1/4\".");
@@ -84,7 +99,8 @@ void declare_geometry(DataOptions& data, Options& o) {
         "varies, else the last.");
   o.add("short_items", data.short_items, "What becomes of an item that is smaller than the crop.")
       .one_of({"drop", "pad", "repeat", "error"});
-  o.add("pad_value", data.pad_value, "What padding holds, after `scale` and `normalize`.");
+  o.add("pad_value", data.pad_value, "What padding holds, after `scale` and `normalize`: by default 0, and in masks -100, which "
+"losses ignore.");
   o.add("resize", data.resize,
         "Before the crop: a short side, [height, width], or { short_side = [least, most] } for a "
         "random one.");
@@ -107,6 +123,8 @@ void declare_values(DataOptions& data, Options& o) {
         "The tensors' type; \"auto\" is float32, but int64 for unscaled arrays of 32-bit or 64-bit "
         "integers.")
       .one_of({"auto", "float32", "float64", "int64"});
+  o.add("fields", data.fields,
+        "Columns of the store, each given as KEY_NAME: \"text\", \"class\", \"classes\" or \"number\".");
   o.add("class_names", data.class_names,
         "The labels' names, in the order of their numbers. By default those that the first "
         "weights were trained on, or else the store's.")
@@ -115,7 +133,7 @@ void declare_values(DataOptions& data, Options& o) {
 
 void declare_expectations(DataOptions& data, Options& o) {
   o.add("kind", data.kind, "The kind of store that the recipe expects.")
-      .one_of({"audio", "image", "array"})
+      .one_of({"audio", "image", "mask", "array"})
       .on_resume(OnResume::kFree);
   o.add("sample_rate", data.sample_rate, "The rate, in hertz, that the store must have.")
       .at_least(1)
@@ -160,6 +178,25 @@ void validate_crop(const DataOptions& data) {
   }
 }
 
+void validate_sampling(const DataOptions& data) {
+  if (data.stores.empty()) fail_option("store", "must name a store");
+  if (std::set(data.stores.begin(), data.stores.end()).size() < data.stores.size())
+    fail_option("store", "names one store twice; to draw on it more often, set `weights`");
+  if (!data.weights.empty() && data.weights.size() != data.stores.size()) {
+    fail_option("weights", "must have one number for each of the {} stores, but has {}",
+                data.stores.size(), data.weights.size());
+  }
+  if (!data.split_by.empty() && data.validation.share == 0 && data.paired_with.empty())
+    fail_option("split_by", "needs `validation` to be a share");
+  if (!data.shuffle && (data.bucket_by_length || !data.balance.empty()))
+    fail_option("shuffle", "cannot be false with `balance` or `bucket_by_length`, which reorder");
+  const auto field = data.fields.find(data.balance);
+  if (field != data.fields.end() && field->second.type() != FieldOption::Type::kClass) {
+    fail_option("balance", "needs one class an item, but the field '{}' is \"{}\"", data.balance,
+                field->second.type_text);
+  }
+}
+
 void validate_pairing(const DataOptions& data) {
   if (!simplest_ratio(data.ratio.value)) {
     fail_option("ratio", "must be a simple positive fraction, such as \"1/256\", but is {}",
@@ -171,14 +208,26 @@ void validate_pairing(const DataOptions& data) {
   if (data.paired_with.empty() || !data.share_crop) {
     refuse(data.ratio.value != 1, "ratio", "applies only to a table that shares another's crop");
   }
-  if (data.paired_with.empty())
+  const auto has_one_hole = [](const std::string& pattern) {
+    return pattern.find("{}") != std::string::npos && pattern.find("{}") == pattern.rfind("{}");
+  };
+  refuse(data.partner.empty() || data.partner.size() > 2 || !std::ranges::all_of(data.partner, has_one_hole),
+         "partner", R"(must be a pattern with one {}, such as "{}_mask", or two such patterns)");
+  if (data.paired_with.empty()) {
+    refuse(data.partner != DataOptions().partner, "partner", "needs `paired_with`");
     return refuse(!data.share_crop, "share_crop", "needs `paired_with`");
+  }
 
   const std::string follows = fmt::format("follows from data.{}; set it there", data.paired_with);
   refuse(data.validation.share > 0, "validation", follows);
   refuse(data.split_seed != 0, "split_seed", follows);
   refuse(!data.exclude.empty(), "exclude", follows);
   refuse(!data.shuffle, "shuffle", follows);
+  refuse(!data.split_by.empty(), "split_by", follows);
+  refuse(!data.join_copies, "join_copies", follows);
+  refuse(!data.weights.empty(), "weights", follows);
+  refuse(!data.balance.empty(), "balance", follows);
+  refuse(data.bucket_by_length, "bucket_by_length", follows);
   if (!data.share_crop) return;
   const std::string shared = follows + ", or say share_crop = false";
   refuse(!data.crop.empty(), "crop", shared);
@@ -281,6 +330,7 @@ void DataOptions::declare(Options& options) {
 void DataOptions::validate() const {
   validate_crop(*this);
   validate_pairing(*this);
+  validate_sampling(*this);
   if (!transform.empty()) Code{transform}.validate("transform");
   if (validation_transform.value_or("none") != "none")
     Code{*validation_transform}.validate("validation_transform");
@@ -314,7 +364,7 @@ SizeRatio DataOptions::size_ratio() const {
 std::optional<StoreKind> DataOptions::implied_kind() const {
   if (!kind.empty()) return store_kind_named(kind);
   if (sample_rate) return StoreKind::kAudio;
-  if (resize) return StoreKind::kImage;
+  if (resize) return StoreKind::kImage;  // A table of masks must state its kind.
   if (axis || !reshape.empty()) return StoreKind::kArray;
   return std::nullopt;
 }
@@ -326,11 +376,12 @@ void DataOptions::check_applies_to(StoreKind store_kind) const {
   const bool audio = store_kind == StoreKind::kAudio;
   const bool image = store_kind == StoreKind::kImage;
   refuse(!audio && sample_rate, "sample_rate");
-  refuse(!image && resize, "resize");
-  refuse(image && peak, "peak");
+  const bool picture = image || store_kind == StoreKind::kMask;
+  refuse(!picture && resize, "resize");
+  refuse(picture && peak, "peak");
   refuse(audio && flip, "flip");
-  refuse((audio || image) && axis, "axis");
-  refuse((audio || image) && !reshape.empty(), "reshape");
+  refuse((audio || picture) && axis, "axis");
+  refuse((audio || picture) && !reshape.empty(), "reshape");
   refuse((audio || image) && dtype != "auto" && dtype != "float32", "dtype");
   if (audio && crop.size() > 1) fail_option("crop", "of audio must be one length, in samples");
 }
@@ -346,12 +397,18 @@ void in_data_table(const std::string& key, const std::function<void()>& action) 
 }
 
 void check_data_tables(const DataTables& tables) {
+  std::set<std::string> taken;
   for (const auto& entry : tables) {
     const std::string& key = entry.first;
     in_data_table(key, [&] {
-      for (const char* suffix : {"_length", "_label"}) {
-        if (!tables.contains(key + suffix)) continue;
-        fail_input("keeps the name '{}{}' for itself; rename the other table", key, suffix);
+      std::vector<std::string> suffixes = {"length", "label"};
+      for (const auto& [name, field] : entry.second.fields) suffixes.push_back(name);
+      for (const std::string& suffix : suffixes) {
+        const std::string name = fmt::format("{}_{}", key, suffix);
+        if (tables.contains(name)) fail_input("keeps the name '{}' for itself; rename the other table", name);
+        if (taken.insert(name).second) continue;
+        fail_option("fields." + suffix,
+                    "would be '{}', which is taken; give the field another name, and column = \"{}\"", name, suffix);
       }
       if (!entry.second.paired_with.empty()) check_partner(entry.second, tables, key);
     });

@@ -10,6 +10,7 @@
 #include "store/item.h"
 #include "loader/augment/spec.h"
 #include "loader/table_record.h"
+#include "loader/field_option.h"
 
 namespace lockstep {
 
@@ -50,23 +51,6 @@ struct SizeRatio {
   int64_t of(int64_t size) const { return size * numerator / denominator; }
 };
 
-/// How a column of the store is read: "text", or a table such as { type = "classes", separator = "," }.
-struct FieldOption {
-  enum class Type : uint8_t { kText, kClass, kClasses, kNumber };
-
-  std::string type_text;
-  std::string column;  ///< The store's column, if its name is not the field's.
-  std::string separator;
-  std::vector<std::string> names;  ///< The classes by number; empty for all that occur, by name.
-
-  Type type() const;
-  bool has_classes() const { return type() == Type::kClass || type() == Type::kClasses; }
-  static std::string type_name() { return "type or table"; }
-  void read(Node& node, const Place& place);
-  void declare(Options& options);
-  void validate() const;
-};
-
 /// One [data.KEY] table.
 struct DataOptions {
   struct Normalize {
@@ -83,13 +67,14 @@ struct DataOptions {
   ValidationOption validation;
   int64_t split_seed = 0;
   std::string split_by;
+  bool join_copies = true;
   fs::path exclude;
   bool shuffle = true;
   std::vector<double> weights;
   std::string balance;
   bool bucket_by_length = false;
   std::string paired_with;
-  std::string partner = "{}";
+  std::vector<std::string> partner = {"{}"};
   Fraction ratio;
   bool share_crop = true;
 
@@ -98,7 +83,7 @@ struct DataOptions {
   int64_t align = 1;
   std::optional<int64_t> axis;
   std::string short_items = "drop";
-  double pad_value = 0;
+  std::optional<double> pad_value;
   std::optional<ResizeOption> resize;
   std::string filter = "bilinear";
   bool flip = false;
@@ -128,11 +113,11 @@ struct DataOptions {
   std::optional<int64_t> classes;
 
   // No recipe sets these.
-  /// Every item of `stores` is a validation item, whatever `validation` says, and none is dropped
-  /// in silence. Such a table is for `eval` and `infer`.
+  /// Every item of `stores` is a validation item, whatever `validation` and `exclude` say. Such a table is for `eval` and `infer`.
   bool validates_all = false;
   /// What the run that is resumed knew of its stores, which may have grown since.
   std::optional<TableRecord> trained;
+  int64_t step_samples = 1;  ///< It is `run.batch`, by which length buckets are cut.
 
   void declare(Options& options);
   void validate() const;
@@ -143,6 +128,10 @@ struct DataOptions {
     return !transform.empty() || validation_transform.value_or("none") != "none";
   }
   bool changes_values() const { return peak || scale.value != 1 || normalize; }
+  bool joins_copies() const { return join_copies && (!trained || trained->joins_copies); }
+  double padding(StoreKind store_kind) const {
+    return pad_value.value_or(store_kind == StoreKind::kMask ? -100 : 0);
+  }
   SizeRatio size_ratio() const;
   /// The stated kind, or the one that the other options leave no doubt of.
   std::optional<StoreKind> implied_kind() const;

@@ -22,7 +22,7 @@ class Dataset {
   /// Opens, splits, pairs and checks the stores; throws `InputError`. There may be no tables.
   explicit Dataset(const DataTables& tables);
 
-  /// The names of a micro-batch's tensors.
+  /// The names of a micro-batch's tensors and texts.
   std::vector<std::string> keys() const;
   /// For each table, a hash of the store's contents and of which items train. A resume must not
   /// change it.
@@ -33,12 +33,14 @@ class Dataset {
   int64_t training_items() const;
   /// Describes each table's samples and items in a line.
   std::string describe() const;
+  /// How many validation items are left out as smaller than the crop.
+  int64_t dropped_from_validation() const;
   /// The sample rate of `key`, if it is an audio table.
   std::optional<int64_t> sample_rate(const std::string& key) const;
   /// The names by number of a KEY_label, or of a field of classes. Empty for bare numbers and for
   /// any other key.
   std::vector<std::string> class_names(const std::string& key) const;
-  /// For a KEY_label, the two least and the two greatest labels of the training items and of the
+  /// For a KEY_label or a field of one class, the two least and the two greatest labels of the training items and of the
   /// validation items, each with the first item that has it. Empty for any other key, and for
   /// labels that a transform may change.
   std::map<int64_t, std::string> extreme_labels(const std::string& key) const;

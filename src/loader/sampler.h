@@ -1,41 +1,35 @@
 #pragma once
 
 #include <mutex>
-#include <span>
+#include <optional>
 #include <string>
 #include <vector>
 
-#include "loader/dataset.h"
-#include "loader/sample_reader.h"
+#include "loader/collate.h"
+#include "loader/draw_order.h"
+#include "loader/table_items.h"
 
 namespace lockstep {
 
-/// Samples and collates the training or the validation items of one table and of those paired with
-/// it. It has a row for each item and a column for each table, and is thread-safe.
+/// Samples the training or the validation items of one table and of those paired with it. It is
+/// thread-safe.
 class Sampler {
  public:
-  struct Column {
-    std::string key;
-    const DataOptions* options;  ///< The options must outlive the sampler.
-    std::shared_ptr<const Store> store;
-    std::vector<int64_t> items;
-    bool labelled = false;
-    std::vector<int64_t> label_map;  ///< The run's label for each of the store's, or empty.
-  };
+  /// The first table is the one that the others are paired with, and `items` are its own. Checks
+  /// them against the options, drops the short ones, and throws `InputError`. A sampler for
+  /// validation is given `training`, whose shapes it must have.
+  Sampler(std::vector<TableItems> tables, ItemSet items, const Sampler* training = nullptr);
+  Sampler(const Sampler&) = delete;
+  Sampler& operator=(const Sampler&) = delete;
+  ~Sampler() = default;
 
-  /// The first column is the table that the others are paired with. Checks the items against the
-  /// options, drops the short ones, and throws `InputError`. A sampler for validation is given
-  /// `training`, whose shapes it must have.
-  explicit Sampler(std::vector<Column> columns, const Sampler* training = nullptr);
-
-  int64_t rows() const { return std::ssize(tables_.front().items); }
+  const std::vector<TableItems>& tables() const { return sources_; }
+  int64_t rows() const { return items_.size(); }
   int64_t dropped() const { return dropped_; }
-  /// Adds the names of one column's tensors.
+  /// Adds the keys that one table gives.
   void list_keys(size_t column, std::vector<std::string>& keys) const;
   /// Gives a text such as "float32 [1, 4096]", with "*" for a length that varies.
   std::string describe_samples(size_t column) const;
-  /// The two least and the two greatest labels of a KEY_label, each with its first item.
-  std::map<int64_t, std::string> extreme_labels(const std::string& key) const;
 
   /// Adds to `batch` the randomly cropped training samples from a position of the run.
   void sample_random(MicroBatch& batch, int64_t seed, int64_t first_position, bool pin) const;
@@ -47,29 +41,20 @@ class Sampler {
   void sample_fixed(MicroBatch& batch, int64_t first) const;
 
  private:
-  struct Table : Column {
-    SampleReader reader;
-    std::optional<SizeRatio> shared;  ///< Its ratio, if it shares the first table's crop.
-    CropRule rule;
-    std::optional<PixelSize> size;  ///< Every sample's size; unset for sequences that are padded.
-    bool repeat = false;
-  };
-  /// Chooses the crop of a table that has its own, given the extent that it may use.
-  using Cropper = std::function<Crop(const Table&, PixelSize)>;
+  Row row_of(int64_t item) const;
+  Row row_at(int64_t seed, int64_t position) const;
+  void start_order();
+  void add_beside(MicroBatch& batch, const std::vector<Row>& rows, bool pin) const;
 
-  void add_table(Column column, const Table* training);
-  void check_partner_sizes(const Table& table) const;
-  PixelSize usable_extent(const Table& table, int64_t row) const;
-  bool is_short(const Table& table, int64_t row) const;
-  void drop_short_rows();
-  void choose_size(Table& table, const Table* training) const;
-  void pick_row(int64_t row, const Cropper& cropper, std::vector<std::vector<Pick>>& picks) const;
-  void collate(MicroBatch& batch, const std::vector<std::vector<Pick>>& picks, bool pin) const;
-
-  std::vector<Table> tables_;
+  std::vector<TableItems> sources_;
+  std::vector<SampledTable> tables_;
+  ItemSet items_;
   int64_t dropped_ = 0;
+  std::optional<DrawOrder> order_;
+  std::optional<LengthBuckets> buckets_;
   mutable std::once_flag counted_;
-  mutable std::vector<int64_t> fixed_ends_;  ///< For each row, the fixed samples up to its end.
+  /// For each row of a cropped sequence, the fixed samples up to its end.
+  mutable std::vector<int64_t> fixed_ends_;
 };
 
 }  // namespace lockstep

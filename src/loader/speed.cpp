@@ -58,7 +58,9 @@ DataOptions table_from_settings(const fs::path& store, const std::vector<std::st
 
 LoaderSpeed measure_speed(const DataTables& tables, const SpeedTrial& trial) {
   using Clock = std::chrono::steady_clock;
-  const Dataset data(tables);
+  DataTables batched = tables;
+  for (auto& [key, options] : batched) options.step_samples = trial.batch;
+  const Dataset data(batched);
   DataLoader loader(data,
                     {.batch = trial.batch, .micro_batch = trial.batch, .threads = trial.threads});
   const auto draw_for = [&](double seconds) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <vector>
 
@@ -10,7 +11,7 @@ namespace lockstep {
 /// What a data table's stores added to its options when a run trained on them. Each checkpoint
 /// keeps it, so that the run needs no store to name its classes or to prepare an input.
 struct TableRecord {
-  std::string kind;                  ///< "audio", "image" or "array".
+  std::string kind;                  ///< The name of the stores' kind.
   std::vector<std::string> classes;  ///< The names by label; empty for bare numbers.
   int64_t sample_rate = 0;           ///< The rate of audio; otherwise 0.
   int64_t short_side = 0;            ///< What `pack` shrank the validated pictures to, or 0.
@@ -24,5 +25,17 @@ struct TableRecord {
 };
 
 using TableRecords = std::map<std::string, TableRecord>;
+
+/// The names by number for each key of a state that holds named classes: KEY_label and KEY_FIELD.
+using ClassLists = std::map<std::string, std::vector<std::string>>;
+ClassLists class_lists(const TableRecords& records);
+
+/// Whether classes are named by numbers other than their own. Folders named 1, 2 and 10 are the
+/// classes 0, 2 and 1, but a table's numbers are taken as written.
+bool are_renumbered(const std::vector<std::string>& names);
+
+// These are for a checkpoint's manifest.
+void to_json(nlohmann::json& json, const TableRecord& record);
+void from_json(const nlohmann::json& json, TableRecord& record);
 
 }  // namespace lockstep

@@ -17,7 +17,19 @@ namespace lockstep {
 namespace {
 
 using ClassList = std::vector<std::string>;
-using ClassLists = std::map<std::string, ClassList>;  // Each data table's classes.
+
+// A table's labels, or one of its fields.
+struct ClassKey {
+  std::string table;
+  std::string field;
+
+  std::string in_state() const { return table + "_" + (field.empty() ? "label" : field); }
+  std::string place() const { return "data." + table + (field.empty() ? "" : ".fields." + field); }
+  std::string option() const { return place() + (field.empty() ? ".class_names" : ".names"); }
+  ClassList& stated(DataTables& tables) const {
+    return field.empty() ? tables.at(table).class_names : tables.at(table).fields.at(field).names;
+  }
+};
 
 // Trained weights, and the classes that they were trained on.
 struct TrainedClasses {
@@ -27,23 +39,17 @@ struct TrainedClasses {
   SafetensorsHeader header;
 };
 
-ClassLists class_lists_of(const TableRecords& records) {
-  ClassLists lists;
-  for (const auto& [key, record] : records) {
-    if (!record.classes.empty()) lists[key] = record.classes;
-  }
-  return lists;
-}
-
 ClassLists class_lists_of_export(const SafetensorsHeader& header) {
   constexpr std::string_view kLabels = "labels.";
+  constexpr std::string_view kClasses = "classes.";
   ClassLists lists;
   if (!header.metadata.contains("lockstep_export")) return lists;
   for (const auto& [key, text] : header.metadata) {
-    if (!key.starts_with(kLabels)) continue;
+    if (!key.starts_with(kLabels) && !key.starts_with(kClasses)) continue;
+    const std::string name = key.starts_with(kLabels) ? key.substr(kLabels.size()) + "_label" : key.substr(kClasses.size());
     Node document = parse_toml("names = " + text);
     Problems problems;
-    read_option(*document.find("names"), Place{problems, key}, lists[key.substr(kLabels.size())]);
+    read_option(*document.find("names"), Place{problems, key}, lists[name]);
     problems.throw_if_any();
   }
   return lists;
@@ -52,7 +58,7 @@ ClassLists class_lists_of_export(const SafetensorsHeader& header) {
 std::vector<TrainedClasses> find_trained_classes(const Recipe& recipe,
                                                  const std::optional<Checkpoint>& from) {
   std::vector<TrainedClasses> found;
-  if (from) found.push_back({from->folder, class_lists_of(recorded_tables(*from))});
+  if (from) found.push_back({from->folder, class_lists(recorded_tables(*from))});
   for (const auto& [name, spec] : recipe.networks) {
     if (!spec.loads_weights() || (from && from->has(network_file_name(name)))) continue;
     const fs::path& source = spec.weights->from;
@@ -61,7 +67,7 @@ std::vector<TrainedClasses> find_trained_classes(const Recipe& recipe,
           SafetensorsSet(weights_path(name, *spec.weights, Verify::kManifest)).header();
       ClassLists lists =
           weights_name_a_run(source)
-              ? class_lists_of(recorded_tables(find_checkpoint(source, Verify::kManifest)))
+              ? class_lists(recorded_tables(find_checkpoint(source, Verify::kManifest)))
               : class_lists_of_export(header);
       found.push_back({source, std::move(lists), &*spec.weights, std::move(header)});
     } catch (const InputError&) {
@@ -71,8 +77,8 @@ std::vector<TrainedClasses> find_trained_classes(const Recipe& recipe,
   return found;
 }
 
-// Reads the store's own classes for each table whose labels are read; bare numbers give none.
-ClassLists stored_classes_in_use(const Recipe& recipe) {
+// Lists the labels and fields that the phases read, and whose numbers the recipe leaves open.
+std::vector<ClassKey> class_keys_in_use(const Recipe& recipe) {
   std::set<std::string> read;
   for (const PhaseSpec& phase : recipe.phases) {
     for (const auto& [entry, operation] : phase.operations()) {
@@ -81,11 +87,26 @@ ClassLists stored_classes_in_use(const Recipe& recipe) {
       }
     }
   }
+  std::vector<ClassKey> keys;
+  for (const auto& [table, options] : recipe.data) {
+    if (options.class_names.empty()) keys.push_back({table});
+    for (const auto& [name, field] : options.fields) {
+      if (field.has_classes() && field.names.empty()) keys.push_back({table, name});
+    }
+  }
+  std::erase_if(keys, [&](const ClassKey& key) { return !read.contains(key.in_state()); });
+  return keys;
+}
+
+// Reads the stores' own classes; bare numbers give none. Only fields need more than the manifests.
+ClassLists stored_classes(const DataTables& tables, const std::vector<ClassKey>& keys) {
   ClassLists lists;
-  for (const auto& [key, options] : recipe.data) {
-    if (!read.contains(key + "_label") || !options.class_names.empty()) continue;
+  std::optional<Dataset> data;
+  for (const ClassKey& key : keys) {
     try {
-      lists.emplace(key, read_table_record(options).classes);
+      if (!key.field.empty() && !data) data.emplace(tables);
+      lists.emplace(key.in_state(), key.field.empty() ? read_table_record(tables.at(key.table)).classes
+                                                      : data->class_names(key.in_state()));
     } catch (const InputError&) {
       continue;  // Opening the store says what is wrong with it.
     }
@@ -93,15 +114,15 @@ ClassLists stored_classes_in_use(const Recipe& recipe) {
   return lists;
 }
 
-[[noreturn]] void fail_to_number(const std::string& key, const std::string& cause) {
+[[noreturn]] void fail_to_number(const ClassKey& key, const std::string& cause) {
   fail_input(
-      "data.{0}: {1}. To choose the numbers, list all classes in order in data.{0}.class_names. To "
+      "{}: {}. To choose the numbers, list all classes in order in {}. To "
       "start the last layer afresh, name its tensors in the network's weights.skip",
-      key, cause);
+      key.place(), cause, key.option());
 }
 
 // Whether the tensors that stand for the classes are loaded: those with a row for each class.
-bool loads_class_layer(const Recipe& recipe, const std::string& key, const TrainedClasses& trained,
+bool loads_class_layer(const Recipe& recipe, const ClassKey& key, const TrainedClasses& trained,
                        const ClassList& known) {
   if (trained.weights == nullptr) return true;
   const WeightsSpec& spec = *trained.weights;
@@ -125,15 +146,6 @@ bool loads_class_layer(const Recipe& recipe, const std::string& key, const Train
          });
 }
 
-// Folders named 1, 2 and 10 are the classes 0, 2 and 1, but a table's numbers are taken as written.
-bool are_renumbered(const ClassList& names) {
-  if (!std::ranges::all_of(names, is_all_digits)) return false;
-  for (int64_t number = 0; number < std::ssize(names); ++number) {
-    if (as_whole_number(names[number]) != number) return true;
-  }
-  return false;
-}
-
 bool is_from_lockstep(const TrainedClasses& trained) {
   return trained.weights == nullptr || weights_name_a_run(trained.source) ||
          trained.header.metadata.contains("lockstep_export");
@@ -145,13 +157,13 @@ ClassList spelling_keys_of(ClassList names) {
 }
 
 // Returns the trained classes if the table must follow them, and otherwise null.
-const ClassList* classes_to_follow(const Recipe& recipe, const std::string& key,
+const ClassList* classes_to_follow(const Recipe& recipe, const ClassKey& key,
                                    const ClassLists& stored, const TrainedClasses& trained) {
-  auto list = trained.lists.find(key);
+  auto list = trained.lists.find(key.in_state());
   if (list == trained.lists.end() && trained.lists.size() == 1 &&
       !stored.contains(trained.lists.begin()->first))
     list = trained.lists.begin();  // The table has another name in this recipe.
-  const ClassList& own = stored.at(key);
+  const ClassList& own = stored.at(key.in_state());
   if (trained.lists.empty() && are_renumbered(own) && is_from_lockstep(trained) &&
       loads_class_layer(recipe, key, trained, own)) {
     fail_to_number(key, fmt::format("its classes are named by numbers but numbered by their order, "
@@ -165,7 +177,7 @@ const ClassList* classes_to_follow(const Recipe& recipe, const std::string& key,
     fail_input(
         "data.{}: its labels are bare numbers, but {} numbered the classes {} by their order. Pack "
         "it with --labels folders, or name the last layer's tensors in the network's weights.skip",
-        key, trained.source, fmt::join(known, ", "));
+        key.table, trained.source, fmt::join(known, ", "));
   }
   // Classes that are only spelt in another way are not new ones.
   const ClassList known_keys = spelling_keys_of(known);
@@ -178,43 +190,56 @@ const ClassList* classes_to_follow(const Recipe& recipe, const std::string& key,
   if (const auto added = std::ranges::find_if_not(own, is_known); added != own.end()) {
     fail_to_number(key, fmt::format("{} shares classes with {}, but also has '{}', which could "
                                     "take a new number or that of a class that is gone",
-                                    recipe.data.at(key).stores.front().string(), trained.source, *added));
+                                    recipe.data.at(key.table).stores.front().string(), trained.source, *added));
   }
   return &known;
+}
+
+DataTables tables_in_steps(const Recipe& recipe) {
+  DataTables tables = recipe.data;
+  for (auto& [key, options] : tables) options.step_samples = recipe.run.batch;
+  return tables;
 }
 
 }  // namespace
 
 DataTables tables_as_trained(const Recipe& recipe, const Checkpoint& checkpoint) {
-  DataTables tables = recipe.data;
+  DataTables tables = tables_in_steps(recipe);
   for (auto& [key, options] : tables) {
     const auto record = checkpoint.progress.tables.find(key);
-    if (record == checkpoint.progress.tables.end() || !options.class_names.empty()) continue;
-    options.class_names = record->second.classes;
+    if (record != checkpoint.progress.tables.end()) {
+      options.trained = record->second;
+      if (options.class_names.empty()) options.class_names = record->second.classes;
+    } else if (checkpoint.progress.stores.contains(key)) {
+      options.trained.emplace();  // The first release kept no record.
+    }
   }
   return tables;
 }
 
 DataTables tables_for_new_run(const Recipe& recipe, const std::optional<Checkpoint>& from) {
-  DataTables tables = recipe.data;
-  const ClassLists stored = stored_classes_in_use(recipe);
-  if (stored.empty()) return tables;
-  std::map<std::string, std::string> sources;
-  for (const TrainedClasses& trained : find_trained_classes(recipe, from)) {
-    for (const auto& [key, own] : stored) {
+  DataTables tables = tables_in_steps(recipe);
+  const std::vector<ClassKey> keys = class_keys_in_use(recipe);
+  if (keys.empty()) return tables;
+  const std::vector<TrainedClasses> sources = find_trained_classes(recipe, from);
+  if (sources.empty()) return tables;
+  const ClassLists stored = stored_classes(tables, keys);
+  for (const ClassKey& key : keys) {
+    if (!stored.contains(key.in_state())) continue;
+    const ClassList& own = stored.at(key.in_state());
+    ClassList& chosen = key.stated(tables);
+    std::string chooser;
+    for (const TrainedClasses& trained : sources) {
       const ClassList* known = classes_to_follow(recipe, key, stored, trained);
       if (known == nullptr) continue;
-      ClassList& chosen = tables.at(key).class_names;
-      if (!chosen.empty() && chosen != *known) {
-        fail_to_number(key, fmt::format("{} and {} number its classes differently", sources.at(key),
-                                        trained.source));
-      }
+      if (!chosen.empty() && chosen != *known)
+        fail_to_number(key, fmt::format("{} and {} number its classes differently", chooser, trained.source));
       if (chosen.empty() && *known != own) {
-        log::info("data.{}: its {} classes keep their numbers among the {} of {}", key, own.size(),
+        log::info("{}: its {} classes keep their numbers among the {} of {}", key.place(), own.size(),
                   known->size(), trained.source);
       }
       chosen = *known;
-      sources[key] = trained.source;
+      chooser = trained.source;
     }
   }
   return tables;

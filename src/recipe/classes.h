@@ -6,7 +6,8 @@
 #include "run/checkpoints.h"
 
 /// Gives each class the number that trained weights know it by, whatever its number in the store.
-/// Both functions return the recipe's tables with `class_names` filled in where that is needed.
+/// Both functions return the recipe's tables with the classes of labels and fields filled in where
+/// that is needed, and with what else a `Dataset` must know of the run.
 namespace lockstep {
 
 /// Numbers the classes of a run that resumes from its own checkpoint.

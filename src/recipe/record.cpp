@@ -13,6 +13,7 @@ DataTables table_with_partners(const DataTables& tables, const std::string& lead
   for (const auto& [key, options] : tables) {
     if (key != leader && options.paired_with != leader) continue;
     DataOptions& copy = group[key] = options;
+    copy.trained.emplace();
     if (!copy.validation.path.empty() && !path_exists(copy.validation.path)) copy.validation = {};
   }
   return group;
@@ -42,7 +43,9 @@ TrainedTables tables_of_export(const SafetensorsHeader& header) {
     TableRecord record;
     if (Node* side = table.find("stored_short_side"))
       read_option(*side, Place{problems, name}, record.short_side);
+    if (Node* channels = table.find("stored_channels")) read_option(*channels, Place{problems, name}, record.channels);
     table.erase("stored_short_side");
+    table.erase("stored_channels");
     table.set("store", Node(std::string(".")));  // A store is required, but never opened.
     DataOptions options;
     read_option(table, Place{problems, name}, options);

@@ -12,8 +12,6 @@ namespace lockstep {
 
 // Reading stays field by field, since the library would cast a count such as -1 or 1.5 in silence.
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_ONLY_SERIALIZE(Progress::Best, metric, mode, step, value)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_ONLY_SERIALIZE(TableRecord, kind, classes, sample_rate,
-                                                  short_side, validation)
 
 namespace {
 
@@ -59,12 +57,7 @@ void check_checkpoint_file_name(const std::string& name) {
 // The first release wrote no record.
 void read_record(const nlohmann::json& json, Progress& progress) {
   if (!json.contains("tables")) return;
-  for (const auto& [key, table] : json.at("tables").items()) {
-    progress.tables[key] = {table.at("kind").get<std::string>(),
-                            table.at("classes").get<std::vector<std::string>>(),
-                            json_count(table.at("sample_rate")), json_count(table.at("short_side")),
-                            table.at("validation").get<std::string>()};
-  }
+  json.at("tables").get_to(progress.tables);
   json.at("validates_average").get_to(progress.validates_average);
   for (const auto& step : json.at("former_bests")) progress.former_bests.insert(json_count(step));
   json.at("validation_pending").get_to(progress.validation_pending);

@@ -15,7 +15,7 @@ int64_t find_item(const Store& store, std::string_view name) {
   for (const Reject& reject : store.manifest().rejected) {
     if (reject.name == name) fail_input("{} was rejected when packed: {}", name, reject.reason);
   }
-  const std::optional<int64_t> item = NameIndex(store.names()).find(name);
+  const std::optional<int64_t> item = NameIndex(store.names().views).find(name);
   if (item == NameIndex::kAmbiguous) {
     fail_input("'{}' fits several items of {}; give the whole name", name, store.folder().string());
   }
@@ -36,7 +36,7 @@ std::string encode_item(const Store& store, int64_t item, bool as_npy) {
   std::vector<uint8_t> buffer;
   const std::span<const uint8_t> stored = store.read(item, buffer);
   const std::string_view bytes(reinterpret_cast<const char*>(stored.data()), stored.size());
-  const std::span<const int64_t> shape = store.shape(item);
+  const std::vector<int64_t> shape = store.shape(item);
   const Encoding encoding = store.encoding(item);
   if (store.kind() == StoreKind::kArray) return encode_npy(stored_array(encoding, shape, bytes));
   if (store.kind() == StoreKind::kImage) {

@@ -216,7 +216,7 @@ void verify_store(const fs::path& folder) {
   if (!problems.empty()) {
     fail_input("{} of {} shards fail:\n  {}", problems.size(), count, fmt::join(problems, "\n  "));
   }
-  const Manifest rebuilt = make_manifest(summaries);
+  const Manifest rebuilt = remake_manifest(summaries, manifest.editions);
   if (rebuilt.identity != manifest.identity || rebuilt.settings != manifest.settings) {
     fail_input("{} does not describe its shards; delete it and run the same `lockstep pack` again",
                (folder / kManifestName).string());

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "core/shape_limits.h"
 #include "store/numbers.h"
 
 namespace lockstep {
@@ -54,6 +55,16 @@ std::optional<Encoding> encoding_named(std::string_view name) {
 
 int64_t element_size(Encoding encoding) {
   return kEncodingSizes.at(static_cast<size_t>(encoding));
+}
+
+bool is_encoding(uint8_t number) {
+  return number < kEncodingNames.size();
+}
+
+bool fits_bytes(Encoding encoding, std::span<const int64_t> shape, uint64_t size) {
+  const int64_t width = element_size(encoding);  // It is 0 for an image file.
+  const auto bytes = bytes_of_shape(std::max<int64_t>(width, 1), shape);
+  return bytes && (width == 0 ? *bytes > 0 : static_cast<uint64_t>(*bytes) == size);
 }
 
 bool fits_kind(StoreKind kind, Encoding encoding, std::span<const int64_t> shape) {

@@ -10,8 +10,8 @@
 
 namespace lockstep {
 
-/// The version of the shard and manifest formats that this program writes (docs/packing.md).
-inline constexpr int kStoreVersion = 1;
+/// The version of the shard and manifest formats that this program writes (docs/store-format.md).
+inline constexpr int kStoreVersion = 2;
 
 enum class StoreKind : uint8_t { kAudio, kImage, kArray };
 
@@ -64,6 +64,10 @@ struct Moments {
 /// Adds `more` to `total`, channel by channel.
 void merge_moments(std::vector<Moments>& total, const std::vector<Moments>& more);
 
+/// Whether a shard's record holds the number of an encoding. New ones go at the end of the list.
+bool is_encoding(uint8_t number);
+/// Whether an item of this encoding and shape can have `size` bytes.
+bool fits_bytes(Encoding encoding, std::span<const int64_t> shape, uint64_t size);
 /// Whether a store of this kind can hold an item of that encoding and shape.
 bool fits_kind(StoreKind kind, Encoding encoding, std::span<const int64_t> shape);
 

@@ -7,6 +7,8 @@
 
 #include "core/files.h"
 #include "store/item.h"
+#include "store/forms.h"
+#include <optional>
 
 namespace lockstep {
 
@@ -26,6 +28,11 @@ struct StoreSettings {
   bool operator==(const StoreSettings&) const = default;
 };
 
+/// Says what stores must share to be mixed, or to validate each other: 'of kind "audio" at 8000 Hz'.
+std::string describe_kind(const StoreSettings& settings);
+/// The channels of a store of audio; otherwise 0.
+int64_t channels_of(const StoreSettings& settings);
+
 /// What the packer knows of a shard beside its items. It must follow from the source and the
 /// settings alone, so that the shard's bytes do.
 struct ShardOrigin {
@@ -36,6 +43,14 @@ struct ShardOrigin {
   std::map<std::string, int64_t> tallies;
 };
 
+/// What a reader must know of a shard's own index (store/records.h). Format 1 has none.
+struct IndexFacts {
+  uint64_t item_bytes = 0;  ///< The index starts after these.
+  int64_t axes = 0;
+  std::vector<ItemForm> extremes;  ///< Their items are numbered within the shard.
+  std::vector<bool> are_numbers;   ///< For each field, whether every text is a plain number.
+};
+
 /// Everything that a manifest needs from one shard. The shard holds a copy.
 struct ShardSummary {
   ShardOrigin origin;
@@ -43,6 +58,7 @@ struct ShardSummary {
   uint64_t bytes = 0;    ///< The size of its `bytes` dataset.
   uint64_t content = 0;  ///< A hash of its items, in order.
   std::vector<Moments> moments;
+  std::optional<IndexFacts> index;
 
   // These are not in the shard's copy, but are found on reading it.
   std::string file;  ///< Its name in the store's folder.
@@ -58,16 +74,25 @@ struct Manifest {
     uint64_t bytes = 0;
     uint64_t file_size = 0;
     uint64_t checksum = 0;
+    std::optional<IndexFacts> index;
+  };
+  /// The store as it was before an append: its first shards, and its first label names.
+  struct Edition {
+    std::string identity;
+    int64_t shards = 0;
+    int64_t classes = 0;
   };
 
   StoreSettings settings;
-  /// A hash of the items in order, the kind, the rate and the label names; not of the shard size.
+  /// A hash of the items in order, the kind, the rate, and the names of labels and fields; not of
+  /// the shard size.
   std::string identity;
   int64_t items = 0;
   std::vector<Shard> shards;
   std::vector<Moments> moments;
   std::vector<Reject> rejected;
   std::map<std::string, int64_t> tallies;
+  std::vector<Edition> editions;  ///< The oldest is first.
 };
 
 /// The content hash of two runs of items, one after the other. It is a polynomial in the items'
@@ -77,6 +102,13 @@ uint64_t join_contents(uint64_t before, uint64_t after, int64_t items_after);
 /// Joins shards, in the order given. They must agree on their settings (else `InputError`). The
 /// caller may add rejects and tallies that belong to no shard, such as stray files.
 Manifest make_manifest(const std::vector<ShardSummary>& shards);
+
+/// Adds shards to a finished store, whose present state becomes its last edition. They must agree
+/// with its settings (else `InputError`), but may have more label names at the end.
+Manifest append_to_manifest(const Manifest& before, const std::vector<ShardSummary>& added);
+/// Joins all the shards of a store that was appended to where `editions` say, as it was then done.
+Manifest remake_manifest(const std::vector<ShardSummary>& shards,
+                         const std::vector<Manifest::Edition>& editions);
 
 /// Writes the manifest atomically and durably. It makes the folder a store, so it is written last.
 void write_manifest(const fs::path& store, const Manifest& manifest);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <tuple>
 
 namespace lockstep {
 namespace {
@@ -31,21 +30,8 @@ std::string_view stem_of(std::string_view name) {
   return has_extension ? name.substr(0, dot) : name;
 }
 
-std::vector<int64_t> held_out(std::span<const std::string_view> names, double share,
-                              int64_t split_seed) {
-  if (names.empty() || share <= 0) return {};
-  const Key key = Key(split_seed).fold("split");
-  std::vector<std::pair<uint64_t, int64_t>> ranked(names.size());
-  for (size_t i = 0; i < names.size(); ++i) ranked[i] = {key.fold(stem_of(names[i])).bits(), i};
-  const int64_t count = std::clamp<int64_t>(std::llround(share * static_cast<double>(names.size())),
-                                            1, std::ssize(names));
-  std::ranges::nth_element(ranked, ranked.begin() + (count - 1), {}, [&](const auto& entry) {
-    return std::pair(entry.first, names[entry.second]);
-  });
-  std::vector<int64_t> positions(count);
-  for (int64_t i = 0; i < count; ++i) positions[i] = ranked[i].second;
-  std::ranges::sort(positions);
-  return positions;
+int64_t held_out_count(double share, int64_t items) {
+  return std::clamp<int64_t>(std::llround(share * static_cast<double>(items)), 1, items);
 }
 
 PixelSize CropRule::resized(PixelSize item, int64_t side) const {

@@ -22,10 +22,19 @@ Key sample_key(int64_t seed, std::string_view table, int64_t position);
 /// A name less its extension, by which items are paired and split.
 std::string_view stem_of(std::string_view name);
 
-/// The sorted positions of the names to hold out: those with the least hashes, `share` of them
-/// rounded, and at least one. A name's fate does not depend on its extension or its place.
-std::vector<int64_t> held_out(std::span<const std::string_view> names, double share,
-                              int64_t split_seed);
+/// Items, or groups of them, are held out in the order of this rank. An item's `hash` is the
+/// `text_hash` of its stem, so its fate does not depend on its extension or its place.
+class SplitRank {
+ public:
+  explicit SplitRank(int64_t split_seed) : key_(Key(split_seed).fold("split")) {}
+  uint64_t operator()(uint64_t hash) const { return key_.fold(static_cast<int64_t>(hash)).bits(); }
+
+ private:
+  Key key_;
+};
+
+/// How many of `items` a share holds out: it is rounded, and at least one.
+int64_t held_out_count(double share, int64_t items);
 
 /// How a table takes samples from its items. A sequence counts as a picture one row high.
 struct CropRule {

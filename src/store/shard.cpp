@@ -12,13 +12,6 @@
 namespace lockstep {
 namespace {
 
-[[noreturn]] void fail_damaged(const fs::path& file, std::string_view reason) {
-  fail_input(
-      "the shard {} is damaged: {}; restore it from a copy, or delete it and run the same "
-      "`lockstep pack` again",
-      file.string(), reason);
-}
-
 ShardLayout::Seal read_seal(const InputFile& file) {
   if (file.size() < ShardLayout::kBytesStart) fail_damaged(file.path(), "it is truncated");
   ShardLayout::Seal seal{};
@@ -111,12 +104,10 @@ ShardIndex read_index(hid_t file, size_t items) {
 
 void check_items(const ShardIndex& index, uint64_t bytes) {
   for (size_t item = 0; item < index.names.size(); ++item) {
-    const int64_t width = element_size(index.encodings[item]);  // It is 0 for an image file.
-    const auto size = bytes_of_shape(std::max<int64_t>(width, 1), index.shapes[item]);
-    const bool is_inside =
-        index.offsets[item] <= bytes && index.sizes[item] <= bytes - index.offsets[item];
-    if (!is_inside || !size ||
-        (width == 0 ? *size == 0 : static_cast<uint64_t>(*size) != index.sizes[item])) {
+    // Items lie end to end.
+    const uint64_t start = item == 0 ? 0 : index.offsets[item - 1] + index.sizes[item - 1];
+    if (index.offsets[item] != start || index.sizes[item] > bytes - start ||
+        !fits_bytes(index.encodings[item], index.shapes[item], index.sizes[item])) {
       fail("the place or shape of {} does not fit its bytes", index.names[item]);
     }
     if (index.labels[item] < kNoLabel || !std::isfinite(index.peaks[item]) ||
@@ -146,6 +137,13 @@ auto with_hdf5(const fs::path& path, Read read) {
 }
 
 }  // namespace
+
+void fail_damaged(const fs::path& file, std::string_view reason) {
+  fail_input(
+      "the shard {} is damaged: {}; restore it from a copy, or delete it and run the same "
+      "`lockstep pack` again",
+      file.string(), reason);
+}
 
 uint64_t ShardLayout::checksum_of(const InputFile& file) const {
   Checksum sum;

@@ -37,7 +37,7 @@ struct ShardLayout {
   uint64_t checksum_of(const InputFile& file) const;
 };
 
-/// A shard's index, a column for each field.
+/// A shard's index, as HDF5 holds it.
 struct ShardIndex {
   std::vector<std::string> names;
   std::vector<uint64_t> offsets;
@@ -46,7 +46,13 @@ struct ShardIndex {
   std::vector<std::vector<int64_t>> shapes;
   std::vector<int64_t> labels;
   std::vector<float> peaks;
+  // Only a writer has these.
+  std::vector<uint64_t> contents;
+  std::vector<std::vector<std::string>> fields;  ///< For each field, each item's text.
 };
+
+/// Throws the `InputError` for a damaged shard, which names the cure.
+[[noreturn]] void fail_damaged(const fs::path& file, std::string_view reason);
 
 /// Whether lockstep wrote this file as a shard, be it sound or not.
 bool has_shard_seal(const fs::path& file);

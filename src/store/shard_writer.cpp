@@ -13,6 +13,7 @@
 #include "core/file_system.h"
 #include "store/hdf5.h"
 #include "store/shard.h"
+#include "store/records.h"
 
 // A contiguous HDF5 dataset must be given its size when it is made, which a stream does not know
 // until it ends. So the bytes are written straight to the place where HDF5 will put the first
@@ -82,9 +83,25 @@ std::pair<std::vector<Element>, size_t> padded_rows(const std::vector<Row>& rows
   return {std::move(table), width};
 }
 
+Hdf5Id create_group(hid_t parent, const std::string& name) {
+  return Hdf5Id(H5Gcreate2(parent, name.c_str(), H5P_DEFAULT, timeless(H5P_GROUP_CREATE), H5P_DEFAULT));
+}
+
+// Groups are named by number, since a column's name may be any text.
+void write_fields(hid_t parent, const std::vector<std::vector<std::string>>& fields) {
+  const Hdf5Id all = create_group(parent, "fields");
+  for (size_t i = 0; i < fields.size(); ++i) {
+    std::string text;
+    std::vector<uint64_t> ends;
+    for (const std::string& cell : fields[i]) ends.push_back((text += cell).size());
+    const Hdf5Id group = create_group(all, std::to_string(i));
+    write_dataset(group, "text", H5T_STD_U8LE, {text.size()}, text.data());
+    write_dataset(group, "end", H5T_STD_U64LE, {ends.size()}, ends.data());
+  }
+}
+
 void write_index(hid_t file, const ShardIndex& index) {
-  const Hdf5Id group(
-      H5Gcreate2(file, "index", H5P_DEFAULT, timeless(H5P_GROUP_CREATE), H5P_DEFAULT));
+  const Hdf5Id group = create_group(file, "index");
   const hsize_t items = index.names.size();
   std::vector<std::string_view> encoding_names;
   for (const Encoding encoding : index.encodings) encoding_names.push_back(name_of(encoding));
@@ -98,6 +115,7 @@ void write_index(hid_t file, const ShardIndex& index) {
   write_dataset(group, "shape", H5T_STD_I64LE, {items, axes}, shapes.data());
   write_dataset(group, "label", H5T_STD_I64LE, {items}, index.labels.data());
   write_dataset(group, "peak", H5T_IEEE_F32LE, {items}, index.peaks.data());
+  if (!index.fields.empty()) write_fields(group, index.fields);
 }
 
 uint64_t content_of(const PackedItem& item) {
@@ -106,6 +124,7 @@ uint64_t content_of(const PackedItem& item) {
   sum.add(fmt::format("{}{} {} [{}]", '\0', name_of(item.encoding), item.label,
                       fmt::join(item.shape, ",")));
   sum.add(item.bytes);
+  for (const std::string& text : item.fields) sum.add(fmt::format("{}{} {}", '\0', text.size(), text));
   return sum.value();
 }
 
@@ -166,6 +185,16 @@ struct ShardWriter::State {
     pending.clear();
   }
 
+  void append(std::string_view bytes) {
+    summary.bytes += bytes.size();
+    while (!bytes.empty()) {
+      const std::string_view part = bytes.substr(0, kFlushAt - pending.size());
+      pending += part;
+      bytes.remove_prefix(part.size());
+      if (pending.size() == kFlushAt) flush();
+    }
+  }
+
   void finish_hdf5(const ShardLayout& layout, const std::string& json) {
     declare_at(*file, "seal", H5T_STD_U64LE, sizeof(ShardLayout::Seal) / sizeof(uint64_t),
                ShardLayout::kSealStart);
@@ -197,6 +226,10 @@ ShardWriter::~ShardWriter() = default;
 
 void ShardWriter::add(const PackedItem& item) {
   State& state = *state_;
+  if (state.index.names.empty()) state.index.fields.resize(item.fields.size());
+  if (item.fields.size() != state.index.fields.size()) state.fail_to_write("its items' fields differ");
+  for (size_t i = 0; i < item.fields.size(); ++i) state.index.fields[i].push_back(item.fields[i]);
+  state.index.contents.push_back(content_hash(item.encoding, item.shape, item.bytes));
   state.index.names.push_back(item.name);
   state.index.offsets.push_back(state.summary.bytes);
   state.index.sizes.push_back(item.bytes.size());
@@ -206,21 +239,18 @@ void ShardWriter::add(const PackedItem& item) {
   state.index.peaks.push_back(item.peak);
 
   state.summary.items += 1;
-  state.summary.bytes += item.bytes.size();
   state.summary.content = join_contents(state.summary.content, content_of(item), 1);
   merge_moments(state.summary.moments, item.moments);
-
-  for (std::string_view rest = item.bytes; !rest.empty();) {
-    const std::string_view part = rest.substr(0, kFlushAt - state.pending.size());
-    state.pending += part;
-    rest.remove_prefix(part.size());
-    if (state.pending.size() == kFlushAt) state.flush();
-  }
+  state.append(item.bytes);
 }
 
 ShardSummary ShardWriter::commit(ShardOrigin origin) {
   State& state = *state_;
+  const size_t fields = origin.settings.fields.size();
+  if (state.index.names.empty()) state.index.fields.resize(fields);
+  if (state.index.fields.size() != fields) state.fail_to_write("its items lack the store's fields");
   state.summary.origin = std::move(origin);
+  state.append(encode_records(state.index, state.summary.index.emplace()));
   const ShardLayout layout{state.summary.bytes};
   const std::string json = to_json(state.summary);
   state.flush();

@@ -116,6 +116,10 @@ void add_feature_tables(const Recipe& recipe, const Statistics& statistics,
   }
 }
 
+std::string list_text(const std::vector<std::string>& names) {
+  return OptionType<std::vector<std::string>>::show(names)->text();
+}
+
 void add_data_tables(const Recipe& recipe, const TableRecords& records, ExportMetadata& metadata) {
   std::set<int64_t> rates;
   for (const auto& [key, options] : recipe.data) {
@@ -128,9 +132,10 @@ void add_data_tables(const Recipe& recipe, const TableRecords& records, ExportMe
         rates.insert(record.sample_rate);
       }
       if (record.short_side > 0) table.set("stored_short_side", Node(record.short_side));
-      Node::Array names;
-      for (const std::string& name : record.classes) names.emplace_back(name);
-      if (!names.empty()) metadata["labels." + key] = Node(std::move(names)).text();
+      if (record.channels > 1) table.set("stored_channels", Node(record.channels));
+      if (!record.classes.empty()) metadata["labels." + key] = list_text(record.classes);
+      for (const auto& [field, names] : record.field_classes)
+        metadata[fmt::format("classes.{}_{}", key, field)] = list_text(names);
     } else {
       log::warning(
           "the run has no record of data.{}, and {} is gone or has changed, so the export names no "
@@ -138,7 +143,7 @@ void add_data_tables(const Recipe& recipe, const TableRecords& records, ExportMe
           key, options.stores.front().string());
     }
     metadata["data." + key] = spelled_out(
-        std::move(table), {"store", "validation", "exclude", "class_names", "code_folder"});
+        std::move(table), {"store", "validation", "split_by", "join_copies", "exclude", "weights", "balance", "bucket_by_length", "partner", "augment", "class_names", "code_folder"});
   }
   if (const auto rate = recipe.sample_rate()) rates = {*rate};
   if (rates.size() == 1) metadata["sample_rate"] = std::to_string(*rates.begin());
