@@ -1,6 +1,12 @@
 #include "core/utf8.h"
 
+#include <utf8proc.h>
+
+#include <algorithm>
 #include <cstdint>
+#include <cstdlib>
+#include <memory>
+#include <new>
 
 namespace lockstep {
 
@@ -28,6 +34,22 @@ bool is_utf8(std::string_view text) {
     text.remove_prefix(length);
   }
   return true;
+}
+
+std::string to_nfc(std::string_view text) {
+  // Nothing below U+0300, whose first byte is 0xcc, changes or combines.
+  const auto is_plain = [](char c) { return static_cast<unsigned char>(c) < 0xcc; };
+  // The library sorts a run of accents in quadratic time, and no name is this long.
+  constexpr size_t kLongestName = 4096;
+  if (text.size() > kLongestName || std::ranges::all_of(text, is_plain)) return std::string(text);
+  utf8proc_uint8_t* composed = nullptr;
+  const utf8proc_ssize_t size =
+      utf8proc_map(reinterpret_cast<const utf8proc_uint8_t*>(text.data()), std::ssize(text),
+                   &composed, static_cast<utf8proc_option_t>(UTF8PROC_STABLE | UTF8PROC_COMPOSE));
+  const std::unique_ptr<void, void (*)(void*)> owner(composed, std::free);
+  if (size == UTF8PROC_ERROR_NOMEM) throw std::bad_alloc();
+  if (size < 0) return std::string(text);
+  return {reinterpret_cast<const char*>(composed), static_cast<size_t>(size)};
 }
 
 }  // namespace lockstep
