@@ -10,13 +10,14 @@
 namespace lockstep {
 namespace {
 
-constexpr std::array<std::string_view, 3> kKindNames = {"audio", "image", "array"};
+constexpr std::array<std::string_view, 4> kKindNames = {"audio", "image", "array", "mask"};
 
 // Both tables are in the order of `Encoding`.
-constexpr std::array<std::string_view, 16> kEncodingNames = {
-    "bool",  "uint8",   "int8",    "uint16",  "int16", "uint32", "int32", "uint64",
-    "int64", "float16", "float32", "float64", "jpeg",  "png",    "webp",  "bmp"};
-constexpr std::array<int64_t, 16> kEncodingSizes = {1, 1, 1, 2, 2, 4, 4, 8, 8, 2, 4, 8, 0, 0, 0, 0};
+constexpr std::array<std::string_view, 17> kEncodingNames = {
+    "bool",    "uint8",   "int8",    "uint16", "int16", "uint32", "int32", "uint64", "int64",
+    "float16", "float32", "float64", "jpeg",   "png",   "webp",   "bmp",   "png16"};
+constexpr std::array<int64_t, 17> kEncodingSizes = {1, 1, 1, 2, 2, 4, 4, 8, 8,
+                                                    2, 4, 8, 0, 0, 0, 0, 0};
 
 Moments divided(Moments moments, double divisor) {
   return {moments.count, moments.sum / divisor, moments.sum_of_squares / (divisor * divisor),
@@ -71,7 +72,9 @@ bool fits_kind(StoreKind kind, Encoding encoding, std::span<const int64_t> shape
   const bool is_file = element_size(encoding) == 0;
   if (kind == StoreKind::kImage)
     return shape.size() == 3 && shape[0] == 3 && (is_file || encoding == Encoding::kUint8);
-  return !is_file && (kind == StoreKind::kArray || (shape.size() == 2 && shape[0] == 1));
+  if (kind == StoreKind::kMask)
+    return shape.size() == 2 && (encoding == Encoding::kPng || encoding == Encoding::kPng16);
+  return !is_file && (kind == StoreKind::kArray || (shape.size() == 2 && shape[0] >= 1));
 }
 
 void Moments::merge(const Moments& other) {
@@ -131,6 +134,24 @@ void measure_pixels(PackedItem& item, std::span<const uint8_t> rgb) {
     }
     item.moments.push_back(divided(moments, full_scale(StoreKind::kImage, item.encoding)));
   }
+  item.peak = peak_of(item.moments);
+}
+
+void measure_samples(PackedItem& item, StoreKind kind, std::span<const uint16_t> samples,
+                     int64_t channels) {
+  item.moments.clear();
+  for (int64_t channel = 0; channel < channels; ++channel) {
+    Moments moments{.count = std::ssize(samples) / channels};
+    for (size_t at = channel; at < samples.size(); at += channels) {
+      const double value = samples[at];
+      moments.sum += value;
+      moments.sum_of_squares += value * value;
+      moments.min = std::min(moments.min, value);
+      moments.max = std::max(moments.max, value);
+    }
+    item.moments.push_back(divided(moments, full_scale(kind, item.encoding)));
+  }
+  if (kind == StoreKind::kImage) item.moments.resize(3, Moments(item.moments.front()));
   item.peak = peak_of(item.moments);
 }
 

@@ -13,16 +13,17 @@ namespace lockstep {
 /// The version of the shard and manifest formats that this program writes (docs/store-format.md).
 inline constexpr int kStoreVersion = 2;
 
-enum class StoreKind : uint8_t { kAudio, kImage, kArray };
+enum class StoreKind : uint8_t { kAudio, kImage, kArray, kMask };
 
-/// A kind's name: "audio", "image" or "array".
+/// A kind's name: "audio", "image", "array" or "mask".
 std::string_view name_of(StoreKind kind);
 std::optional<StoreKind> store_kind_named(std::string_view name);
 
 /// What an item's bytes hold: little-endian numbers in C order, or a whole image file.
-///   audio   mono; `kInt16` (full scale is 32768) or `kFloat32`
-///   image   a file that `decode_image` reads, or `kUint8`: rows of interleaved RGB
+///   audio   one channel after another; `kInt16` (full scale is 32768) or `kFloat32`
+///   image   a file that `decode_image` reads, `kPng16`, or `kUint8`: rows of interleaved RGB
 ///   array   any of the numbers
+///   mask    `kPng` or `kPng16`: a grey file whose levels are the classes
 enum class Encoding : uint8_t {
   kBool,
   kUint8,
@@ -40,9 +41,10 @@ enum class Encoding : uint8_t {
   kPng,
   kWebp,
   kBmp,
+  kPng16,  ///< A PNG file that is read at 16 bits. A picture in `kPng` is always read at 8.
 };
 
-/// NumPy's name for a number ("int16"), else "jpeg", "png", "webp" or "bmp". Shards hold these.
+/// NumPy's name for a number ("int16"), else "jpeg", "png", "webp", "bmp" or "png16".
 std::string_view name_of(Encoding encoding);
 std::optional<Encoding> encoding_named(std::string_view name);
 /// The bytes in one number, or 0 for an image file.
@@ -73,11 +75,15 @@ bool fits_kind(StoreKind kind, Encoding encoding, std::span<const int64_t> shape
 
 inline constexpr int64_t kNoLabel = -1;
 
+/// A store of masks has a tally for each class, such as "class 3": the masks in which it occurs.
+inline constexpr std::string_view kClassTally = "class ";
+
 /// One item on its way into a shard.
 struct PackedItem {
   std::string name;  ///< Its path below the source, with "/" between folders. Unique in the store.
   Encoding encoding = Encoding::kUint8;
-  /// The decoded shape: audio [1, samples]; image [3, height, width], upright; an array's own.
+  /// The decoded shape: audio [channels, samples]; an image [3, height, width] and a mask
+  /// [height, width], both upright; an array's own.
   std::vector<int64_t> shape;
   int64_t label = kNoLabel;
   std::string bytes;
@@ -92,6 +98,9 @@ struct PackedItem {
 void measure(PackedItem& item, StoreKind kind);
 /// Sets the peak and moments of an image from its decoded, interleaved RGB pixels.
 void measure_pixels(PackedItem& item, std::span<const uint8_t> rgb);
+/// Sets the peak and moments of a mask, or of a 16-bit image of 1 or 3 interleaved channels.
+void measure_samples(PackedItem& item, StoreKind kind, std::span<const uint16_t> samples,
+                     int64_t channels);
 
 /// A source file or row that was left out.
 struct Reject {

@@ -6,9 +6,10 @@
 
 namespace lockstep {
 
-/// The stored number that stands for 1 in a tensor: 32768 in 16-bit audio, 255 in images, else 1.
+/// The stored number that stands for 1 in a tensor: 32768 in 16-bit audio, 255 or 65535 in images,
+/// and otherwise 1.
 constexpr double full_scale(StoreKind kind, Encoding encoding) {
-  if (kind == StoreKind::kImage) return 255;
+  if (kind == StoreKind::kImage) return encoding == Encoding::kPng16 ? 65535 : 255;
   return kind == StoreKind::kAudio && encoding == Encoding::kInt16 ? 32768 : 1;
 }
 
