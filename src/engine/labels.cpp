@@ -24,8 +24,10 @@ void check_labels_of_loss(const LossSpec& spec, const State& state, const Datase
 
 void check_labels(const Recipe& recipe, const Networks& networks, const Runner& runner,
                   const std::vector<StepInfo>& step_kinds, const Dataset& data, int64_t samples) {
-  if (std::ranges::none_of(data.keys(), [](const auto& key) { return key.ends_with("_label"); }))
-    return;
+  const auto has_labels = [&](const std::string& key) {
+    return key.ends_with("_label") || !data.class_names(key).empty();
+  };
+  if (std::ranges::none_of(data.keys(), has_labels)) return;
   const c10::NoGradGuard no_grad;
   std::set<const LossSpec*> checked;
   for (const StepInfo when : step_kinds) {

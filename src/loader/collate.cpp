@@ -84,11 +84,11 @@ void add_sampled_table(std::vector<SampledTable>& tables, const std::string& key
   if (shares) axes = tables.front().reader.axes();
   // A few held-out arrays may be alike by chance, so they are read as the training ones are.
   if (training != nullptr) axes = training->reader.axes();
-  if (training != nullptr && axes == CropAxes::kSequence &&
-      store->kind() == StoreKind::kArray) {
+  if (training != nullptr && axes == CropAxes::kSequence && store->kind() == StoreKind::kArray) {
     read_as.axis = training->reader.first_axis();
   }
-  SampledTable& table = tables.emplace_back(key, &options, SampleReader(store, read_as, items, axes));
+  SampledTable& table =
+      tables.emplace_back(key, &options, SampleReader(store, read_as, items, axes));
   SampledTable& leader = tables.front();
   table.repeat = (shares ? leader : table).options->short_items == "repeat";
   if (!shares) {
@@ -132,18 +132,22 @@ int64_t drawn_length(std::span<const SampledTable> tables, const Row& row, int64
 
 void collate_random(std::span<const SampledTable> tables, std::span<const Row> rows, int64_t seed,
                     MicroBatch& batch, bool pin) {
-  const auto picks = pick_rows(tables, rows, [&](const SampledTable& table, size_t sample, PixelSize extent) {
-    return random_crop(table.rule, extent, sample_key(seed, table.key, rows[sample].position));
-  });
+  const auto picks =
+      pick_rows(tables, rows, [&](const SampledTable& table, size_t sample, PixelSize extent) {
+        return random_crop(table.rule, extent, sample_key(seed, table.key, rows[sample].position));
+      });
   for (size_t i = 0; i < tables.size(); ++i) collate_table(tables[i], picks[i], batch, pin);
 }
 
 void collate_fixed(std::span<const SampledTable> tables, std::span<const Row> rows,
                    MicroBatch& batch) {
-  const auto picks = pick_rows(tables, rows, [&](const SampledTable& table, size_t sample, PixelSize extent) {
-    const bool in_turn = &table == &tables.front() && table.reader.axes() == CropAxes::kSequence;
-    return in_turn ? consecutive_crop(table.rule, extent, rows[sample].part) : centre_crop(table.rule, extent);
-  });
+  const auto picks =
+      pick_rows(tables, rows, [&](const SampledTable& table, size_t sample, PixelSize extent) {
+        const bool in_turn =
+            &table == &tables.front() && table.reader.axes() == CropAxes::kSequence;
+        return in_turn ? consecutive_crop(table.rule, extent, rows[sample].part)
+                       : centre_crop(table.rule, extent);
+      });
   for (size_t i = 0; i < tables.size(); ++i) collate_table(tables[i], picks[i], batch, false);
 }
 

@@ -40,7 +40,7 @@ PixelSize usable_extent(std::span<const SampledTable> tables, size_t column,
 struct Row {
   std::vector<int64_t> items;
   int64_t position = 0;  ///< The position of the run whose randomness it has, in training.
-  int64_t part = 0;  ///< Which consecutive crop of a sequence validation takes.
+  int64_t part = 0;      ///< Which consecutive crop of a sequence validation takes.
 };
 
 /// The length of the leader's sample as `collate_random` will give it.

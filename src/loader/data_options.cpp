@@ -67,7 +67,8 @@ void declare_selection(DataOptions& data, Options& o) {
   o.add("exclude", data.exclude, "A text file of the names of items to leave out.")
       .on_resume(OnResume::kFree);
   o.add("shuffle", data.shuffle, "If false, training takes the items in the store's order.");
-  o.add("weights", data.weights, "Each store's share of the samples; by default, their sizes.").above(0);
+  o.add("weights", data.weights, "Each store's share of the samples; by default, their sizes.")
+      .above(0);
   o.add("balance", data.balance,
         "Draws each class equally often: \"label\", a field of one class, or a column.");
   o.add("bucket_by_length", data.bucket_by_length,
@@ -99,8 +100,9 @@ void declare_geometry(DataOptions& data, Options& o) {
         "varies, else the last.");
   o.add("short_items", data.short_items, "What becomes of an item that is smaller than the crop.")
       .one_of({"drop", "pad", "repeat", "error"});
-  o.add("pad_value", data.pad_value, "What padding holds, after `scale` and `normalize`: by default 0, and in masks -100, which "
-"losses ignore.");
+  o.add("pad_value", data.pad_value,
+        "What padding holds, after `scale` and `normalize`: by default 0, and in masks -100, which "
+        "losses ignore.");
   o.add("resize", data.resize,
         "Before the crop: a short side, [height, width], or { short_side = [least, most] } for a "
         "random one.");
@@ -124,7 +126,8 @@ void declare_values(DataOptions& data, Options& o) {
         "integers.")
       .one_of({"auto", "float32", "float64", "int64"});
   o.add("fields", data.fields,
-        "Columns of the store, each given as KEY_NAME: \"text\", \"class\", \"classes\" or \"number\".");
+        "Columns of the store, each given as KEY_NAME: \"text\", \"class\", \"classes\" or "
+        "\"number\".");
   o.add("class_names", data.class_names,
         "The labels' names, in the order of their numbers. By default those that the first "
         "weights were trained on, or else the store's.")
@@ -211,7 +214,8 @@ void validate_pairing(const DataOptions& data) {
   const auto has_one_hole = [](const std::string& pattern) {
     return pattern.find("{}") != std::string::npos && pattern.find("{}") == pattern.rfind("{}");
   };
-  refuse(data.partner.empty() || data.partner.size() > 2 || !std::ranges::all_of(data.partner, has_one_hole),
+  refuse(data.partner.empty() || data.partner.size() > 2 ||
+             !std::ranges::all_of(data.partner, has_one_hole),
          "partner", R"(must be a pattern with one {}, such as "{}_mask", or two such patterns)");
   if (data.paired_with.empty()) {
     refuse(data.partner != DataOptions().partner, "partner", "needs `paired_with`");
@@ -405,10 +409,13 @@ void check_data_tables(const DataTables& tables) {
       for (const auto& [name, field] : entry.second.fields) suffixes.push_back(name);
       for (const std::string& suffix : suffixes) {
         const std::string name = fmt::format("{}_{}", key, suffix);
-        if (tables.contains(name)) fail_input("keeps the name '{}' for itself; rename the other table", name);
+        if (tables.contains(name))
+          fail_input("keeps the name '{}' for itself; rename the other table", name);
         if (taken.insert(name).second) continue;
-        fail_option("fields." + suffix,
-                    "would be '{}', which is taken; give the field another name, and column = \"{}\"", name, suffix);
+        fail_option(
+            "fields." + suffix,
+            "would be '{}', which is taken; give the field another name, and column = \"{}\"", name,
+            suffix);
       }
       if (!entry.second.paired_with.empty()) check_partner(entry.second, tables, key);
     });

@@ -7,10 +7,10 @@
 #include <vector>
 
 #include "config/options.h"
-#include "store/item.h"
 #include "loader/augment/spec.h"
-#include "loader/table_record.h"
 #include "loader/field_option.h"
+#include "loader/table_record.h"
+#include "store/item.h"
 
 namespace lockstep {
 
@@ -113,7 +113,8 @@ struct DataOptions {
   std::optional<int64_t> classes;
 
   // No recipe sets these.
-  /// Every item of `stores` is a validation item, whatever `validation` and `exclude` say. Such a table is for `eval` and `infer`.
+  /// Every item of `stores` is a validation item, whatever `validation` and `exclude` say. Such a
+  /// table is for `eval` and `infer`.
   bool validates_all = false;
   /// What the run that is resumed knew of its stores, which may have grown since.
   std::optional<TableRecord> trained;

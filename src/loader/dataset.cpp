@@ -73,13 +73,15 @@ int64_t Dataset::training_items() const {
 
 std::string Dataset::describe() const {
   std::vector<std::string> lines;
-  for (const TableGroup& group : state_->groups) std::ranges::move(group.describe(), std::back_inserter(lines));
+  for (const TableGroup& group : state_->groups)
+    std::ranges::move(group.describe(), std::back_inserter(lines));
   return fmt::to_string(fmt::join(lines, "\n"));
 }
 
 int64_t Dataset::dropped_from_validation() const {
   int64_t dropped = 0;
-  for (const TableGroup& group : state_->groups) dropped += group.validation ? group.validation->dropped() : 0;
+  for (const TableGroup& group : state_->groups)
+    dropped += group.validation ? group.validation->dropped() : 0;
   return dropped;
 }
 

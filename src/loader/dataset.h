@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "loader/data_options.h"
-#include "loader/table_record.h"
 #include "loader/micro_batch.h"
+#include "loader/table_record.h"
 
 namespace lockstep {
 
@@ -40,9 +40,9 @@ class Dataset {
   /// The names by number of a KEY_label, or of a field of classes. Empty for bare numbers and for
   /// any other key.
   std::vector<std::string> class_names(const std::string& key) const;
-  /// For a KEY_label or a field of one class, the two least and the two greatest labels of the training items and of the
-  /// validation items, each with the first item that has it. Empty for any other key, and for
-  /// labels that a transform may change.
+  /// For a KEY_label or a field of one class, the two least and the two greatest labels of the
+  /// training items and of the validation items, each with the first item that has it. Empty for
+  /// any other key, and for labels that a transform may change.
   std::map<int64_t, std::string> extreme_labels(const std::string& key) const;
 
   /// Starts the workers of the tables' transforms, if any has one: see `Transforms`. Call it before

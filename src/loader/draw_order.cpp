@@ -15,7 +15,8 @@ constexpr unsigned kShareBits = 32;
 // How many of the first `positions` go to a pool. Rounding spreads its samples evenly.
 int64_t taken_of(int64_t positions, uint64_t share) {
   __extension__ using Wide = unsigned __int128;
-  return static_cast<int64_t>(((static_cast<Wide>(positions) * share) + (Wide{1} << (kShareBits - 1))) >> kShareBits);
+  return static_cast<int64_t>(
+      ((static_cast<Wide>(positions) * share) + (Wide{1} << (kShareBits - 1))) >> kShareBits);
 }
 
 }  // namespace
@@ -64,14 +65,16 @@ void DrawOrder::sort_into_classes(const TableItems& table) {
   };
   const auto field = std::ranges::find(table.fields, name, &FieldReader::name);
   if (name == "label" && field == table.fields.end() && table.labelled)
-    return store.for_each_record(items_, [&](int64_t, const ItemRecord& record) { add(record.label); });
+    return store.for_each_record(items_,
+                                 [&](int64_t, const ItemRecord& record) { add(record.label); });
   std::unordered_map<uint64_t, int64_t> labels;
-  find_column(store, *table.options, name, "balance").for_each_hash([&](int64_t item, uint64_t hash) {
-    if (!items_.contains(item)) return;
-    const auto [label, is_new] = labels.try_emplace(hash, std::ssize(labels));
-    if (is_new && field != table.fields.end()) label->second = field->class_of(item);
-    add(label->second);
-  });
+  find_column(store, *table.options, name, "balance")
+      .for_each_hash([&](int64_t item, uint64_t hash) {
+        if (!items_.contains(item)) return;
+        const auto [label, is_new] = labels.try_emplace(hash, std::ssize(labels));
+        if (is_new && field != table.fields.end()) label->second = field->class_of(item);
+        add(label->second);
+      });
 }
 
 int64_t DrawOrder::item_at(int64_t seed, int64_t position) const {
@@ -85,8 +88,9 @@ int64_t DrawOrder::item_at(int64_t seed, int64_t position) const {
     position -= taken;
   }
   if (pool->classes.empty()) {
-    return items_[pool->first + (shuffle_ ? lockstep::item_at(seed, pool->name, position, pool->size)
-                                          : position % pool->size)];
+    return items_[pool->first + (shuffle_
+                                     ? lockstep::item_at(seed, pool->name, position, pool->size)
+                                     : position % pool->size)];
   }
   // Each round has one sample of every class, in a fresh order.
   const auto count = std::ssize(pool->classes);
@@ -99,7 +103,8 @@ int64_t DrawOrder::item_at(int64_t seed, int64_t position) const {
 
 int64_t DrawOrder::shortest_epoch() const {
   auto shortest = static_cast<double>(items_.size());
-  for (const Pool& pool : pools_) shortest = std::min(shortest, static_cast<double>(pool.size) / pool.weight);
+  for (const Pool& pool : pools_)
+    shortest = std::min(shortest, static_cast<double>(pool.size) / pool.weight);
   return static_cast<int64_t>(shortest);
 }
 
@@ -119,12 +124,14 @@ int64_t LengthBuckets::source_of(int64_t seed, int64_t position) const {
     const std::scoped_lock lock(mutex_);
     const auto found = std::ranges::find_if(
         recent_, [&](const auto& one) { return one->seed == seed && one->number == number; });
-    window = found != recent_.end() ? *found : recent_.emplace_back(std::make_shared<Window>(seed, number));
+    window = found != recent_.end() ? *found
+                                    : recent_.emplace_back(std::make_shared<Window>(seed, number));
     if (recent_.size() > kWindowsKept) recent_.pop_front();
   }
   std::call_once(window->sorted, [&] {
     std::vector<std::pair<int64_t, int64_t>> lengths;
-    for (int64_t at = number * size; at < (number + 1) * size; ++at) lengths.emplace_back(length_(seed, at), at);
+    for (int64_t at = number * size; at < (number + 1) * size; ++at)
+      lengths.emplace_back(length_(seed, at), at);
     std::ranges::sort(lengths);
     for (const auto& [length, at] : lengths) window->positions.push_back(at);
   });

@@ -32,7 +32,8 @@ ExampleShape stated_shape(const DataOptions& options, const DataOptions* leader)
   if (kind == StoreKind::kImage) {
     return {options.shape.value_or(std::vector<int64_t>{3, -1, -1}), CropAxes::kPlane, 1};
   }
-  if (kind == StoreKind::kMask) return {options.shape.value_or(std::vector<int64_t>{-1, -1}), CropAxes::kPlane, 0};
+  if (kind == StoreKind::kMask)
+    return {options.shape.value_or(std::vector<int64_t>{-1, -1}), CropAxes::kPlane, 0};
   if (!options.shape && options.reshape.empty()) {
     fail_input("without its store, the arrays' shape is unknown; state `shape`");
   }
@@ -68,7 +69,8 @@ std::vector<int64_t> crop_lengths(const DataOptions& options, const ExampleShape
   return lengths;
 }
 
-void add_example_field(MicroBatch& batch, const std::string& table, const std::string& name, const FieldOption& field) {
+void add_example_field(MicroBatch& batch, const std::string& table, const std::string& name,
+                       const FieldOption& field) {
   const std::string key = table + "_" + name;
   if (field.type() == FieldOption::Type::kText) {
     batch.texts[key].resize(batch.samples);
@@ -76,10 +78,13 @@ void add_example_field(MicroBatch& batch, const std::string& table, const std::s
   }
   std::vector<int64_t> shape = {batch.samples};
   if (field.type() == FieldOption::Type::kClasses) {
-    if (field.names.empty()) fail_option("fields." + name, "without its store, the classes are unknown; state `names`");
+    if (field.names.empty())
+      fail_option("fields." + name, "without its store, the classes are unknown; state `names`");
     shape.push_back(std::ssize(field.names));
   }
-  batch.tensors.push_back({key, at::full(shape, 0, field.type() == FieldOption::Type::kClass ? at::kLong : at::kFloat)});
+  batch.tensors.push_back(
+      {key,
+       at::full(shape, 0, field.type() == FieldOption::Type::kClass ? at::kLong : at::kFloat)});
 }
 
 void add_example(MicroBatch& batch, const std::string& key, const DataTables& tables) {
@@ -110,7 +115,8 @@ void add_example(MicroBatch& batch, const std::string& key, const DataTables& ta
   }
   shape.insert(shape.begin(), batch.samples);
 
-  const Encoding encoding = options.implied_kind() == StoreKind::kMask ? Encoding::kInt64 : Encoding::kFloat32;
+  const Encoding encoding =
+      options.implied_kind() == StoreKind::kMask ? Encoding::kInt64 : Encoding::kFloat32;
   const at::ScalarType dtype = ValueRule(options, StoreKind::kArray).dtype(encoding);
   const at::Tensor noise = uniform_noise(Key(0).fold(key), shape, at::kFloat);
   batch.tensors.push_back({key, (is_audio ? noise - 0.5 : noise).to(dtype)});
@@ -145,7 +151,8 @@ std::vector<std::string> possible_keys(const DataTables& tables) {
     const auto kind = options.implied_kind();
     if (kind != StoreKind::kImage && kind != StoreKind::kMask) keys.push_back(key + "_length");
     keys.push_back(key + "_label");
-    for (const auto& [name, field] : options.fields) keys.push_back(fmt::format("{}_{}", key, name));
+    for (const auto& [name, field] : options.fields)
+      keys.push_back(fmt::format("{}_{}", key, name));
   }
   return keys;
 }

@@ -32,12 +32,15 @@ void FieldOption::declare(Options& options) {
               "The column's title, if it is not the field's name. Of several, each store gives the "
               "first that it has.");
   options.add("separator", separator, "What parts several classes that are not in a JSON list.");
-  options.add("names", names, "The classes in the order of their numbers; by default all that occur, by name.")
+  options
+      .add("names", names,
+           "The classes in the order of their numbers; by default all that occur, by name.")
       .on_resume(OnResume::kRefuse);
 }
 
 void FieldOption::validate() const {
-  if (!separator.empty() && type() != Type::kClasses) fail_option("separator", "applies only to \"classes\"");
+  if (!separator.empty() && type() != Type::kClasses)
+    fail_option("separator", "applies only to \"classes\"");
   if (!names.empty() && !has_classes()) fail_option("names", "applies only to classes");
   std::set<std::string> named;
   for (const std::string& name : names) {

@@ -8,7 +8,8 @@
 
 namespace lockstep {
 
-/// How a column of the store is read: "text", or a table such as { type = "classes", separator = "," }.
+/// How a column of the store is read: "text", or a table such as { type = "classes", separator =
+/// "," }.
 struct FieldOption {
   enum class Type : uint8_t { kText, kClass, kClasses, kNumber };
 

@@ -118,7 +118,8 @@ std::vector<std::string> FieldReader::classes_of(int64_t item) const {
   } else if (!names && is_bracketed(text)) {
     fail_at(item, "which is no JSON list of names or whole numbers");
   } else if (!names && separator.empty() && text.find_first_of(",;| \t") != std::string::npos) {
-    fail_at(item, R"(which may be one class or several; say { type = "classes", separator = "," })");
+    fail_at(item,
+            R"(which may be one class or several; say { type = "classes", separator = "," })");
   }
   std::vector<std::string> classes;
   const auto add = [&](std::string_view name) {
@@ -126,7 +127,8 @@ std::vector<std::string> FieldReader::classes_of(int64_t item) const {
   };
   if (names) std::ranges::for_each(*names, add);
   for (size_t start = 0; !names && start <= text.size();) {
-    const size_t end = separator.empty() ? text.size() : std::min(text.find(separator, start), text.size());
+    const size_t end =
+        separator.empty() ? text.size() : std::min(text.find(separator, start), text.size());
     add(text.substr(start, end - start));
     start = end + std::max<size_t>(separator.size(), 1);
   }
@@ -149,7 +151,8 @@ void FieldReader::number_classes(const std::vector<std::string>& names) {
   for (const std::string& name : names) numbers_.emplace(to_nfc(name), std::ssize(numbers_));
   for (const auto& [name, item] : found_) {
     if (!numbers_.contains(name))
-      fail_at(item, fmt::format("but the run's {} classes lack '{}'", names.size(), printable(name)));
+      fail_at(item,
+              fmt::format("but the run's {} classes lack '{}'", names.size(), printable(name)));
   }
 }
 
@@ -180,7 +183,8 @@ void FieldReader::add_to(MicroBatch& batch, const std::string& key, std::span<co
       return;
     case FieldOption::Type::kClass:
       values = at::empty({count}, as(at::kLong));
-      for (int64_t i = 0; i < count; ++i) values.mutable_data_ptr<int64_t>()[i] = class_of(items[i]);
+      for (int64_t i = 0; i < count; ++i)
+        values.mutable_data_ptr<int64_t>()[i] = class_of(items[i]);
       break;
     case FieldOption::Type::kClasses:
       values = at::zeros({count, std::ssize(numbers_)}, as(at::kFloat));
@@ -209,12 +213,16 @@ std::vector<std::string> list_classes(std::span<const FieldReader* const> reader
   for (const std::string& name : names) {
     // A table with gaps comes from pandas with "3.0" where another has "3".
     const auto number = plain_number(name);
-    const std::string key = number && name.size() < 16 && name.find_first_of("eE") == std::string::npos
-                                ? fmt::format("{}", *number) : spelling_key(name);
+    const std::string key =
+        number && name.size() < 16 && name.find_first_of("eE") == std::string::npos
+            ? fmt::format("{}", *number)
+            : spelling_key(name);
     const auto [other, is_new] = spellings.try_emplace(key, name);
     if (is_new || key.empty()) continue;
-    fail_option(option, "'{}' and '{}' may be one class or two; spell them alike, or list all classes in `names`",
-                printable(other->second), printable(name));
+    fail_option(
+        option,
+        "'{}' and '{}' may be one class or two; spell them alike, or list all classes in `names`",
+        printable(other->second), printable(name));
   }
   return {names.begin(), names.end()};
 }

@@ -32,7 +32,8 @@ StoreColumn find_column(const Store& store, const DataOptions& options, const st
 class FieldReader {
  public:
   /// Checks the text of all `items`. `store` and `options` must outlive it.
-  FieldReader(const Store& store, const ItemSet& items, const DataOptions& options, std::string name);
+  FieldReader(const Store& store, const ItemSet& items, const DataOptions& options,
+              std::string name);
 
   const std::string& name() const { return name_; }
   const FieldOption& option() const { return *option_; }
@@ -45,7 +46,8 @@ class FieldReader {
   /// The two least and the two greatest numbers of a field of one class, each with an item.
   std::map<int64_t, int64_t> extreme_classes() const;
 
-  void add_to(MicroBatch& batch, const std::string& key, std::span<const int64_t> items, bool pin) const;
+  void add_to(MicroBatch& batch, const std::string& key, std::span<const int64_t> items,
+              bool pin) const;
 
  private:
   std::vector<std::string> classes_of(int64_t item) const;

@@ -119,7 +119,7 @@ at::Tensor tensor_of_image(const fs::path& file, Image image, const DataOptions&
   } else {
     rgb_window(image.pixels.data(), request, planes);
   }
-  return crop ? fill_crop(tensor, *crop, options.pad_value) : tensor;
+  return crop ? fill_crop(tensor, *crop, options.pad_value.value_or(0)) : tensor;
 }
 
 template <class Make>
@@ -168,7 +168,7 @@ LoadedFile load_file(const fs::path& file, StoreKind kind, const DataOptions& op
                     .bytes = std::move(array.bytes)};
     return {naming_file(file, [&] {
       const at::Tensor whole = tensor_of_numbers(std::move(item), kind, options);
-      return crop ? crop_array(whole, *crop, options.pad_value) : whole;
+      return crop ? crop_array(whole, *crop, options.pad_value.value_or(0)) : whole;
     })};
   }
   Audio audio = read_audio(file);

@@ -27,8 +27,8 @@ struct MicroBatch {
   ///   KEY_COLUMN   a field: "class" int64 [B]; "classes" float32 [B, C]; "number" float32 [B]
   NamedTensors tensors;
   std::map<std::string, std::vector<std::string>> texts;  ///< B strings for each "text" field.
-  std::map<std::string, int64_t> sample_rates;  ///< The rate of each audio key.
-  std::vector<std::string> items;               ///< Each sample's "key: name", for messages.
+  std::map<std::string, int64_t> sample_rates;            ///< The rate of each audio key.
+  std::vector<std::string> items;  ///< Each sample's "key: name", for messages.
   std::map<std::string, std::vector<SampleOrigin>> origins;  ///< B for each table that has a store.
   int64_t samples = 0;
   /// For each key that holds padding: by padded dimension, each sample's size before padding.

@@ -83,7 +83,8 @@ class StemIndex {
 Partners::Partners(const Store& leader, const ItemSet& items, const Store& partner,
                    const std::vector<std::string>& patterns) {
   if (leader.parts().size() != partner.parts().size()) {
-    fail_option("store", "must name one store for each of the {} that it is paired with, but has {}",
+    fail_option("store",
+                "must name one store for each of the {} that it is paired with, but has {}",
                 leader.parts().size(), partner.parts().size());
   }
   if (patterns == std::vector<std::string>{"{}"} && leader.size() == partner.size()) {
@@ -108,7 +109,8 @@ Partners::Partners(const Store& leader, const ItemSet& items, const Store& partn
   const Store::Part& part = partner.parts()[leader.part_of(first)];
   fail_input(
       "{} of {} has no partner: {} holds no item named {} with any extension{}; add it, or list "
-      "the item in the other table's `exclude`. Where names differ, as {} does, say how in `partner`",
+      "the item in the other table's `exclude`. Where names differ, as {} does, say how in "
+      "`partner`",
       leader.name(first), leader.folder_of(first).string(), part.folder.string(),
       partner_stem(leader.name(first), patterns),
       unpaired.size() > 1 ? fmt::format(" (nor have {} more)", unpaired.size() - 1) : "",

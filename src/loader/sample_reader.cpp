@@ -37,7 +37,7 @@ SampleReader::SampleReader(std::shared_ptr<const Store> store, const DataOptions
                            std::span<const int64_t> items, std::optional<CropAxes> array_axes)
     : store_(std::move(store)),
       values_(options, store_->kind()),
-      pad_value_(options.pad_value),
+      pad_value_(options.padding(store_->kind())),
       filter_(options.filter == "bicubic" ? ResizeFilter::kBicubic : ResizeFilter::kBilinear),
       fast_decode_(options.fast_decode) {
   const std::string folder = store_->folder().string();

@@ -20,7 +20,8 @@ bool is_short(const SampledTable& table, PixelSize extent) {
   if (table.shared || !table.options->has_transforms()) return false;
   if (extent.height == 0 || extent.width == 0) return true;
   const std::string& policy = table.options->short_items;
-  if (!table.rule.crop || table.takes_any_size || policy == "pad" || policy == "repeat") return false;
+  if (!table.rule.crop || table.takes_any_size || policy == "pad" || policy == "repeat")
+    return false;
   const PixelSize size = table.rule.smallest(extent);
   return size.height < table.rule.crop->height || size.width < table.rule.crop->width;
 }
@@ -43,7 +44,8 @@ class SizeCheck {
     for (size_t i = 0; i < tables_.size(); ++i) {
       const SampledTable& table = tables_[i];
       if (is_alike(sources_[i]) && !table.shared) continue;
-      if (table.shared || !table.options->reshape.empty() || (needs_like_items(table) && !table.rule.size))
+      if (table.shared || !table.options->reshape.empty() ||
+          (needs_like_items(table) && !table.rule.size))
         return false;
       // Resizing by the short side makes a square the worst case.
       const bool by_side = !table.rule.short_side.empty();
@@ -95,20 +97,25 @@ class SizeCheck {
   void check_ratio(size_t column) const {
     const CropAxes axes = tables_.front().reader.axes();
     const SizeRatio ratio = *tables_[column].shared;
-    // The tolerance is in the coarser table's units. A picture's side is rounded when it is scaled; a
-    // spectrogram has a few frames more or fewer, as its ends were padded or not.
-    const int64_t allowed = (axes == CropAxes::kPlane ? 1 : 8) * std::max(ratio.numerator, ratio.denominator);
+    // The tolerance is in the coarser table's units. A picture's side is rounded when it is scaled;
+    // a spectrogram has a few frames more or fewer, as its ends were padded or not.
+    const int64_t allowed =
+        (axes == CropAxes::kPlane ? 1 : 8) * std::max(ratio.numerator, ratio.denominator);
     const auto agree = [&](int64_t lead, int64_t own) {
       return std::abs((own * ratio.denominator) - (lead * ratio.numerator)) < allowed;
     };
     const PixelSize lead = extents_.front();
     const PixelSize own = extents_[column];
-    if (agree(lead.width, own.width) && (axes != CropAxes::kPlane || agree(lead.height, own.height))) return;
+    if (agree(lead.width, own.width) &&
+        (axes != CropAxes::kPlane || agree(lead.height, own.height)))
+      return;
     fail_input(
-        "data.{}.ratio: is {}/{}, but {} is {} where its partner {} in data.{} is {}; state the true "
+        "data.{}.ratio: is {}/{}, but {} is {} where its partner {} in data.{} is {}; state the "
+        "true "
         "ratio, or say share_crop = false",
         tables_[column].key, ratio.numerator, ratio.denominator, name_in(column, item_),
-        format_extent(own, axes), name_in(0, item_), tables_.front().key, format_extent(lead, axes));
+        format_extent(own, axes), name_in(0, item_), tables_.front().key,
+        format_extent(lead, axes));
   }
 
   void check_like_first(size_t column) {
@@ -117,10 +124,11 @@ class SizeCheck {
     if (!table.size) table.size = size;
     if (size == *table.size) return;
     const CropAxes axes = table.reader.axes();
-    fail_input("data.{}: samples must be of one size, but {} gives {} and {} gives {}; set `crop`{}",
-               table.key, name_in(column, first_), format_extent(*table.size, axes),
-               name_in(column, item_), format_extent(size, axes),
-               table.reader.store().kind() == StoreKind::kArray ? "" : ", or resize = [height, width]");
+    fail_input(
+        "data.{}: samples must be of one size, but {} gives {} and {} gives {}; set `crop`{}",
+        table.key, name_in(column, first_), format_extent(*table.size, axes),
+        name_in(column, item_), format_extent(size, axes),
+        table.reader.store().kind() == StoreKind::kArray ? "" : ", or resize = [height, width]");
   }
 
   std::vector<SampledTable>& tables_;
@@ -156,7 +164,8 @@ ItemSet fit_sample_sizes(std::vector<SampledTable>& tables, std::span<const Tabl
   for (const SampledTable& table : tables) {
     const std::vector<int64_t>& side = table.rule.short_side;
     if (!needs_like_items(table) || side.empty() || side.front() == side.back()) continue;
-    fail_input("data.{}.resize: to a random size needs a `crop`, for samples to be of one size", table.key);
+    fail_input("data.{}.resize: to a random size needs a `crop`, for samples to be of one size",
+               table.key);
   }
   const Store& store = *sources.front().store;
   SizeCheck check(tables, sources);

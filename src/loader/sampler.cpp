@@ -31,8 +31,7 @@ void Sampler::start_order() {
   order_.emplace(sources_.front(), items_);
   if (!leader.options->bucket_by_length || leader.options->validates_all) return;
   if (leader.size) {
-    fail_option("bucket_by_length", "has no use where every sample is {}",
-                describe_samples(0));
+    fail_option("bucket_by_length", "has no use where every sample is {}", describe_samples(0));
   }
   buckets_.emplace(leader.key, leader.options->step_samples, order_->shortest_epoch(),
                    [this](int64_t seed, int64_t position) {

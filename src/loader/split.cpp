@@ -85,7 +85,8 @@ std::vector<int64_t> first_by_column(const Store& store, const DataOptions& opti
     groups.assign(sizes.begin(), sizes.end());
   }
   if (groups.size() < 2)
-    fail_option("split_by", "every item has the same '{}', so none can be held out", options.split_by);
+    fail_option("split_by", "every item has the same '{}', so none can be held out",
+                options.split_by);
   std::ranges::sort(groups);
   groups.pop_back();  // One at least must train.
   int64_t taken = 0;
@@ -104,7 +105,8 @@ std::vector<int64_t> first_by_column(const Store& store, const DataOptions& opti
 
 std::vector<int64_t> held_out_items(const Store& store, const DataOptions& options) {
   if (!options.validation.is_set() || validates_on_store(options)) return {};
-  if (options.validation.share == 0) return listed_items(options.validation.path, store, "validation");
+  if (options.validation.share == 0)
+    return listed_items(options.validation.path, store, "validation");
   const int64_t wanted = held_out_count(options.validation.share, store.size());
   if (!options.split_by.empty()) return first_by_column(store, options, wanted);
   const std::vector<int64_t> ranked = first_by_name(store, SplitRank(options.split_seed), wanted);
@@ -114,7 +116,8 @@ std::vector<int64_t> held_out_items(const Store& store, const DataOptions& optio
 }  // namespace
 
 bool validates_on_store(const DataOptions& options) {
-  return !options.validates_all && type_of_path(options.validation.path) == fs::file_type::directory;
+  return !options.validates_all &&
+         type_of_path(options.validation.path) == fs::file_type::directory;
 }
 
 Split split_store(const Store& store, const DataOptions& options) {
@@ -131,7 +134,8 @@ Split split_store(const Store& store, const DataOptions& options) {
   }
   // A list or a column has the last word on what is held out, so copies can only be left out.
   if (options.joins_copies() && (options.validation.share == 0 || !options.split_by.empty())) {
-    const ItemSet copies = ItemSet::of(total, Copies(store, held).all()).without(ItemSet::of(total, held));
+    const ItemSet copies =
+        ItemSet::of(total, Copies(store, held).all()).without(ItemSet::of(total, held));
     split.copies = split.used.size();
     split.used = split.used.without(copies);
     split.copies -= split.used.size();
@@ -139,14 +143,17 @@ Split split_store(const Store& store, const DataOptions& options) {
   split.training = split.used.without(ItemSet::of(total, held));
   split.validation = split.used.without(split.training);
   if (split.training.size() == 0) {
-    const bool has_copies = split.copies > 0 || (options.validation.share > 0 &&
-                                                 std::ssize(held) > held_out_count(options.validation.share, total));
-    fail_input("nothing is left to train on: of the {} items of {}, {} are held out and {} excluded{}",
-               total, store.folder().string(), split.validation.size(), split.excluded,
-               has_copies ? "; copies of a held-out item never train, unless join_copies = false" : "");
+    const bool has_copies =
+        split.copies > 0 || (options.validation.share > 0 &&
+                             std::ssize(held) > held_out_count(options.validation.share, total));
+    fail_input(
+        "nothing is left to train on: of the {} items of {}, {} are held out and {} excluded{}",
+        total, store.folder().string(), split.validation.size(), split.excluded,
+        has_copies ? "; copies of a held-out item never train, unless join_copies = false" : "");
   }
   if (split.validation.size() == 0 && options.validation.is_set() && !validates_on_store(options)) {
-    fail_option("validation", "holds out no item{}", split.excluded > 0 ? " that is not excluded" : "");
+    fail_option("validation", "holds out no item{}",
+                split.excluded > 0 ? " that is not excluded" : "");
   }
   return split;
 }

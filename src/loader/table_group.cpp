@@ -40,7 +40,8 @@ TableItems& add_table(GroupSide& side, const std::string& key, const DataOptions
                       std::shared_ptr<const Store> store, const ItemSet& used) {
   TableItems table{key, &options, std::move(store)};
   if (!side.tables.empty()) {
-    table.partners = std::make_shared<Partners>(*side.tables.front().store, used, *table.store, options.partner);
+    table.partners =
+        std::make_shared<Partners>(*side.tables.front().store, used, *table.store, options.partner);
   }
   table.use(table.partners->of(used, table.store->size()));
   return side.tables.emplace_back(std::move(table));
@@ -68,7 +69,8 @@ void number_fields(TableItems& training, TableItems* held, TableRecord& record) 
     if (names.empty() && trained && trained->field_classes.contains(field.name()))
       names = trained->field_classes.at(field.name());
     if (names.empty())
-      names = list_classes(std::array<const FieldReader*, 2>{&field, held != nullptr ? &held->fields[i] : &field});
+      names = list_classes(
+          std::array<const FieldReader*, 2>{&field, held != nullptr ? &held->fields[i] : &field});
     field.number_classes(names);
     if (held != nullptr) held->fields[i].number_classes(names);
     record.field_classes[field.name()] = std::move(names);
@@ -81,7 +83,8 @@ TableRecord finish_table(GroupSide& training, GroupSide& held) {
   const Store& other = *(validated != nullptr ? *validated : own).store;
   TableRecord record = record_of_stores(*own.options, own.store->settings(), other.settings());
   if (validated != nullptr) record.validation = identity_of(*validated, held.items);
-  for (const Store::Part& part : own.store->parts()) record.editions.push_back(part.manifest.identity);
+  for (const Store::Part& part : own.store->parts())
+    record.editions.push_back(part.manifest.identity);
   if (&other != own.store.get()) record.editions.push_back(other.manifest().identity);
   number_fields(own, validated, record);
   return record;
@@ -91,9 +94,11 @@ std::string describe_items(const TableGroup& group) {
   const std::optional<Sampler>& held = group.validation;
   const TableItems& leader = group.training->tables().front();
   const bool trains = !leader.options->validates_all;
-  std::string text = trains ? fmt::format("{} items for training", format_count(group.training->rows())) : "";
+  std::string text =
+      trains ? fmt::format("{} items for training", format_count(group.training->rows())) : "";
   if (held) {
-    text += fmt::format(trains ? ", {} for validation" : "{} items", format_count(held->rows()));
+    const std::string rows = format_count(held->rows());
+    text += trains ? fmt::format(", {} for validation", rows) : rows + " items";
     if (held->fixed_samples() != held->rows())
       text += fmt::format(" ({} crops)", format_count(held->fixed_samples()));
   }
@@ -104,21 +109,24 @@ std::string describe_items(const TableGroup& group) {
   for (const Store::Part& part : leader.store->parts()) appended += part.appended;
   add(group.excluded, "excluded");
   add(group.copies, "left out as copies of held-out items");
-  add((trains ? group.training->dropped() : 0) + (held ? held->dropped() : 0), "dropped as smaller than the crop");
+  add((trains ? group.training->dropped() : 0) + (held ? held->dropped() : 0),
+      "dropped as smaller than the crop");
   add(appended, "not used, which were appended after the run began");
   return text;
 }
 
 }  // namespace
 
-std::shared_ptr<const Store> OpenStores::open(const std::vector<fs::path>& folders, const DataOptions& options) {
+std::shared_ptr<const Store> OpenStores::open(const std::vector<fs::path>& folders,
+                                              const DataOptions& options) {
   Editions editions;
   if (options.trained && !options.validates_all) editions = options.trained->editions;
   auto& store = stores_[{folders, editions}];
   if (store) return store;
   const bool cached = std::ranges::any_of(tables_, [&](const auto& entry) {
     const DataOptions& table = entry.second;
-    return table.cache == "memory" && (table.stores == folders || std::vector{table.validation.path} == folders);
+    return table.cache == "memory" &&
+           (table.stores == folders || std::vector{table.validation.path} == folders);
   });
   store = std::make_shared<const Store>(folders, StoreOptions{cached, editions});
   for (const Store::Part& part : store->parts()) {
@@ -137,7 +145,8 @@ TableRecord record_of_stores(const DataOptions& options, const StoreSettings& tr
   return {.kind = std::string(name_of(training.kind)),
           .classes = options.class_names.empty() ? training.label_names : options.class_names,
           .sample_rate = training.sample_rate,
-          .short_side = side == validated.options.end() ? 0 : std::strtoll(side->second.c_str(), nullptr, 10),
+          .short_side =
+              side == validated.options.end() ? 0 : std::strtoll(side->second.c_str(), nullptr, 10),
           .channels = channels_of(training),
           .joins_copies = !options.trained || options.trained->joins_copies};
 }
@@ -155,7 +164,8 @@ TableGroup::TableGroup(const DataTables& tables, const std::string& leader, Open
     const bool has_store = !lead.validates_all && validates_on_store(options);
     if (key != leader && !lead.validates_all &&
         (options.validation.is_set() != has_store || has_store != validates_on_store(lead))) {
-      fail_option("validation", "must name a store if data.{}.validation does, and else be unset", leader);
+      fail_option("validation", "must name a store if data.{}.validation does, and else be unset",
+                  leader);
     }
     const std::shared_ptr<const Store> store = stores.open(options.stores, options);
     if (key == leader) {
@@ -185,11 +195,14 @@ std::vector<std::string> TableGroup::describe() const {
   std::vector<std::string> lines;
   for (const TableItems& table : training->tables()) {
     const TableRecord& record = records.at(table.key);
-    std::string line = fmt::format("data.{}: {}", table.key, training->describe_samples(lines.size()));
+    std::string line =
+        fmt::format("data.{}: {}", table.key, training->describe_samples(lines.size()));
     if (record.sample_rate > 0) line += fmt::format(" at {} Hz", record.sample_rate);
     for (const auto& [field, names] : record.field_classes)
       line += fmt::format(", {} classes of {}", format_count(std::ssize(names)), field);
-    lines.push_back(line + "; " + (lines.empty() ? describe_items(*this) : "paired with data." + table.options->paired_with));
+    lines.push_back(
+        line + "; " +
+        (lines.empty() ? describe_items(*this) : "paired with data." + table.options->paired_with));
   }
   return lines;
 }

@@ -18,7 +18,8 @@ class OpenStores {
   explicit OpenStores(const DataTables& tables) : tables_(tables) {}
 
   /// Opens `folders` as the run that `options` may resume knew them. Throws `InputError`.
-  std::shared_ptr<const Store> open(const std::vector<fs::path>& folders, const DataOptions& options);
+  std::shared_ptr<const Store> open(const std::vector<fs::path>& folders,
+                                    const DataOptions& options);
   void load_into_memory() const;
 
  private:

@@ -13,7 +13,8 @@ namespace {
 std::vector<int64_t> match_labels(const Store& store, const std::vector<std::string>& classes,
                                   const char* option, const std::string& owner) {
   std::map<std::string, int64_t> numbers;
-  for (int64_t number = 0; number < std::ssize(classes); ++number) numbers[classes[number]] = number;
+  for (int64_t number = 0; number < std::ssize(classes); ++number)
+    numbers[classes[number]] = number;
   // Folders that were named on macOS have their accents apart.
   for (int64_t number = 0; number < std::ssize(classes); ++number)
     numbers.try_emplace(to_nfc(classes[number]), number);
@@ -21,7 +22,8 @@ std::vector<int64_t> match_labels(const Store& store, const std::vector<std::str
   for (const std::string& name : store.settings().label_names) {
     const auto found = numbers.find(numbers.contains(name) ? name : to_nfc(name));
     if (found == numbers.end()) {
-      fail_option(option, "{} has the label '{}', which {} lacks", store.folder().string(), name, owner);
+      fail_option(option, "{} has the label '{}', which {} lacks", store.folder().string(), name,
+                  owner);
     }
     labels.push_back(found->second);
   }
@@ -50,7 +52,8 @@ void check_labels_are_places(const TableItems& table, const std::vector<std::str
 void TableItems::use(ItemSet items) {
   used = std::move(items);
   extremes = store->extremes(used);
-  for (const auto& [name, field] : options->fields) fields.emplace_back(*store, used, *options, name);
+  for (const auto& [name, field] : options->fields)
+    fields.emplace_back(*store, used, *options, name);
 }
 
 std::map<int64_t, std::string> TableItems::extreme_labels(const std::string& state_key) const {
@@ -63,7 +66,8 @@ std::map<int64_t, std::string> TableItems::extreme_labels(const std::string& sta
     if (std::ranges::is_sorted(label_map)) {
       for (const ItemForm& form : extremes) add(form.item, form.label);
     } else {
-      store->for_each_record(used, [&](int64_t item, const ItemRecord& record) { add(item, record.label); });
+      store->for_each_record(
+          used, [&](int64_t item, const ItemRecord& record) { add(item, record.label); });
     }
   }
   for (const FieldReader& field : fields) {
@@ -81,8 +85,10 @@ void TableItems::add_to(MicroBatch& batch, std::span<const int64_t> items, bool 
     batch.items.push_back(std::string(key).append(": ").append(origins.back().name));
   }
   if (labelled) {
-    at::Tensor labels = at::empty({std::ssize(items)}, at::TensorOptions(at::kLong).pinned_memory(pin));
-    std::ranges::transform(items, labels.mutable_data_ptr<int64_t>(), [&](int64_t item) { return label_of(item); });
+    at::Tensor labels =
+        at::empty({std::ssize(items)}, at::TensorOptions(at::kLong).pinned_memory(pin));
+    std::ranges::transform(items, labels.mutable_data_ptr<int64_t>(),
+                           [&](int64_t item) { return label_of(item); });
     batch.tensors.push_back({key + "_label", std::move(labels)});
   }
   for (const FieldReader& field : fields) field.add_to(batch, key + "_" + field.name(), items, pin);
@@ -94,7 +100,8 @@ void number_labels(TableItems& training) {
   training.labelled = store.has_labels();
   if (options.class_names.empty() || (options.validates_all && !training.labelled)) return;
   if (store.settings().label_names.empty()) {
-    if (options.validates_all) return check_labels_are_places(training, options.class_names, "store");
+    if (options.validates_all)
+      return check_labels_are_places(training, options.class_names, "store");
     fail_option("class_names", "needs labels with names, but {} has {}", store.folder().string(),
                 store.has_labels() ? "bare numbers" : "no labels");
   }
@@ -113,7 +120,8 @@ void number_labels_like(TableItems& validation, const TableItems& training) {
   const std::vector<std::string>& classes = training.store->settings().label_names;
   const bool has_names = !store.settings().label_names.empty();
   if (!store.has_labels() || (has_names && classes.empty())) {
-    fail_option("validation", "{} must be labelled as {} is; pack both with the same kind of --labels",
+    fail_option("validation",
+                "{} must be labelled as {} is; pack both with the same kind of --labels",
                 store.folder().string(), trained);
   }
   const std::vector<std::string>& stated = training.options->class_names;

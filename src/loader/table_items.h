@@ -26,7 +26,9 @@ struct TableItems {
   /// Finds the extremes of `items`, and checks their fields. Throws `InputError`.
   void use(ItemSet items);
   int64_t label_of(int64_t item) const { return run_label(store->label(item)); }
-  int64_t run_label(int64_t own) const { return own < 0 || label_map.empty() ? own : label_map.at(own); }
+  int64_t run_label(int64_t own) const {
+    return own < 0 || label_map.empty() ? own : label_map.at(own);
+  }
   /// For KEY_label or a field of one class, its two least and two greatest numbers, each with an
   /// item that has it.
   std::map<int64_t, std::string> extreme_labels(const std::string& state_key) const;

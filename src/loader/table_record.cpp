@@ -12,7 +12,8 @@ ClassLists class_lists(const TableRecords& records) {
   ClassLists lists;
   for (const auto& [key, record] : records) {
     if (!record.classes.empty()) lists[key + "_label"] = record.classes;
-    for (const auto& [field, names] : record.field_classes) lists[fmt::format("{}_{}", key, field)] = names;
+    for (const auto& [field, names] : record.field_classes)
+      lists[fmt::format("{}_{}", key, field)] = names;
   }
   return lists;
 }

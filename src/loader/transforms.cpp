@@ -20,8 +20,8 @@ Values describe_transforms(const DataTables& tables) {
     };
     described.emplace_back(Values{key, code(options.transform),
                                   code(options.validation_transform.value_or(options.transform)),
-                                  options.validation_transform.has_value(), options.pad_value,
-                                  options.align});
+                                  options.validation_transform.has_value(),
+                                  options.pad_value.value_or(0), options.align});
   }
   return described;
 }

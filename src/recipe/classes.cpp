@@ -46,7 +46,8 @@ ClassLists class_lists_of_export(const SafetensorsHeader& header) {
   if (!header.metadata.contains("lockstep_export")) return lists;
   for (const auto& [key, text] : header.metadata) {
     if (!key.starts_with(kLabels) && !key.starts_with(kClasses)) continue;
-    const std::string name = key.starts_with(kLabels) ? key.substr(kLabels.size()) + "_label" : key.substr(kClasses.size());
+    const std::string name = key.starts_with(kLabels) ? key.substr(kLabels.size()) + "_label"
+                                                      : key.substr(kClasses.size());
     Node document = parse_toml("names = " + text);
     Problems problems;
     read_option(*document.find("names"), Place{problems, key}, lists[name]);
@@ -105,8 +106,9 @@ ClassLists stored_classes(const DataTables& tables, const std::vector<ClassKey>&
   for (const ClassKey& key : keys) {
     try {
       if (!key.field.empty() && !data) data.emplace(tables);
-      lists.emplace(key.in_state(), key.field.empty() ? read_table_record(tables.at(key.table)).classes
-                                                      : data->class_names(key.in_state()));
+      lists.emplace(key.in_state(), key.field.empty()
+                                        ? read_table_record(tables.at(key.table)).classes
+                                        : data->class_names(key.in_state()));
     } catch (const InputError&) {
       continue;  // Opening the store says what is wrong with it.
     }
@@ -190,7 +192,8 @@ const ClassList* classes_to_follow(const Recipe& recipe, const ClassKey& key,
   if (const auto added = std::ranges::find_if_not(own, is_known); added != own.end()) {
     fail_to_number(key, fmt::format("{} shares classes with {}, but also has '{}', which could "
                                     "take a new number or that of a class that is gone",
-                                    recipe.data.at(key.table).stores.front().string(), trained.source, *added));
+                                    recipe.data.at(key.table).stores.front().string(),
+                                    trained.source, *added));
   }
   return &known;
 }
@@ -233,10 +236,11 @@ DataTables tables_for_new_run(const Recipe& recipe, const std::optional<Checkpoi
       const ClassList* known = classes_to_follow(recipe, key, stored, trained);
       if (known == nullptr) continue;
       if (!chosen.empty() && chosen != *known)
-        fail_to_number(key, fmt::format("{} and {} number its classes differently", chooser, trained.source));
+        fail_to_number(
+            key, fmt::format("{} and {} number its classes differently", chooser, trained.source));
       if (chosen.empty() && *known != own) {
-        log::info("{}: its {} classes keep their numbers among the {} of {}", key.place(), own.size(),
-                  known->size(), trained.source);
+        log::info("{}: its {} classes keep their numbers among the {} of {}", key.place(),
+                  own.size(), known->size(), trained.source);
       }
       chosen = *known;
       chooser = trained.source;

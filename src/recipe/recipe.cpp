@@ -132,7 +132,8 @@ void Recipe::declare(Options& o) {
   o.add("networks", networks, "The networks, by name.").on_resume(OnResume::kRefuse);
   o.add("phases", phases, "What one step does, in order.");
   o.add("infer", tasks, "The tasks of `lockstep infer`, by name.").on_resume(OnResume::kFree);
-  o.add("samples", samples, "What each validation writes to samples/, by name.").on_resume(OnResume::kFree);
+  o.add("samples", samples, "What each validation writes to samples/, by name.")
+      .on_resume(OnResume::kFree);
   o.add("checkpoint", checkpoint, "When to save, and what to keep.").on_resume(OnResume::kFree);
   o.add("validation", validation, "When to validate.").on_resume(OnResume::kFree);
   o.add("log", log, "When to log.").on_resume(OnResume::kFree);

@@ -6,11 +6,11 @@
 #include <vector>
 
 #include "loader/data_options.h"
+#include "recipe/log_options.h"
 #include "recipe/network.h"
 #include "recipe/phase.h"
-#include "recipe/task.h"
 #include "recipe/run_options.h"
-#include "recipe/log_options.h"
+#include "recipe/task.h"
 
 namespace lockstep {
 

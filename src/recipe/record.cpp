@@ -43,7 +43,8 @@ TrainedTables tables_of_export(const SafetensorsHeader& header) {
     TableRecord record;
     if (Node* side = table.find("stored_short_side"))
       read_option(*side, Place{problems, name}, record.short_side);
-    if (Node* channels = table.find("stored_channels")) read_option(*channels, Place{problems, name}, record.channels);
+    if (Node* channels = table.find("stored_channels"))
+      read_option(*channels, Place{problems, name}, record.channels);
     table.erase("stored_short_side");
     table.erase("stored_channels");
     table.set("store", Node(std::string(".")));  // A store is required, but never opened.

@@ -11,8 +11,8 @@
 #include "core/checksum.h"
 #include "core/file_system.h"
 #include "core/json.h"
-#include "core/text.h"
 #include "core/shape_limits.h"
+#include "core/text.h"
 
 namespace lockstep {
 namespace {
@@ -157,7 +157,8 @@ std::optional<IndexFacts> parse_index_facts(const StoreJson& json, const StoreSe
     if (form.item < least || form.item >= items) fail("{} is out of place", text.dump());
   }
   if (facts.item_bytes > size_at(json, "bytes") || std::cmp_greater(facts.axes, kMaxAxes) ||
-      facts.are_numbers.size() != settings.fields.size() || facts.extremes.empty() != (items == 0)) {
+      facts.are_numbers.size() != settings.fields.size() ||
+      facts.extremes.empty() != (items == 0)) {
     fail("what it says of a shard's index cannot be so");
   }
   return facts;
@@ -186,10 +187,13 @@ Manifest parse_manifest(const StoreJson& json) {
                     .tallies = std::move(common.origin.tallies)};
   int64_t items = 0;
   for (const StoreJson& entry : json.at("shards")) {
-    const Manifest::Shard shard{
-        entry.at("file"),        entry.at("fingerprint"),     count_at(entry, "items"),
-        size_at(entry, "bytes"), size_at(entry, "file_size"), from_hex(entry.at("checksum")),
- parse_index_facts(entry, manifest.settings)};
+    const Manifest::Shard shard{entry.at("file"),
+                                entry.at("fingerprint"),
+                                count_at(entry, "items"),
+                                size_at(entry, "bytes"),
+                                size_at(entry, "file_size"),
+                                from_hex(entry.at("checksum")),
+                                parse_index_facts(entry, manifest.settings)};
     if (shard.file.find_first_of(std::string_view("/\0", 2)) != std::string::npos) {
       fail("\"{}\" is no shard's name", shard.file);
     }
@@ -289,7 +293,7 @@ Manifest make_manifest(const std::vector<ShardSummary>& shards) {
     for (const auto& [what, count] : shard.origin.tallies) manifest.tallies[what] += count;
   }
   StoreJson identity = {name_of(manifest.settings.kind), manifest.settings.sample_rate,
-                              manifest.settings.label_names, manifest.items, to_hex(content)};
+                        manifest.settings.label_names, manifest.items, to_hex(content)};
   if (!manifest.settings.fields.empty()) identity.push_back(manifest.settings.fields);
   const std::string text = dump_store_json(identity, -1);
   manifest.identity = to_hex(checksum(text.data(), text.size()));
@@ -321,8 +325,9 @@ Manifest append_to_manifest(const Manifest& before, const std::vector<ShardSumma
 Manifest remake_manifest(const std::vector<ShardSummary>& shards,
                          const std::vector<Manifest::Edition>& editions) {
   const auto added_after = [&](size_t done) {
-    return std::vector(shards.begin() + (done == 0 ? 0 : editions[done - 1].shards),
-                       done < editions.size() ? shards.begin() + editions[done].shards : shards.end());
+    return std::vector(
+        shards.begin() + (done == 0 ? 0 : editions[done - 1].shards),
+        done < editions.size() ? shards.begin() + editions[done].shards : shards.end());
   };
   Manifest manifest = make_manifest(added_after(0));
   for (size_t done = 1; done <= editions.size(); ++done)

@@ -5,10 +5,10 @@
 #include <string>
 #include <vector>
 
-#include "core/files.h"
-#include "store/item.h"
-#include "store/forms.h"
 #include <optional>
+#include "core/files.h"
+#include "store/forms.h"
+#include "store/item.h"
 
 namespace lockstep {
 
@@ -23,12 +23,13 @@ struct StoreSettings {
   int64_t sample_rate = 0;  ///< The rate of audio; otherwise 0, as in a shard of no items.
   std::vector<std::string> label_names;        ///< The names by label; empty for bare numbers.
   std::map<std::string, std::string> options;  ///< The options of `pack` that shape the contents.
-  std::vector<std::string> fields;  ///< The names of the columns beside each item.
+  std::vector<std::string> fields;             ///< The names of the columns beside each item.
 
   bool operator==(const StoreSettings&) const = default;
 };
 
-/// Says what stores must share to be mixed, or to validate each other: 'of kind "audio" at 8000 Hz'.
+/// Says what stores must share to be mixed, or to validate each other: 'of kind "audio" at 8000
+/// Hz'.
 std::string describe_kind(const StoreSettings& settings);
 /// The channels of a store of audio; otherwise 0.
 int64_t channels_of(const StoreSettings& settings);

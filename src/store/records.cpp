@@ -55,7 +55,8 @@ IndexFacts facts_of(const ShardIndex& index) {
 }  // namespace
 
 uint64_t content_hash(Encoding encoding, std::span<const int64_t> shape, std::string_view bytes) {
-  const uint64_t form = checksum(shape.data(), shape.size_bytes()) + static_cast<uint64_t>(encoding);
+  const uint64_t form =
+      checksum(shape.data(), shape.size_bytes()) + static_cast<uint64_t>(encoding);
   return checksum(bytes.data(), bytes.size()) ^ mix_bits(form);
 }
 
@@ -89,10 +90,10 @@ std::string encode_records(const ShardIndex& index, IndexFacts& facts) {
   std::string bytes;
   std::string texts;
   for (size_t i = 0; i < items; ++i) {
-    append_raw(bytes, RecordHead{index.offsets[i], layout.texts_start() + texts.size(),
-                                 index.labels[i], index.peaks[i],
-                                 static_cast<uint8_t>(index.encodings[i]),
-                                 static_cast<uint8_t>(index.shapes[i].size()), 0});
+    append_raw(bytes,
+               RecordHead{index.offsets[i], layout.texts_start() + texts.size(), index.labels[i],
+                          index.peaks[i], static_cast<uint8_t>(index.encodings[i]),
+                          static_cast<uint8_t>(index.shapes[i].size()), 0});
     for (const int64_t side : index.shapes[i]) append_raw(bytes, side);
     bytes.resize((i + 1) * layout.record_size());
     append_counted(texts, index.names[i]);

@@ -11,8 +11,8 @@
 #include "core/shape_limits.h"
 #include "store/shard.h"
 
-/// The index that follows the items in a shard's `bytes`, so that any item can be found by two small
-/// checked reads, and nothing need be read at start-up:
+/// The index that follows the items in a shard's `bytes`, so that any item can be found by two
+/// small checked reads, and nothing need be read at start-up:
 ///
 ///   a record for each item, and one more that says where the last ends | hash columns | texts
 ///

@@ -102,22 +102,6 @@ ShardIndex read_index(hid_t file, size_t items) {
   return index;
 }
 
-void check_items(const ShardIndex& index, uint64_t bytes) {
-  for (size_t item = 0; item < index.names.size(); ++item) {
-    // Items lie end to end.
-    const uint64_t start = item == 0 ? 0 : index.offsets[item - 1] + index.sizes[item - 1];
-    if (index.offsets[item] != start || index.sizes[item] > bytes - start ||
-        !fits_bytes(index.encodings[item], index.shapes[item], index.sizes[item])) {
-      fail("the place or shape of {} does not fit its bytes", index.names[item]);
-    }
-    if (index.labels[item] < kNoLabel || !std::isfinite(index.peaks[item]) ||
-        index.peaks[item] < 0) {
-      fail("{} cannot have the label {} and the peak {}", index.names[item], index.labels[item],
-           index.peaks[item]);
-    }
-  }
-}
-
 /// Calls `read` with the open HDF5 file, whose seal has been verified.
 template <class Read>
 auto with_hdf5(const fs::path& path, Read read) {
@@ -143,6 +127,22 @@ void fail_damaged(const fs::path& file, std::string_view reason) {
       "the shard {} is damaged: {}; restore it from a copy, or delete it and run the same "
       "`lockstep pack` again",
       file.string(), reason);
+}
+
+void check_items(const ShardIndex& index, uint64_t bytes) {
+  for (size_t item = 0; item < index.names.size(); ++item) {
+    // Items lie end to end.
+    const uint64_t start = item == 0 ? 0 : index.offsets[item - 1] + index.sizes[item - 1];
+    if (index.offsets[item] != start || index.sizes[item] > bytes - start ||
+        !fits_bytes(index.encodings[item], index.shapes[item], index.sizes[item])) {
+      fail_input("the place or shape of {} does not fit its bytes", index.names[item]);
+    }
+    if (index.labels[item] < kNoLabel || !std::isfinite(index.peaks[item]) ||
+        index.peaks[item] < 0) {
+      fail_input("{} cannot have the label {} and the peak {}", index.names[item], index.labels[item],
+           index.peaks[item]);
+    }
+  }
 }
 
 uint64_t ShardLayout::checksum_of(const InputFile& file) const {

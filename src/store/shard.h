@@ -51,6 +51,9 @@ struct ShardIndex {
   std::vector<std::vector<std::string>> fields;  ///< For each field, each item's text.
 };
 
+/// Throws an `InputError` unless these could be the items of a shard that has `bytes`.
+void check_items(const ShardIndex& index, uint64_t bytes);
+
 /// Throws the `InputError` for a damaged shard, which names the cure.
 [[noreturn]] void fail_damaged(const fs::path& file, std::string_view reason);
 

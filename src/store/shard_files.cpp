@@ -87,7 +87,10 @@ class ShardMapping {
 };
 
 ShardFiles::ShardFiles(fs::path folder, std::span<const Manifest::Shard> shards, bool mapped)
-    : folder_(std::move(folder)), shards_(shards), most_open_(most_open_shards()), open_(shards.size()) {
+    : folder_(std::move(folder)),
+      shards_(shards),
+      most_open_(most_open_shards()),
+      open_(shards.size()) {
   // A missing or foreign shard is found now, and not at the step that first needs it.
   for (const Manifest::Shard& shard : shards) {
     paths_.push_back(folder_ / shard.file);
@@ -124,26 +127,26 @@ std::span<const uint8_t> ShardFiles::read(size_t shard, uint64_t start, uint64_t
   return {buffer.data() + (start - from), size};
 }
 
-  // Samples come from all shards evenly, so closing the oldest is as good as any other choice.
-  std::shared_ptr<const InputFile> ShardFiles::opened(size_t shard) {
-    {
-      const std::scoped_lock lock(mutex_);
-      if (open_[shard]) return open_[shard];
-    }
-    // Files open and close outside the lock, since a network file system may take milliseconds.
-    std::shared_ptr<const InputFile> file = open_shard(folder_, shards_[shard]);
-    std::shared_ptr<const InputFile> closing;
+// Samples come from all shards evenly, so closing the oldest is as good as any other choice.
+std::shared_ptr<const InputFile> ShardFiles::opened(size_t shard) {
+  {
     const std::scoped_lock lock(mutex_);
-    if (open_[shard]) return file;
-    if (open_shards >= most_open_ && by_age_.size() >= kFewestOpenShards) {
-      closing = std::move(open_[by_age_.front()]);
-      by_age_.pop_front();
-    } else {
-      ++open_shards;
-    }
-    by_age_.push_back(shard);
-    return open_[shard] = file;
+    if (open_[shard]) return open_[shard];
   }
+  // Files open and close outside the lock, since a network file system may take milliseconds.
+  std::shared_ptr<const InputFile> file = open_shard(folder_, shards_[shard]);
+  std::shared_ptr<const InputFile> closing;
+  const std::scoped_lock lock(mutex_);
+  if (open_[shard]) return file;
+  if (open_shards >= most_open_ && by_age_.size() >= kFewestOpenShards) {
+    closing = std::move(open_[by_age_.front()]);
+    by_age_.pop_front();
+  } else {
+    ++open_shards;
+  }
+  by_age_.push_back(shard);
+  return open_[shard] = file;
+}
 
 void ShardFiles::load_into_memory() const {
   if (mappings_.empty()) return;

@@ -13,12 +13,12 @@ namespace lockstep {
 
 class ShardMapping;
 
-/// Reads the `bytes` of one store's shards, past HDF5: all of them mapped, or a bounded number open.
-/// It is thread-safe.
+/// Reads the `bytes` of one store's shards, past HDF5: all of them mapped, or a bounded number
+/// open. It is thread-safe.
 class ShardFiles {
  public:
-  /// Opens each shard, and throws an `InputError` unless it is the one that is listed. `shards` must
-  /// outlive this.
+  /// Opens each shard, and throws an `InputError` unless it is the one that is listed. `shards`
+  /// must outlive this.
   ShardFiles(fs::path folder, std::span<const Manifest::Shard> shards, bool mapped);
   ShardFiles(const ShardFiles&) = delete;
   ShardFiles& operator=(const ShardFiles&) = delete;

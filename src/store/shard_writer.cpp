@@ -12,8 +12,8 @@
 #include "core/checksum.h"
 #include "core/file_system.h"
 #include "store/hdf5.h"
-#include "store/shard.h"
 #include "store/records.h"
+#include "store/shard.h"
 
 // A contiguous HDF5 dataset must be given its size when it is made, which a stream does not know
 // until it ends. So the bytes are written straight to the place where HDF5 will put the first
@@ -84,7 +84,8 @@ std::pair<std::vector<Element>, size_t> padded_rows(const std::vector<Row>& rows
 }
 
 Hdf5Id create_group(hid_t parent, const std::string& name) {
-  return Hdf5Id(H5Gcreate2(parent, name.c_str(), H5P_DEFAULT, timeless(H5P_GROUP_CREATE), H5P_DEFAULT));
+  return Hdf5Id(
+      H5Gcreate2(parent, name.c_str(), H5P_DEFAULT, timeless(H5P_GROUP_CREATE), H5P_DEFAULT));
 }
 
 // Groups are named by number, since a column's name may be any text.
@@ -124,7 +125,8 @@ uint64_t content_of(const PackedItem& item) {
   sum.add(fmt::format("{}{} {} [{}]", '\0', name_of(item.encoding), item.label,
                       fmt::join(item.shape, ",")));
   sum.add(item.bytes);
-  for (const std::string& text : item.fields) sum.add(fmt::format("{}{} {}", '\0', text.size(), text));
+  for (const std::string& text : item.fields)
+    sum.add(fmt::format("{}{} {}", '\0', text.size(), text));
   return sum.value();
 }
 
@@ -227,7 +229,8 @@ ShardWriter::~ShardWriter() = default;
 void ShardWriter::add(const PackedItem& item) {
   State& state = *state_;
   if (state.index.names.empty()) state.index.fields.resize(item.fields.size());
-  if (item.fields.size() != state.index.fields.size()) state.fail_to_write("its items' fields differ");
+  if (item.fields.size() != state.index.fields.size())
+    state.fail_to_write("its items' fields differ");
   for (size_t i = 0; i < item.fields.size(); ++i) state.index.fields[i].push_back(item.fields[i]);
   state.index.contents.push_back(content_hash(item.encoding, item.shape, item.bytes));
   state.index.names.push_back(item.name);
@@ -250,6 +253,7 @@ ShardSummary ShardWriter::commit(ShardOrigin origin) {
   if (state.index.names.empty()) state.index.fields.resize(fields);
   if (state.index.fields.size() != fields) state.fail_to_write("its items lack the store's fields");
   state.summary.origin = std::move(origin);
+  check_items(state.index, state.summary.bytes);
   state.append(encode_records(state.index, state.summary.index.emplace()));
   const ShardLayout layout{state.summary.bytes};
   const std::string json = to_json(state.summary);

@@ -10,7 +10,8 @@ namespace lockstep {
 
 struct Store::Reader {
   Reader(const Part& part, bool mapped)
-      : files(part.folder, part.manifest.shards, mapped), index(part.folder, part.manifest, files) {}
+      : files(part.folder, part.manifest.shards, mapped),
+        index(part.folder, part.manifest, files) {}
 
   ShardFiles files;
   StoreIndex index;
@@ -81,11 +82,14 @@ void Store::join_labels() {
     has_labels_ = has_labels_ && labelled[part];
     if (own == joint) continue;
     if (own.empty() && labelled[part]) {
-      fail_input("the labels of {} are bare numbers, but another store's have names; pack them "
-                 "with the same kind of --labels", parts_[part].folder.string());
+      fail_input(
+          "the labels of {} are bare numbers, but another store's have names; pack them "
+          "with the same kind of --labels",
+          parts_[part].folder.string());
     }
     for (const std::string& name : own)
-      readers_[part]->labels.push_back(std::ranges::lower_bound(joint, to_nfc(name)) - joint.begin());
+      readers_[part]->labels.push_back(std::ranges::lower_bound(joint, to_nfc(name)) -
+                                       joint.begin());
   }
 }
 
@@ -179,7 +183,9 @@ std::vector<ItemForm> Store::extremes(const ItemSet& items) const {
       all.add(form);
     };
     std::vector<ItemForm> own = reader.index.facts(shard.number).extremes;
-    const auto is_in = [&](const ItemForm& form) { return items.contains(shard.first + form.item); };
+    const auto is_in = [&](const ItemForm& form) {
+      return items.contains(shard.first + form.item);
+    };
     if (std::ranges::is_sorted(reader.labels) && std::ranges::all_of(own, is_in)) {
       std::ranges::for_each(own, add);
       continue;
@@ -238,7 +244,8 @@ void Store::for_each_hashes(
     const std::function<void(int64_t, std::span<const uint64_t>)>& visit) const {
   std::vector<uint64_t> hashes;
   for (const Shard& shard : shards_) {
-    readers_[shard.part]->index.read_hashes(shard.number, columns[shard.part % columns.size()], hashes);
+    readers_[shard.part]->index.read_hashes(shard.number, columns[shard.part % columns.size()],
+                                            hashes);
     visit(shard.first, hashes);
   }
 }

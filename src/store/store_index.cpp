@@ -4,6 +4,8 @@
 #include <array>
 #include <cstring>
 
+#include "core/error.h"
+
 namespace lockstep {
 namespace {
 
@@ -28,7 +30,8 @@ StoreIndex::StoreIndex(const fs::path& folder, const Manifest& manifest, ShardFi
     shard.layout = {static_cast<uint64_t>(listed.items), static_cast<uint64_t>(facts.axes),
                     manifest.settings.fields.size(), facts.item_bytes,
                     listed.index ? listed.bytes - facts.item_bytes : shard.made.size()};
-    const uint64_t item_size = shard.layout.record_size() + (8 * (kFirstFieldHash + shard.layout.fields));
+    const uint64_t item_size =
+        shard.layout.record_size() + (8 * (kFirstFieldHash + shard.layout.fields));
     if (shard.layout.items > shard.layout.size / item_size ||
         shard.layout.texts_start() > shard.layout.size) {
       fail_damaged(file, "its index is too short for its items");
@@ -39,7 +42,8 @@ StoreIndex::StoreIndex(const fs::path& folder, const Manifest& manifest, ShardFi
                  file.string(), form.item, name_of(kind_));
     }
     shard.first_block = blocks;
-    if (listed.index) blocks += ShardLayout{listed.bytes}.blocks() - (facts.item_bytes / kIndexBlock);
+    if (listed.index)
+      blocks += ShardLayout{listed.bytes}.blocks() - (facts.item_bytes / kIndexBlock);
   }
   slots_ = std::vector<Slot>(std::min(blocks, kMostCachedBlocks));
 }
@@ -102,8 +106,8 @@ std::vector<std::string> StoreIndex::texts(size_t shard, int64_t item) const {
   return std::move(*texts);
 }
 
-void StoreIndex::for_each_record(size_t shard,
-                                 const std::function<void(int64_t, const ItemRecord&)>& visit) const {
+void StoreIndex::for_each_record(
+    size_t shard, const std::function<void(int64_t, const ItemRecord&)>& visit) const {
   constexpr uint64_t kRun = 4096;  // This many records stay in the processor's cache.
   const IndexLayout& layout = shards_[shard].layout;
   std::vector<uint8_t> buffer;

@@ -29,7 +29,8 @@ class StoreIndex {
   std::vector<std::string> texts(size_t shard, int64_t item) const;
 
   // These read in long runs, and past the cache.
-  void for_each_record(size_t shard, const std::function<void(int64_t, const ItemRecord&)>& visit) const;
+  void for_each_record(size_t shard,
+                       const std::function<void(int64_t, const ItemRecord&)>& visit) const;
   void read_hashes(size_t shard, size_t column, std::vector<uint64_t>& hashes) const;
 
  private:

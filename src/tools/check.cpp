@@ -106,7 +106,8 @@ class RecipeCheck {
       // The shortest epochs make the longest run, so no sound schedule is refused.
       fit_schedules(recipe_, recipe_.data.empty() ? std::nullopt : std::optional<int64_t>(1));
       for (const auto& [key, table] : recipe_.data)
-        skipped_.push_back(fmt::format("the store of data.{}: {}", key, table.stores.front().string()));
+        skipped_.push_back(
+            fmt::format("the store of data.{}: {}", key, table.stores.front().string()));
       return;
     }
     const auto own = peek_at_checkpoint(request_.recipe);

@@ -142,8 +142,10 @@ void add_data_tables(const Recipe& recipe, const TableRecords& records, ExportMe
           "classes of it",
           key, options.stores.front().string());
     }
-    metadata["data." + key] = spelled_out(
-        std::move(table), {"store", "validation", "split_by", "join_copies", "exclude", "weights", "balance", "bucket_by_length", "partner", "augment", "class_names", "code_folder"});
+    metadata["data." + key] =
+        spelled_out(std::move(table), {"store", "validation", "split_by", "join_copies", "exclude",
+                                       "weights", "balance", "bucket_by_length", "partner",
+                                       "augment", "class_names", "code_folder"});
   }
   if (const auto rate = recipe.sample_rate()) rates = {*rate};
   if (rates.size() == 1) metadata["sample_rate"] = std::to_string(*rates.begin());

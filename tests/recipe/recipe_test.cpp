@@ -43,9 +43,9 @@ class RecipeTest : public ::testing::Test {
 };
 
 TEST_F(RecipeTest, PathsAreRelativeToWhereTheyWereWritten) {
-  EXPECT_EQ(extended("").data.at("x").store, folder_ / "store");
-  EXPECT_EQ(extended("data.x.store = 'other'").data.at("x").store, folder_ / "sub/other");
-  EXPECT_EQ(with({"data.x.store=my store #2"}).data.at("x").store,
+  EXPECT_EQ(extended("").data.at("x").stores.at(0), folder_ / "store");
+  EXPECT_EQ(extended("data.x.store = 'other'").data.at("x").stores.at(0), folder_ / "sub/other");
+  EXPECT_EQ(with({"data.x.store=my store #2"}).data.at("x").stores.at(0),
             fs::current_path() / "my store #2");
 }
 
