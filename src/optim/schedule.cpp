@@ -168,7 +168,7 @@ class PlateauSchedule final : public Schedule {
     options.add("metric", metric_, "A key of the validation lines in metrics.jsonl.");
     options
         .add("mode", mode_,
-             "Whether its least or greatest value is best; by default max for accuracy and psnr.")
+             "Whether its least or greatest value is best; by default as suits the metric.")
         .one_of({"min", "max"});
     options.add("factor", factor_, "Each drop multiplies the rate by this.").above(0).below(1);
     options.add("patience", patience_, "How many validations without a gain pass before a drop.")
@@ -182,6 +182,10 @@ class PlateauSchedule final : public Schedule {
   }
 
   std::optional<std::string> metric() const override { return metric_; }
+
+  void settle_mode(const std::function<std::string(const std::string&)>& mode_of) override {
+    if (!mode_) mode_ = mode_of(metric_);
+  }
 
   void follow(double value, PlateauState& state) const override {
     // The threshold scales with the best value's magnitude, since a likelihood can be negative.

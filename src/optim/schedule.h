@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 
@@ -40,6 +41,8 @@ class Schedule : public Component {
   /// multiplied by the factor of a `PlateauState`, which `follow` moves after each validation.
   virtual std::optional<std::string> metric() const { return std::nullopt; }
   virtual void follow(double /*value*/, PlateauState& /*state*/) const {}
+  /// A plateau schedule that states no mode asks `mode_of` for that of its metric.
+  virtual void settle_mode(const std::function<std::string(const std::string&)>& /*mode_of*/) {}
 
   static const Registry<Schedule>& registry();
 

@@ -1,6 +1,7 @@
 #include "recipe/overrides.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "config/options.h"
 #include "core/text.h"
@@ -50,6 +51,26 @@ void merge_phases(Node::Array& base, Node::Array over) {
       merge_value(base[old - unmatched.begin()], std::move(phase));
     }
   }
+}
+
+// A run's length is one setting with two spellings, so a later layer's replaces an earlier one's.
+// Two on the command line both stay, to be refused.
+void drop_replaced_length(Node& base, const Node& over) {
+  Node* old = base.find("run");
+  const Node* run = over.find("run");
+  if (old == nullptr || run == nullptr) return;
+  for (const auto& [key, other] : {std::pair("steps", "epochs"), std::pair("epochs", "steps")}) {
+    const Node* replaced = old->find(other);
+    if (run->find(key) != nullptr && replaced != nullptr &&
+        !replaced->origin.place.starts_with("--set"))
+      old->erase(other);
+  }
+}
+
+Node nested_under(const std::vector<std::string>& keys, Node value) {
+  for (const std::string& key : keys | std::views::reverse)
+    value = Node(Node::Table{{key, std::move(value)}});
+  return value;
 }
 
 std::vector<std::string> split_dotted_key(std::string_view key) {
@@ -108,6 +129,7 @@ void merge_recipes(Node& base, Node over) {
     merge_phases(*old_phases->as<Node::Array>(), std::move(*phases->as<Node::Array>()));
     over.erase("phases");
   }
+  drop_replaced_length(base, over);
   merge_value(base, std::move(over));
 }
 
@@ -131,6 +153,7 @@ void apply_override(Node& tree, const std::string& assignment) {
       merge_recipes(tree, Node(Node::Table{{"phases", std::move(value)}}));
       return;
     }
+    drop_replaced_length(tree, nested_under(parts, value));
     Node* target = &tree;
     for (const std::string& part : parts) {
       if (auto* items = target->as<Node::Array>()) {

@@ -50,8 +50,8 @@ void add_lifted_rates(const Checkpoint& checkpoint, const Recipe& before, const 
     changes.push_back(
         {fmt::format("the share of its rate that phase {} has after step {}", phase.name, step),
          fmt::format("{:.3g}", old),
-         fmt::format("{:.3g}, since its schedule ends with the run and run.steps is {}, not {}",
-                     now, recipe.run.steps, before.run.steps)});
+         fmt::format("{:.3g}, since its schedule ends with the run and {} is {}, not {}", now,
+                     recipe.run.length_key(), recipe.run.length_text(), before.run.length_text())});
   }
 }
 

@@ -1,11 +1,47 @@
 #include "recipe/run_options.h"
 
+#include <algorithm>
+#include <cmath>
+
 namespace lockstep {
+
+void EarlyStopOptions::declare(Options& o) {
+  o.add("metric", metric, "A key of the validation lines in metrics.jsonl.");
+  o.add("mode", mode,
+        "Whether its least or greatest value is best; by default as suits the metric.")
+      .one_of({"min", "max"});
+  o.add("patience", patience, "This many validations in a row without a gain end the run.")
+      .required()
+      .at_least(1);
+  o.add("min_delta", min_delta, "A gain must be greater than this.").at_least(0);
+}
+
+int64_t steps_of_epochs(double epochs, int64_t epoch_items, int64_t batch) {
+  constexpr double kMostSamples = 1e18;
+  // The samples are rounded first, since 0.1 epochs of 30 items would otherwise be more than 3.
+  const int64_t samples =
+      std::llround(std::clamp(epochs * static_cast<double>(epoch_items), 1.0, kMostSamples));
+  return ((samples - 1) / batch) + 1;
+}
 
 void RunOptions::declare(Options& o) {
   using enum OnResume;
   o.add("seed", seed, "Every random draw follows from this.").on_resume(kRefuse);
-  o.add("steps", steps, "The run ends after this many.").required().at_least(1).on_resume(kFree);
+  o.add("steps", stated_steps, "The run ends after this many. State this or `epochs`.")
+      .at_least(1)
+      .on_resume(kFree);
+  o.add("epochs", epochs,
+        "The run ends after this many passes over the training items of its largest table, rounded "
+        "up to a whole step. It may be a fraction.")
+      .above(0)
+      .on_resume(kFree);
+  o.add("epoch_items", epoch_items,
+        "The items of an epoch, as a run records them beside `epochs`. Training counts them anew.")
+      .at_least(1)
+      .on_resume(kFree);
+  o.add("early_stop", early_stop,
+        "Ends the run once a validation metric has stopped improving, and keeps its best step.")
+      .on_resume(kFree);
   o.add("first_step", first_step,
         "The steps that were done elsewhere. Schedules and the order of samples go on from there.")
       .at_least(0)
@@ -61,14 +97,31 @@ void RunOptions::declare(Options& o) {
       .on_resume(kFree);
 }
 
+void RunOptions::read(Node& node, const Place& place) {
+  read_table(node, place, *this);
+  if (!epochs) node.erase("epoch_items");
+  steps = stated_steps.value_or(first_step + 1);
+  if (epochs && epoch_items && batch > 0) steps = steps_of_epochs(*epochs, *epoch_items, batch);
+}
+
+std::string RunOptions::length_text() const {
+  return epochs ? fmt::format("{} ({} steps)", *epochs, steps) : std::to_string(steps);
+}
+
 void RunOptions::validate() const {
+  if (!stated_steps && !epochs)
+    fail_input("'steps' is missing. State how long the run is, as 'steps' or as 'epochs'");
+  if (stated_steps && epochs) {
+    fail_option("epochs", "is {}, but run.steps is {} too; state only one of them", *epochs,
+                *stated_steps);
+  }
   if (batch % micro_batch != 0) {
     fail_option("batch", "is {}, but must be a multiple of run.micro_batch, which is {}", batch,
                 micro_batch);
   }
-  if (first_step >= steps) {
+  if (stated_steps && first_step >= *stated_steps) {
     fail_option("first_step", "is {}, so with run.steps = {} nothing would be trained", first_step,
-                steps);
+                *stated_steps);
   }
   if (cudnn_benchmark && exact) {
     fail_option(
@@ -98,7 +151,7 @@ void RunOptions::check_ranks(int64_t ranks) const {
 void CheckpointOptions::Best::declare(Options& o) {
   o.add("metric", metric, "A key of the validation lines in metrics.jsonl.");
   o.add("mode", mode,
-        "Whether its least or greatest value is best; by default max for accuracy and psnr.")
+        "Whether its least or greatest value is best; by default as suits the metric.")
       .one_of({"min", "max"});
 }
 

@@ -10,9 +10,27 @@
 /// The [run], [checkpoint] and [validation] tables of a recipe.
 namespace lockstep {
 
+struct EarlyStopOptions {
+  std::string metric = "validation/loss";
+  std::optional<std::string> mode;
+  int64_t patience = 1;
+  double min_delta = 0;
+
+  void declare(Options& options);
+};
+
+/// The steps that it takes to see `epochs` times `epoch_items` samples, and at least one.
+int64_t steps_of_epochs(double epochs, int64_t epoch_items, int64_t batch);
+
 struct RunOptions {
   int64_t seed = 1;
+  /// The run's length, however it was stated. With `epochs` it is right in the recipe of a run or a
+  /// checkpoint, and in any other only after `settle_run_length`.
   int64_t steps = 1;
+  std::optional<int64_t> stated_steps;
+  std::optional<double> epochs;
+  std::optional<int64_t> epoch_items;
+  std::optional<EarlyStopOptions> early_stop;
   int64_t first_step = 0;
   int64_t batch = 1;
   int64_t micro_batch = 1;
@@ -32,6 +50,14 @@ struct RunOptions {
 
   void declare(Options& options);
   void validate() const;
+  static std::string type_name() { return "table"; }
+  void read(Node& node, const Place& place);
+  std::optional<Node> show() const { return Node(); }
+
+  /// Returns "run.steps" or "run.epochs", whichever states the length.
+  const char* length_key() const { return epochs ? "run.epochs" : "run.steps"; }
+  /// Returns that key's value for a message: "100", or "2.5 (100 steps)".
+  std::string length_text() const;
   int64_t micro_batches() const { return batch / micro_batch; }
   /// The seconds that a transform may spend on one sample. A rank whose worker hangs must report it
   /// before the others give up on that rank.

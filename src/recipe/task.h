@@ -41,9 +41,39 @@ struct InputSpec {
   std::optional<int64_t> sample_rate;
   std::string like;  ///< A data table, `kNoTable`, or empty for the table of the input's name.
   std::optional<bool> whole;
+  std::optional<int64_t> channels;
 
   static constexpr const char* kNoTable = "none";
   void declare(Options& options);
+};
+
+/// How a key of a task's state becomes a file.
+struct ResultSpec : OutputSpec {
+  std::optional<std::string> combine;
+
+  void declare(Options& options);  // NOLINT(bugprone-derived-method-shadowing-base-method)
+};
+
+/// A length along an input: a count of its samples, pixels or frames, or a time such as "10s".
+struct WindowLength {
+  double value = 0;
+  bool is_seconds = false;
+
+  static std::string type_name() { return "integer or duration"; }
+  void read(Node& node, const Place& place);
+};
+
+/// How a task cuts a long input into overlapping windows.
+struct WindowSpec {
+  WindowLength size;
+  std::optional<WindowLength> overlap;
+  int64_t align = 1;
+  std::string input;          ///< The input that is cut; empty for the only one.
+  std::vector<int64_t> axes;  ///< The axes of an array that are cut; empty for the usual ones.
+  std::vector<std::string> join;
+
+  void declare(Options& options);
+  void validate() const;
 };
 
 /// One [infer.NAME] table.
@@ -52,9 +82,16 @@ struct TaskSpec {
   bool is_default = false;
   std::map<std::string, InputSpec> inputs;
   std::vector<InjectorSpec> injectors;
-  std::map<std::string, OutputSpec> outputs;
+  std::map<std::string, ResultSpec> outputs;
+  std::optional<WindowSpec> window;
 
   void declare(Options& options);
+  void validate() const;
+  bool has_windows() const { return window && window->size.value > 0; }
+  /// The key of the input that `window` cuts.
+  const std::string& windowed_input() const {
+    return window->input.empty() ? inputs.begin()->first : window->input;
+  }
   static std::string type_name() { return "table"; }
   void read(Node& node, const Place& place);
 };

@@ -33,6 +33,14 @@ struct Progress {
     double value = 0;
   };
 
+  /// What `run.early_stop` has seen. The recipe's patience decides whether that ends the run.
+  struct EarlyStop {
+    std::string metric;
+    std::string mode;
+    std::optional<double> best;  ///< The value of the last gain.
+    int64_t stale = 0;           ///< Validations since the last gain.
+  };
+
   int64_t step = 0;  ///< Steps done, skipped ones included.
   /// Networks whose data-dependent initialisation is still to come, each with its loaded keys.
   std::map<std::string, std::vector<std::string>> uninitialized;
@@ -54,6 +62,7 @@ struct Progress {
   std::map<std::string, bool> validates_average;
   std::set<int64_t> former_bests;   ///< Steps that were best by another metric or on other items.
   bool validation_pending = false;  ///< This step's validation failed, so a resume does it first.
+  std::optional<EarlyStop> early_stop;
 };
 
 struct CheckpointFile {

@@ -91,6 +91,13 @@ Progress progress_from(const nlohmann::json& json) {
     progress.best = Progress::Best{best.at("metric"), best.at("mode"), json_count(best.at("step")),
                                    number_or_nan(best.at("value"))};
   }
+  if (json.contains("early_stop")) {
+    const auto& state = json.at("early_stop");
+    const auto& best = state.at("best");
+    progress.early_stop = {state.at("metric"), state.at("mode"),
+                           best.is_null() ? std::nullopt : std::optional(best.get<double>()),
+                           json_count(state.at("stale"))};
+  }
   read_record(json, progress);
   return progress;
 }
@@ -151,6 +158,12 @@ std::string Checkpoint::manifest() const {
                                {"best", state.best.value_or(NAN)},
                                {"stale", state.stale},
                                {"resting", state.resting}};
+  }
+  if (const auto& state = progress.early_stop) {
+    json["early_stop"] = {{"metric", state->metric},
+                          {"mode", state->mode},
+                          {"best", state->best.value_or(NAN)},
+                          {"stale", state->stale}};
   }
   for (const auto& [name, file] : files) {
     json["files"][name] = {{"bytes", file.bytes}, {"xxh3", to_hex(file.checksum)}};

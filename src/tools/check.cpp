@@ -17,6 +17,7 @@
 #include "recipe/model_files.h"
 #include "recipe/preparation.h"
 #include "recipe/python_session.h"
+#include "recipe/run_length.h"
 #include "run/folder.h"
 #include "tools/dry_run.h"
 
@@ -103,6 +104,8 @@ class RecipeCheck {
         recipe_.validates() || (recipe_.validation.every > 0 && !recipe_.samples.empty());
     step_kinds_ = check_data_flow(recipe_, possible_keys(recipe_.data), validates);
     if (request_.no_files) {
+      settle_run_length(recipe_, nullptr);
+      if (recipe_.run.epochs) skipped_.emplace_back("how many steps run.epochs makes");
       // The shortest epochs make the longest run, so no sound schedule is refused.
       fit_schedules(recipe_, recipe_.data.empty() ? std::nullopt : std::optional<int64_t>(1));
       for (const auto& [key, table] : recipe_.data)
@@ -113,6 +116,8 @@ class RecipeCheck {
     const auto own = peek_at_checkpoint(request_.recipe);
     inherit_preparation(recipe_, own);
     data_.emplace(own ? tables_as_trained(recipe_, *own) : tables_for_new_run(recipe_));
+    settle_run_length(recipe_, &*data_);
+    if (recipe_.run.epochs) line("run.epochs is {}", recipe_.run.length_text());
     step_kinds_ = check_recipe_on_data(recipe_, *data_);
     if (!recipe_.data.empty()) line("{}", data_->describe());
   }

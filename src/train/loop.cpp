@@ -10,6 +10,7 @@
 #include "engine/validation.h"
 #include "infer/samples.h"
 #include "loader/loader.h"
+#include "recipe/run_length.h"
 
 namespace lockstep {
 namespace {
@@ -35,6 +36,13 @@ bool metrics_can_change(const Recipe& recipe) {
            std::ranges::any_of(phase.operations(),
                                [&](const auto& entry) { return changes(entry.first->condition); });
   });
+}
+
+// A run that may stop early keeps its best step unasked, since its last one is known to be worse.
+std::optional<CheckpointOptions::Best> wanted_best(const Recipe& recipe) {
+  const auto& early_stop = recipe.run.early_stop;
+  if (recipe.checkpoint.best || !early_stop) return recipe.checkpoint.best;
+  return CheckpointOptions::Best{early_stop->metric, early_stop->mode};
 }
 
 // Each rank tells the others this before every step. Only rank 0's two flags are heeded.
@@ -94,7 +102,7 @@ std::string TrainingLoop::run_steps(std::optional<int64_t> stop_at) {
     checkpointer_.amend();
   }
   DataLoader loader(data_, engine_.loader_plan(options_.loader_threads));
-  while (progress_.step < recipe_.run.steps) {
+  while (progress_.step < recipe_.run.steps && !has_stopped_early(recipe_.tree, progress_)) {
     if (stop_at && progress_.step >= *stop_at) return "--stop-at";
     if (profile_) profile_->between_steps(progress_.step);
     if (std::string reason = advance(loader); !reason.empty()) return reason;
@@ -191,8 +199,11 @@ bool TrainingLoop::run_validation() {
     });
   }
   progress_.validation_seconds = watch.seconds();
-  // Schedules ignore a run's extra last validation, or extending it would differ from not stopping.
-  if (divides(recipe_.validation.every, step)) follow_plateaus();
+  // These ignore a run's extra last validation, or extending it would differ from not stopping.
+  if (divides(recipe_.validation.every, step)) {
+    follow_plateaus();
+    follow_early_stop();
+  }
   return follow_best();
 }
 
@@ -207,19 +218,25 @@ void TrainingLoop::check_followed_metrics() const {
     log::warning("{}", lack);
   };
   if (const auto& best = recipe_.checkpoint.best) check("checkpoint.best", best->metric);
+  if (const auto& stop = recipe_.run.early_stop) check("run.early_stop", stop->metric);
   for (const PhaseSpec& phase : recipe_.phases) {
     const auto metric = phase.schedule ? phase.schedule->metric() : std::nullopt;
     if (metric && progress_.step > phase.condition.after) check(phase.where + ".schedule", *metric);
   }
 }
 
+std::string TrainingLoop::mode_of(const std::string& metric,
+                                  const std::optional<std::string>& stated) const {
+  return stated.value_or(usual_mode_of(metric));
+}
+
 bool TrainingLoop::follow_best() {
-  const auto& wanted = recipe_.checkpoint.best;
+  const auto wanted = wanted_best(recipe_);
   if (!wanted) return false;
   const auto found = progress_.validation.find(wanted->metric);
   if (found == progress_.validation.end() || !std::isfinite(found->second)) return false;
   const double value = found->second;
-  const std::string mode = wanted->mode.value_or(usual_mode_of(wanted->metric));
+  const std::string mode = mode_of(wanted->metric, wanted->mode);
   auto& best = progress_.best;
   if (best && (wanted->metric != best->metric || mode != best->mode)) {
     progress_.former_bests.insert(best->step);
@@ -246,6 +263,16 @@ void TrainingLoop::follow_plateaus() {
               phase.name, state.factor);
     reporter_.event(progress_.step, "plateau", {{"phase", phase.name}, {"factor", state.factor}});
   }
+}
+
+void TrainingLoop::follow_early_stop() {
+  const auto& wanted = recipe_.run.early_stop;
+  if (!wanted) return progress_.early_stop.reset();
+  const auto found = progress_.validation.find(wanted->metric);
+  if (found == progress_.validation.end()) return;
+  // Rank 0's value decides for all.
+  count_validation(comm_.broadcast(found->second), *wanted, mode_of(wanted->metric, wanted->mode),
+                   progress_);
 }
 
 void TrainingLoop::end_as_diverged(const Skip& last) {
@@ -310,7 +337,9 @@ ExitCode TrainingLoop::finish(const std::string& reason) {
   if (!fault_.failed()) fault_ = capture_fault(comm_, [&] { reporter_.check_writes(); });
   throw_if_any_failed(comm_, fault_);  // No rank exits before the checkpoint is durable.
   const int64_t step = progress_.step;
-  if (reason.empty()) {
+  if (reason.empty() && has_stopped_early(recipe_.tree, progress_)) {
+    report_early_stop();
+  } else if (reason.empty()) {
     reporter_.event(step, "finish");
     log::info("Finished at step {}: {}", step, checkpoint_folder(options_.run, step).string());
   } else {
@@ -318,6 +347,20 @@ ExitCode TrainingLoop::finish(const std::string& reason) {
     log::info("Stopped after step {} ({}). Run the command again to go on.", step, reason);
   }
   return reason.empty() ? ExitCode::kFinished : ExitCode::kContinue;
+}
+
+void TrainingLoop::report_early_stop() {
+  const Progress::EarlyStop& state = *progress_.early_stop;
+  log::info("Finished early at step {}: {} has not improved in {} validation(s)", progress_.step,
+            state.metric, state.stale);
+  MetricFields facts = {{"early_stop", state.metric}};
+  if (const auto& best = progress_.best) {
+    facts.emplace_back("best_step", best->step);
+    facts.emplace_back("best_value", best->value);
+    log::info("The best step is {}, with {} {:.4f}: {}@best", best->step, best->metric, best->value,
+              options_.run.string());
+  }
+  reporter_.event(progress_.step, "finish", facts);
 }
 
 }  // namespace lockstep

@@ -32,7 +32,7 @@ class TrainingLoop {
   ExitCode run(std::optional<int64_t> stop_at);
 
  private:
-  /// Returns why the loop stopped early, or "".
+  /// Returns why the loop stopped before the run was finished, or "".
   std::string run_steps(std::optional<int64_t> stop_at);
   /// Makes the next step, unless the ranks agree to stop; then it returns why.
   std::string advance(DataLoader& loader);
@@ -44,12 +44,16 @@ class TrainingLoop {
   /// Validates, and returns whether the step is the best so far.
   bool run_validation();
   void check_followed_metrics() const;
+  /// Returns "min" or "max": the stated mode, or else the one that suits the metric.
+  std::string mode_of(const std::string& metric, const std::optional<std::string>& stated) const;
   void follow_plateaus();
+  void follow_early_stop();
   bool follow_best();
   [[noreturn]] void end_as_diverged(const Skip& last);
   std::string agree_to_stop();
   void save_last_step();
   ExitCode finish(const std::string& reason);
+  void report_early_stop();
 
   const Recipe& recipe_;
   const Dataset& data_;

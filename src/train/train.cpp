@@ -4,6 +4,7 @@
 
 #include <fmt/ranges.h>
 
+#include "core/file_system.h"
 #include "core/log.h"
 #include "core/text.h"
 #include "core/utf8.h"
@@ -16,6 +17,7 @@
 #include "recipe/python_session.h"
 #include "recipe/record.h"
 #include "recipe/resume.h"
+#include "recipe/run_length.h"
 #include "run/lineage.h"
 #include "train/loop.h"
 
@@ -124,6 +126,10 @@ void describe_run(const Recipe& recipe, const Dataset& data, const Engine& engin
             recipe.run.micro_batches(), recipe.run.micro_batch,
             recipe.run.exact ? "; exact mode" : "");
   if (!recipe.data.empty()) log::info("{}", data.describe());
+  if (recipe.run.epochs) {
+    log::info("{} epoch(s) of {} items are {} steps", *recipe.run.epochs,
+              format_count(data.training_items()), format_count(recipe.run.steps));
+  }
   for (const auto& [name, network] : engine.networks()) {
     int64_t count = 0;
     for (const auto& [key, tensor] : network.network().parameters()) count += tensor.numel();
@@ -161,13 +167,25 @@ std::optional<std::vector<std::string>> changes_to_take(const TrainRequest& requ
       check_changes(*start.checkpoint, recipe, models, data.identities(),
                     start.from_another_run ? Continuation::kFromAnotherRun : own, data.records());
   const Progress& progress = start.checkpoint->progress;
-  if (progress.step < recipe.run.steps || progress.validation_pending) return changes;
-  if (start.from_another_run) {
-    fail_input("--from {} is at step {}, so with run.steps = {} nothing would be trained; raise it",
-               request.from.string(), progress.step, recipe.run.steps);
+  if (progress.validation_pending) return changes;
+  if (!start.from_another_run && has_stopped_early(recipe.tree, progress) &&
+      !holds_out_other_items(*start.checkpoint, data.records())) {
+    // A patience that has only now been lowered goes through the loop, which records the end.
+    const fs::path file = request.run / "recipe.toml";
+    if (!path_exists(file) || !has_stopped_early(parse_toml(read_file(file)), progress))
+      return changes;
+    log::info("{} is finished: it stopped early at step {}. To train on, raise {}.",
+              request.run.string(), progress.step, "run.early_stop.patience");
+    return std::nullopt;
   }
-  log::info("{} is finished, at step {}. To train on, raise run.steps.", request.run.string(),
-            progress.step);
+  const RunOptions& run = recipe.run;
+  if (progress.step < run.steps) return changes;
+  if (start.from_another_run) {
+    fail_input("--from {} is at step {}, so with {} = {} nothing would be trained; raise it",
+               request.from.string(), progress.step, run.length_key(), run.length_text());
+  }
+  log::info("{} is finished, at step {}. To train on, raise {}.", request.run.string(),
+            progress.step, run.length_key());
   return std::nullopt;
 }
 
@@ -176,16 +194,17 @@ void restart_comparisons(const Start& start, const Dataset& data, Progress& prog
   if (start.from_another_run) {
     progress.best.reset();
     progress.former_bests.clear();
+    progress.early_stop.reset();
   }
   if (!start.checkpoint || !holds_out_other_items(*start.checkpoint, data.records())) return;
   if (progress.best) progress.former_bests.insert(progress.best->step);
   progress.best.reset();
+  progress.early_stop.reset();
   for (auto& [phase, plateau] : progress.plateaus) plateau.best.reset();
 }
 
 void report_start(const TrainRequest& request, const Start& start, int64_t step,
-                  const std::vector<std::string>& changes, int64_t ranks, Reporter& reporter) {
-  MetricFields facts = {{"ranks", ranks}};
+                  const std::vector<std::string>& changes, MetricFields facts, Reporter& reporter) {
   if (!start.checkpoint) return reporter.event(step, "start", facts);
   log::info("{} after step {}, from {}", start.from_another_run ? "Starting" : "Resuming", step,
             start.checkpoint->folder.string());
@@ -208,11 +227,12 @@ ExitCode start_and_train(const TrainRequest& request, Communicator& comm, Start&
   inherit_preparation(recipe, branches ? find_checkpoint(request.from, Verify::kManifest) : own);
   check_paths_are_text(recipe.tree);
   recipe.run.check_ranks(comm.size());
-  std::optional<ProfiledSteps> profiled;
-  if (!request.profile.empty()) profiled = ProfiledSteps::parse(request.profile, recipe.run.steps);
   comm.set_timeout(recipe.run.timeout.seconds);
   const Machine machine = set_up_machine(recipe.run, comm);
   Dataset data(tables_of(request, recipe, own));
+  settle_run_length(recipe, &data);
+  std::optional<ProfiledSteps> profiled;
+  if (!request.profile.empty()) profiled = ProfiledSteps::parse(request.profile, recipe.run.steps);
   const std::vector<StepInfo> step_kinds = check_recipe_on_data(recipe, data);
 
   find_start(request, recipe.run, comm, start);
@@ -243,7 +263,8 @@ ExitCode start_and_train(const TrainRequest& request, Communicator& comm, Start&
 
   Reporter reporter(recipe, comm, start.folder ? &start.folder->metrics() : nullptr);
   describe_run(recipe, data, engine, machine, comm);
-  report_start(request, start, progress.step, *changes, comm.size(), reporter);
+  report_start(request, start, progress.step, *changes,
+               {{"ranks", int64_t{comm.size()}}, {"steps", recipe.run.steps}}, reporter);
   if (const std::vector<std::string> of_code = python.changes(); !of_code.empty()) {
     for (const std::string& change : of_code) log::warning("{}", change);
     reporter.event(progress.step, "code_changed", {{"changes", of_code}});
