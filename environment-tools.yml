@@ -12,15 +12,22 @@ dependencies:
   - compiler-rt22 # libFuzzer and the sanitizers' runtimes.
   - llvm-tools-22 # Names the lines in their reports.
   - diffusers=0.35
+  - ffmpeg=8
+  - firefox # With geckodriver, gtk3 and selenium, it opens the reports.
+  - geckodriver
+  - gtk3=3
   - h5py=3
   - hypothesis=6
+  - jiwer
   - libopenblas=0.3.*=pthreads* # For the benchmarks' peers, where MKL is slow.
   - matplotlib-base=3
+  - mlflow=3
   - mypy=1.20
   - numpy=2
   - peft=0.18
   - pillow=12
   - pip
+  - pyarrow
   - pysoundfile=0.14
   - pytest=9
   - pytest-xdist=3
@@ -28,9 +35,13 @@ dependencies:
   - python-xxhash=3
   - ruff=0.16
   - safetensors=0.8
+  - scikit-image
+  - scikit-learn=1
   - scipy=1
+  - selenium=4
   - setuptools=80 # TensorBoard imports pkg_resources, which later ones lack.
   - shellcheck=0.11
   - tensorboard=2.20
   - timm=1.0.27
   - transformers=5.17
+  - wandb

@@ -111,8 +111,11 @@ std::map<int64_t, std::string> Dataset::extreme_labels(const std::string& key) c
 }
 
 void Dataset::start_transforms(int64_t workers, double timeout) {
-  if (has_python_transforms(state_->tables))
-    transforms_ = std::make_shared<Transforms>(state_->tables, workers, timeout);
+  if (!has_python_transforms(state_->tables)) return;
+  DataTables tables = state_->tables;
+  for (auto& [key, options] : tables)
+    options.pad_value = options.padding(*store_kind_named(state_->records.at(key).kind));
+  transforms_ = std::make_shared<Transforms>(tables, workers, timeout);
 }
 
 void Dataset::fill_caches() const {

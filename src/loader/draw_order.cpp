@@ -111,33 +111,54 @@ int64_t DrawOrder::shortest_epoch() const {
 LengthBuckets::LengthBuckets(std::string table, int64_t batch, int64_t epoch, Length length)
     : table_(std::move(table)),
       batch_(batch),
-      steps_(std::clamp<int64_t>(epoch / batch, 1, 128)),
+      epoch_(std::max<int64_t>(epoch, 1)),
       length_(std::move(length)) {}
 
-int64_t LengthBuckets::source_of(int64_t seed, int64_t position) const {
-  const int64_t size = steps_ * batch_;
-  const int64_t number = position / size;
+std::shared_ptr<const LengthBuckets::Window> LengthBuckets::sorted(int64_t seed, int64_t start,
+                                                                   int64_t end) const {
   std::shared_ptr<Window> window;
   {
     // The loader's threads are never more than a few steps apart.
     constexpr size_t kWindowsKept = 4;
     const std::scoped_lock lock(mutex_);
     const auto found = std::ranges::find_if(
-        recent_, [&](const auto& one) { return one->seed == seed && one->number == number; });
+        recent_, [&](const auto& one) { return one->seed == seed && one->start == start; });
     window = found != recent_.end() ? *found
-                                    : recent_.emplace_back(std::make_shared<Window>(seed, number));
+                                    : recent_.emplace_back(std::make_shared<Window>(seed, start));
     if (recent_.size() > kWindowsKept) recent_.pop_front();
   }
   std::call_once(window->sorted, [&] {
     std::vector<std::pair<int64_t, int64_t>> lengths;
-    for (int64_t at = number * size; at < (number + 1) * size; ++at)
-      lengths.emplace_back(length_(seed, at), at);
+    for (int64_t at = start; at < end; ++at) lengths.emplace_back(length_(seed, at), at);
     std::ranges::sort(lengths);
     for (const auto& [length, at] : lengths) window->positions.push_back(at);
   });
-  const Key key = Key(seed).fold("buckets").fold(table_).fold(number);
-  const int64_t stretch = permuted(key, position % size / batch_, steps_);
-  return window->positions[(stretch * batch_) + (position % batch_)];
+  return window;
+}
+
+int64_t LengthBuckets::source_of(int64_t seed, int64_t position) const {
+  constexpr int64_t kMostSteps = 128;
+  const auto rounded_up = [](int64_t a, int64_t b) { return (a + b - 1) / b; };
+  // The epoch's whole steps are shared evenly among its windows.
+  const int64_t epoch_start = position - (position % epoch_);
+  const int64_t first_step = rounded_up(epoch_start, batch_);
+  const int64_t steps = ((epoch_start + epoch_) / batch_) - first_step;
+  if (steps <= 0) return position;
+  const int64_t windows = rounded_up(steps, kMostSteps);
+  const int64_t number =
+      std::clamp<int64_t>((position / batch_) - first_step, 0, steps - 1) * windows / steps;
+  const int64_t from = (first_step + rounded_up(number * steps, windows)) * batch_;
+  const int64_t to = (first_step + rounded_up((number + 1) * steps, windows)) * batch_;
+  const int64_t start = number == 0 ? epoch_start : from;
+  const int64_t end = number == windows - 1 ? epoch_start + epoch_ : to;
+
+  // A step that spans two epochs takes the shortest samples of both.
+  const auto window = sorted(seed, start, end);
+  if (position < from) return window->positions[position - start];
+  if (position >= to) return window->positions[(from - start) + (position - to)];
+  const Key key = Key(seed).fold("buckets").fold(table_).fold(start);
+  const int64_t stretch = permuted(key, (position - from) / batch_, (to - from) / batch_);
+  return window->positions[(from - start) + (end - to) + (stretch * batch_) + (position % batch_)];
 }
 
 }  // namespace lockstep

@@ -44,12 +44,13 @@ class DrawOrder {
   std::vector<Pool> pools_;
 };
 
-/// Sorts the positions of a window of steps by length, and deals each step one stretch of them.
+/// Sorts the positions of a window of steps by length, and deals each step one stretch of them. No
+/// window crosses an epoch's end, so an epoch still has each item once.
 class LengthBuckets {
  public:
   using Length = std::function<int64_t(int64_t seed, int64_t position)>;
 
-  /// A window is as many steps of `batch` samples as fit in `epoch`, up to 128.
+  /// A step has `batch` samples, and an epoch `epoch`. A window has up to 128 steps.
   LengthBuckets(std::string table, int64_t batch, int64_t epoch, Length length);
 
   /// The position whose sample is taken at `position`. Both lie in one window.
@@ -58,14 +59,16 @@ class LengthBuckets {
  private:
   struct Window {
     int64_t seed = 0;
-    int64_t number = 0;
+    int64_t start = 0;
     std::once_flag sorted;
     std::vector<int64_t> positions;
   };
 
+  std::shared_ptr<const Window> sorted(int64_t seed, int64_t start, int64_t end) const;
+
   std::string table_;
   int64_t batch_;
-  int64_t steps_;
+  int64_t epoch_;
   Length length_;
   mutable std::mutex mutex_;
   mutable std::deque<std::shared_ptr<Window>> recent_;

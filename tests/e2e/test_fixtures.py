@@ -7,6 +7,7 @@ from pathlib import Path
 import classifier
 import numpy as np
 import pytest
+import soundfile
 import torch
 from harness import ROOT, lockstep, metrics, sets
 from lockstep import StoreDataset, load_export, read_export_info
@@ -82,6 +83,18 @@ def test_an_export_loads(old):
     saved = load_file(old / CHECKPOINT / "ema.classifier.safetensors")
     torch.testing.assert_close(load_export(old / "export.safetensors").state_dict(), saved)
     assert read_export_info(old / "export.safetensors").labels == {"images": ["even", "odd"]}
+
+
+def test_a_run_goes_on_with_its_items_after_an_append(old):
+    shards = {file: file.read_bytes() for file in (old / "audio").glob("*.h5")}
+    (old / "more").mkdir()
+    soundfile.write(old / "more" / "new.wav", np.linspace(0, 1, 99), 16000)
+    lockstep("pack", "audio", old / "more", old / "audio", "--append")
+    assert {file: file.read_bytes() for file in shards} == shards
+    assert json.loads(lockstep("inspect", old / "audio", "--verify", "--json").stdout)["items"] == 5
+    resumed = lockstep("train", "--run", old / "run", *moved_stores(old))
+    assert "1 not used, which were appended" in resumed.stdout + resumed.stderr
+    assert_finished_as_that_release_did(old, old / "run")
 
 
 COLOURS = ["blue", "green", "red"]

@@ -144,7 +144,10 @@ TEST(StoreManifest, RefusesWhatNoPackWrites) {
   read_with("8000", "16000");
   EXPECT_INPUT_ERROR(read_with("8000", "0"), "is damaged (its audio has no sample rate)");
   EXPECT_INPUT_ERROR(read_with("8000", "1e99"), "is damaged (\"sample_rate\" has 1e+99");
-  EXPECT_INPUT_ERROR(read_with("\"bytes\": 2", "\"bytes\": -2"), "is damaged (\"bytes\" has -2");
+  EXPECT_INPUT_ERROR(read_with("\"bytes\": ", "\"bytes\": -"), "is damaged (\"bytes\" has -");
+  EXPECT_INPUT_ERROR(read_with("\"axes\": 2", "\"axes\": 33"), "shard's index cannot be so");
+  EXPECT_INPUT_ERROR(read_with("0 int16 0", "1 int16 0"), "is out of place");
+  EXPECT_INPUT_ERROR(read_with("0 int16 0 1", "0 int16 0 -1"), "describes no item");
   EXPECT_INPUT_ERROR(read_with(".h5", ".h5\\u0000"), "is damaged");
 }
 
@@ -157,9 +160,9 @@ TEST(ShardIndex, RefusesWhatNoPackWrites) {
   using enum StoreKind;
   using Shape = std::vector<int64_t>;
   EXPECT_EQ(open(kArray, {"a", Encoding::kUint8, Shape(32, 1), 0, "x"}), 1);
-  EXPECT_INPUT_ERROR(open(kArray, {"a", Encoding::kUint8, Shape(33, 1), 0, "x"}), "index/shape");
+  EXPECT_INPUT_ERROR(open(kArray, {"a", Encoding::kUint8, Shape(33, 1), 0, "x"}), "shape of a");
   EXPECT_INPUT_ERROR(open(kArray, {"a", Encoding::kUint8, {}, -2, "x"}), "the label -2");
-  EXPECT_INPUT_ERROR(open(kArray, {"a", Encoding::kUint8, {}, 0, "x", NAN}), "the peak nan");
+  EXPECT_INPUT_ERROR(open(kArray, {"a", Encoding::kUint8, {}, 0, "x", {}, NAN}), "the peak nan");
   EXPECT_INPUT_ERROR(open(kImage, {"a", Encoding::kPng, {3, 0, 1}, 0, "x"}), "shape of a");
   EXPECT_INPUT_ERROR(open(kImage, {"a", Encoding::kPng, {3, INT64_MAX, 1}, 0, "x"}), "shape of a");
 }

@@ -1,7 +1,9 @@
 // HDF5 is shown a shard only once its seal has been verified, so random damage never gets as far as
 // the index. An input therefore describes a store, which is written and sealed: its kind and count
 // of items, a byte each, and for each column of the index a type, a length, a width and the data.
-// Four more bytes, if there are any, choose a byte of the sealed shard to damage.
+// Four more bytes, if there are any, choose a byte of the sealed shard to damage. That is
+// format 1. An input that starts with `kOwnIndex` is the count of items, axes and fields, a byte
+// each, and then the index of format 2.
 #include <array>
 #include <cmath>
 #include <cstring>
@@ -12,6 +14,7 @@
 #include "fuzz/target.h"
 #include "media/bytes.h"
 #include "store/hdf5.h"
+#include "store/records.h"
 #include "store/shard.h"
 #include "store/store.h"
 
@@ -19,6 +22,7 @@ namespace lockstep::fuzz {
 namespace {
 
 constexpr ShardLayout kFuzzedLayout{24};
+constexpr char kOwnIndex = '2';
 constexpr std::array kIndexColumns = {"name",  "encoding", "offset", "size",
                                       "shape", "label",    "peak"};
 enum ColumnType : uint8_t { kText, kUnsigned, kSigned, kFloat, kByte, kLooseText, kColumnTypes };
@@ -70,14 +74,14 @@ std::string unsealed_shard(std::string_view& input) {
   const uint64_t sum = checksum(&bytes[ShardLayout::kBytesStart], kFuzzedLayout.bytes);
   bytes.replace(kFuzzedLayout.checksums_start(), sizeof sum, little(8, {sum}));
   bytes.replace(ShardLayout::kSealStart, 24,
-                little(8, {ShardLayout::kMagic, kStoreVersion, kFuzzedLayout.bytes}));
+                little(8, {ShardLayout::kMagic, 1, kFuzzedLayout.bytes}));
   return bytes;
 }
 
 void check_store_items(const Store& store) {
   std::vector<uint8_t> buffer;
   for (int64_t item = 0; item < store.size(); ++item) {
-    require(store.name(item).find('\0') == std::string_view::npos, "a name is text");
+    require(store.fields(item).size() == store.settings().fields.size(), "no field is missing");
     require(store.label(item) >= kNoLabel, "labels count from 0");
     require(std::isfinite(store.peak(item)) && store.peak(item) >= 0, "a peak is a magnitude");
     require(store.shape(item).size() <= kMaxAxes, "axes are limited");
@@ -89,7 +93,52 @@ void check_store_items(const Store& store) {
   }
 }
 
+// Not by `write_manifest`, which waits for the disk.
+void write_fuzzed_manifest(StoreKind kind, uint64_t items, uint64_t bytes, size_t file_size,
+                           uint64_t seal, std::string_view fields = "",
+                           std::string_view facts = "") {
+  scratch_file(
+      std::string(kManifestName),
+      fmt::format(
+          R"({{"format":"lockstep-store","version":2,"kind":"{0}","items":{1},"fields":[{6}],)"
+          R"("sample_rate":8000,"label_names":[],"options":{{}},"tallies":{{}},)"
+          R"("moments":[],"rejected":[],"identity":"","shards":[{{"file":"{2}",{7})"
+          R"("fingerprint":"","items":{1},"bytes":{3},"file_size":{4},"checksum":"{5}"}}]}})",
+          name_of(kind), items, shard_name(0), bytes, file_size, to_hex(seal), fields, facts));
+}
+
+bool run_own_index(std::string_view input) {
+  const uint64_t items = 1 + (take_number(input) % 8);
+  const uint64_t axes = take_number(input) % (kMaxAxes + 1);
+  const bool has_field = take_number(input) % 2 == 1;
+  const std::string bytes = std::string(kFuzzedLayout.bytes, 'x').append(input.substr(0, 4000));
+  const std::string file = std::string(ShardLayout::kSealStart, '\0') +
+                           little(8, {ShardLayout::kMagic, 2, bytes.size(), 0}) + bytes +
+                           little(8, {checksum(bytes.data(), bytes.size())});
+  scratch_file(shard_name(0), file);
+  write_fuzzed_manifest(
+      StoreKind::kArray, items, bytes.size(), file.size(), 0, has_field ? R"("f")" : "",
+      fmt::format(R"("item_bytes":{},"axes":{},"are_numbers":[{}],"extremes":["0 uint8 0"],)",
+                  kFuzzedLayout.bytes, axes, has_field ? "false" : ""));
+  return accepts([] {
+    const Store store(scratch_folder());
+    check_store_items(store);
+    store.for_each_record(ItemSet::all(store.size()), [](int64_t, const ItemRecord&) {});
+    store.for_each_hashes(std::array{kContentHash}, [](int64_t, std::span<const uint64_t>) {});
+  });
+}
+
+std::string own_index_seed() {
+  const ShardIndex index{
+      {"a", "b.npy"}, {0, 12},       {12, 12}, {Encoding::kInt16, Encoding::kFloat32},
+      {{2, 3}, {3}},  {3, kNoLabel}, {1, 0},   {5, 6},
+      {{"", "text"}}};
+  IndexFacts facts;
+  return kOwnIndex + little(1, {1, 2, 1}) + encode_records(index, facts);
+}
+
 bool run_shard_index(std::string_view input) {
+  if (input.starts_with(kOwnIndex)) return run_own_index(input.substr(1));
   const auto kind = static_cast<StoreKind>(take_number(input) % 3);
   const auto items = static_cast<int64_t>(take_number(input) % 8);
   std::string bytes = unsealed_shard(input);
@@ -100,15 +149,7 @@ bool run_shard_index(std::string_view input) {
   bytes[place] = static_cast<char>(bytes[place] ^ damage);
   scratch_file(shard_name(0), bytes);
 
-  // Not by `write_manifest`, which waits for the disk.
-  scratch_file(
-      std::string(kManifestName),
-      fmt::format(
-          R"({{"format":"lockstep-store","version":1,"kind":"{0}","items":{1},)"
-          R"("sample_rate":8000,"label_names":[],"options":{{}},"tallies":{{}},)"
-          R"("moments":[],"rejected":[],"identity":"","shards":[{{"file":"{2}",)"
-          R"("fingerprint":"","items":{1},"bytes":{3},"file_size":{4},"checksum":"{5}"}}]}})",
-          name_of(kind), items, shard_name(0), kFuzzedLayout.bytes, bytes.size(), to_hex(seal)));
+  write_fuzzed_manifest(kind, items, kFuzzedLayout.bytes, bytes.size(), seal);
   std::unique_ptr<Store> store;
   if (!accepts([&] { store = std::make_unique<Store>(scratch_folder()); })) return false;
   if (damage != 0) {
@@ -137,7 +178,7 @@ std::vector<std::string> shard_index_seeds() {
   return {shard_seed(StoreKind::kAudio, "int16", little(8, {1, 6})),
           shard_seed(StoreKind::kImage, "uint8", little(8, {3, 2, 2})),
           shard_seed(StoreKind::kImage, "jpeg", little(8, {3, 40, 30})),
-          shard_seed(StoreKind::kArray, "float32", little(8, {3, UINT64_MAX}))};
+          shard_seed(StoreKind::kArray, "float32", little(8, {3, UINT64_MAX})), own_index_seed()};
 }
 
 }  // namespace

@@ -14,9 +14,10 @@ PackedItem ramp_clip(std::string name, int64_t length, int64_t first) {
 }
 
 Manifest write_store(const fs::path& folder, StoreKind kind, std::vector<PackedItem> items,
-                     size_t per_shard, const std::vector<std::string>& label_names) {
+                     size_t per_shard, const std::vector<std::string>& label_names,
+                     const std::vector<std::string>& fields) {
   make_folder(folder);
-  const StoreSettings settings{kind, kind == StoreKind::kAudio ? 8000 : 0, label_names};
+  const StoreSettings settings{kind, kind == StoreKind::kAudio ? 8000 : 0, label_names, {}, fields};
   std::vector<ShardSummary> shards;
   for (size_t first = 0; first < items.size(); first += per_shard) {
     ShardWriter writer(folder / shard_name(std::ssize(shards)));
@@ -27,6 +28,21 @@ Manifest write_store(const fs::path& folder, StoreKind kind, std::vector<PackedI
     shards.push_back(writer.commit({settings}));
   }
   Manifest manifest = make_manifest(shards);
+  write_manifest(folder, manifest);
+  return manifest;
+}
+
+Manifest append_to_store(const fs::path& folder, std::vector<PackedItem> items,
+                         const std::vector<std::string>& label_names) {
+  const Manifest before = read_manifest(folder);
+  StoreSettings settings = before.settings;
+  if (!label_names.empty()) settings.label_names = label_names;
+  ShardWriter writer(folder / shard_name(std::ssize(before.shards)));
+  for (PackedItem& item : items) {
+    measure(item, settings.kind);
+    writer.add(item);
+  }
+  Manifest manifest = append_to_manifest(before, {writer.commit({settings})});
   write_manifest(folder, manifest);
   return manifest;
 }

@@ -20,21 +20,6 @@ std::vector<int64_t> items_from(int64_t seed, std::string_view table, int64_t fi
   return found;
 }
 
-std::vector<std::string> held_names(const std::vector<std::string>& names, double share,
-                                    int64_t seed) {
-  std::vector<std::string> held;
-  const std::vector<std::string_view> views(names.begin(), names.end());
-  for (const int64_t i : held_out(views, share, seed)) held.emplace_back(stem_of(names[i]));
-  std::ranges::sort(held);
-  return held;
-}
-
-std::vector<std::string> numbered_names(int64_t count, std::string_view extension) {
-  std::vector<std::string> names;
-  for (int64_t i = 0; i < count; ++i) names.push_back(fmt::format("a/{:02}{}", i, extension));
-  return names;
-}
-
 std::vector<int64_t> numbers_of(const Crop& crop) {
   return {crop.size.height,   crop.size.width,   crop.window.top,  crop.window.left,
           crop.window.height, crop.window.width, crop.flip ? 1 : 0};
@@ -45,8 +30,6 @@ TEST(Order, TestVectors) {
   EXPECT_THAT(items_from(1, "speech", 0, 10, 5), ElementsAre(2, 1, 0, 4, 3, 4, 0, 3, 1, 2));
   EXPECT_THAT(items_from(7, "image", 5'000'000'000, 3, 1'281'167),
               ElementsAre(1092377, 207214, 211683));
-  EXPECT_THAT(held_names(numbered_names(40, ".wav"), 0.1, 0),
-              ElementsAre("a/03", "a/14", "a/34", "a/36"));
   EXPECT_THAT(numbers_of(random_crop({.crop = PixelSize{1, 15872}, .align = 256}, {1, 212'893},
                                      sample_key(1, "speech", 3))),
               ElementsAre(1, 212893, 0, 169216, 1, 15872, 0));
@@ -67,18 +50,6 @@ TEST(Order, EachEpochIsAFreshShuffleOfEveryItem) {
     RC_ASSERT(order != items_from(seed, "b", epoch * items, items, items));
     RC_ASSERT(order != items_from(seed ^ 1, "a", epoch * items, items, items));
   }));
-}
-
-TEST(Order, SplitFollowsFromStemsAndSeed) {
-  std::vector<std::string> names = numbered_names(60, ".wav");
-  const auto held = held_names(names, 0.2, 3);
-  EXPECT_EQ(held.size(), 12);
-  EXPECT_EQ(held_names(numbered_names(60, ".npy"), 0.2, 3), held);
-  EXPECT_NE(held_names(names, 0.2, 4), held);
-  EXPECT_THAT(held_names(names, 0.5, 3), ::testing::IsSupersetOf(held));
-  EXPECT_EQ(held_names(names, 1e-6, 3).size(), 1);
-  std::ranges::reverse(names);
-  EXPECT_EQ(held_names(names, 0.2, 3), held);
 }
 
 TEST(Order, StemsLoseOnlyAnExtension) {

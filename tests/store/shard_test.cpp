@@ -191,7 +191,7 @@ TEST(StoreFolder, SaysWhatIsWrongWithIt) {
                std::string(manifest).replace(manifest.find(from), from.size(), to), false);
     const Store opened(store);
   };
-  EXPECT_INPUT_ERROR(open_with("\"version\": 1", "\"version\": 7"), "format version 7");
+  EXPECT_INPUT_ERROR(open_with("\"version\": 2", "\"version\": 7"), "format version 7");
   EXPECT_INPUT_ERROR(open_with("\"items\": 2", "\"items\": 3"), "manifest.json is damaged");
   EXPECT_INPUT_ERROR(open_with("\"shards\"", "\"shard\""), "manifest.json is damaged");
   EXPECT_INPUT_ERROR(open_with("{", ""), "manifest.json is damaged");
