@@ -1,4 +1,4 @@
-"""Trains and packs from Python, and reads what lockstep writes."""
+"""Trains, evaluates and packs from Python, and reads what lockstep writes."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -15,6 +15,7 @@ __all__ = [
     "TrainResult",
     "TrainingError",
     "convert_checkpoint",
+    "evaluate",
     "load_export",
     "load_optimizer",
     "pack",
@@ -28,6 +29,7 @@ __all__ = [
 if TYPE_CHECKING:
     from lockstep import script
     from lockstep.convert import convert_checkpoint, read_checkpoint
+    from lockstep.evaluation import evaluate
     from lockstep.exports import ExportInfo, load_export, read_export_info
     from lockstep.hand_over import load_optimizer, save_optimizer
     from lockstep.packing import PackResult, pack
@@ -41,6 +43,7 @@ else:
         "StoreDataset": "store",
         "TrainResult": "training",
         "convert_checkpoint": "convert",
+        "evaluate": "evaluation",
         "load_export": "exports",
         "load_optimizer": "hand_over",
         "pack": "packing",

@@ -1,25 +1,19 @@
 """Trains from a script or a notebook."""
 
-import contextlib
 import os
-import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch import nn
 
 from lockstep import engine
-from lockstep.bridge import session
 from lockstep.bridge.module_state import named_state
 from lockstep.errors import InputError, Stopped
-from lockstep.recipe_text import RecipeWriter
-
-PathLike = str | os.PathLike[str]
+from lockstep.lending import PathLike, lending
 
 
 @dataclass(frozen=True)
@@ -69,24 +63,13 @@ def train(
         Stopped: A signal or the time limit came first, and the run has saved.
     """
     modules = dict(networks or {})
-    writer = RecipeWriter()
-    text = writer.document(recipe) if isinstance(recipe, Mapping) else None
-    overrides = [line for key, value in (set or {}).items() for line in writer.override(key, value)]
-    for name, module in modules.items():
-        if not isinstance(module, nn.Module):
-            raise InputError(
-                f"networks[{name!r}] must be an nn.Module, not {type(module).__name__}"
-            )
-        overrides += [f"networks.{name}.type=python", f"networks.{name}.given=true"]
     if not os.fspath(run):
         raise InputError("run is empty, but must be a path")
 
-    with session.providing(modules, writer.callables), _keeping_settings():
+    with lending(recipe, modules, set) as source:
         code, outcome = engine.call(
             "train",
-            "" if isinstance(recipe, Mapping) else os.fspath(recipe),
-            text,
-            overrides,
+            *source,
             os.fspath(run),
             os.fspath(start_from or ""),
             stop_at,
@@ -114,37 +97,3 @@ def _load(module: nn.Module, file: str) -> None:
                 f"the module has no {key} of shape {list(tensor.shape)}, as {file} has"
             )
         state[key].copy_(tensor)
-
-
-@contextlib.contextmanager
-def _keeping_settings() -> Iterator[None]:
-    """Puts back those of PyTorch's settings and generators that a run changes."""
-    cudnn = torch.backends.cudnn
-
-    def attribute(name: str) -> tuple[Callable[[], Any], Callable[[Any], object]]:
-        return lambda: getattr(cudnn, name), lambda value: setattr(cudnn, name, value)
-
-    def autocast(device: str) -> tuple[Callable[[], Any], Callable[[Any], object]]:
-        return (
-            lambda: torch.get_autocast_dtype(device),
-            lambda dtype: torch.set_autocast_dtype(device, dtype),
-        )
-
-    settings: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
-        (torch.get_num_threads, torch.set_num_threads),
-        (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
-        (torch._C._get_deterministic_algorithms, torch._C._set_deterministic_algorithms),
-        (torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
-        *map(attribute, ("allow_tf32", "benchmark", "deterministic")),
-        *map(autocast, ("cpu", "cuda")),
-        (torch.get_rng_state, torch.set_rng_state),
-        (np.random.get_state, np.random.set_state),
-        (random.getstate, random.setstate),
-    ]
-    with contextlib.ExitStack() as stack:
-        for read, write in settings:
-            with contextlib.suppress(RuntimeError):  # TF32 has two interfaces, which may disagree.
-                stack.callback(write, read())
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        yield

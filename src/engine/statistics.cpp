@@ -51,6 +51,9 @@ void complete_statistics(const Recipe& recipe, const Runner& runner,
       if (when != step_kinds.end()) give_statistics(spec, statistics);
     }
   }
+  for (const auto& [name, metric] : recipe.metrics) {
+    for (const InjectorSpec& spec : metric.injectors) give_statistics(spec, statistics);
+  }
   for (const auto& [name, output] : recipe.samples) {
     for (const InjectorSpec& spec : output.injectors) give_statistics(spec, statistics);
   }

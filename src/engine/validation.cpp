@@ -5,9 +5,12 @@
 #include <algorithm>
 
 #include "comm/partition.h"
+#include "core/log.h"
 #include "core/ordered_prefetcher.h"
 #include "engine/micro_batch_sums.h"
 #include "engine/shared_fault.h"
+#include "engine/worst_items.h"
+#include "run/clock.h"
 
 namespace lockstep {
 namespace {
@@ -34,11 +37,13 @@ double add_up_losses(const Recipe& recipe, int64_t step, std::map<std::string, M
   return total;
 }
 
-// "PHASE/loss/NAME" becomes "validation/loss/NAME", unless an earlier phase has a use for that.
+// "PHASE/loss/NAME" becomes "validation/loss/NAME", unless a metric or an earlier phase has a use
+// for that.
 std::map<std::string, double> name_for_validation(const Recipe& recipe, double total,
                                                   const std::map<std::string, Mean>& means) {
   std::map<std::string, double> metrics = {{"validation/loss", total}};
   std::set<std::string> taken = {"loss"};
+  for (const auto& [name, spec] : recipe.metrics) taken.insert(name);
   for (const PhaseSpec& phase : recipe.phases) {
     for (const auto& [name, mean] : means) {
       if (!name.starts_with(phase.name + '/')) continue;
@@ -50,6 +55,58 @@ std::map<std::string, double> name_for_validation(const Recipe& recipe, double t
   return metrics;
 }
 
+void tell_of_renamed(const Recipe& recipe, const std::map<std::string, double>& values) {
+  for (const PhaseSpec& phase : recipe.phases) {
+    for (const auto& [name, spec] : recipe.metrics) {
+      if (!values.contains(fmt::format("validation/{}/{}", phase.name, name))) continue;
+      log::info("validation/{0} is that of [metrics.{0}]; phase {1}'s own is validation/{1}/{0}",
+                name, phase.name);
+    }
+  }
+}
+
+// Runs the phases on one micro-batch. Its losses count only if there is a `meter`.
+State run_phases(const Recipe& recipe, const Runner& runner, const MicroBatch& batch,
+                 const Pass& pass, Meter* meter) {
+  State state = runner.state_of(batch);
+  for (const PhaseSpec& phase : recipe.phases) {
+    if (!phase.condition.holds_at(pass.when)) continue;
+    const PhaseResult result = runner.run_losses(phase, state, pass);
+    if (meter == nullptr) continue;
+    for (const auto& [name, term] : result.metrics) meter->add(name, term);
+    for (const auto& [wrong, message] : result.refusals) meter->refuse_if(wrong, message);
+    for (const auto& [loss, terms] : result.losses) {
+      for (size_t i = 0; i < terms.size(); ++i) meter->add(term_name(phase, loss, i), terms[i]);
+    }
+  }
+  return state;
+}
+
+void count_items(const Recipe& recipe, const MicroBatch& batch,
+                 std::map<std::string, int64_t>& items) {
+  for (const std::string& table : validated_tables(recipe)) {
+    if (!batch.origins.contains(table)) continue;
+    items[table] += std::ranges::count_if(batch.origins.at(table), [](const SampleOrigin& origin) {
+      return origin.part == 0 && !origin.is_repeat;
+    });
+  }
+}
+
+// Collective. Rank 0 computes the recipe's metrics, and every rank gets its bits.
+std::map<std::string, double> compute_metrics(const std::vector<MeasuredSet>& sets,
+                                              Communicator& comm) {
+  std::map<std::string, double> values;
+  const RankFault fault = capture_fault(comm, [&] {
+    for (const MeasuredSet& set : sets) {
+      if (set.is_implied) continue;
+      values[set.key] =
+          with_error_place(set.where, [&] { return value_of(*set.metric, set.results); });
+    }
+  });
+  throw_if_any_failed(comm, fault);
+  return comm.broadcast(values);
+}
+
 }  // namespace
 
 Pass validation_pass(const Recipe& recipe, int64_t steps_done, int64_t index, int64_t samples) {
@@ -59,40 +116,64 @@ Pass validation_pass(const Recipe& recipe, int64_t steps_done, int64_t index, in
           .full_samples = recipe.run.micro_batch};
 }
 
-std::map<std::string, double> validate(const Recipe& recipe, const Dataset& data,
-                                       const Runner& runner, Communicator& comm,
-                                       int64_t steps_done) {
-  const int64_t count = data.validation_micro_batches(recipe.run.micro_batch);
+Validation validate_items(const Recipe& recipe, const Dataset& data, const Runner& runner,
+                          Communicator& comm, int64_t steps_done) {
+  const int64_t size = recipe.run.micro_batch;
+  const int64_t count = data.validation_micro_batches(size);
   if (count == 0) return {};
   const c10::NoGradGuard no_grad;
+  const StepInfo when = validation_pass(recipe, steps_done, 0, 0).when;
   const Range mine = partition(count, comm.rank(), comm.size());
-  OrderedPrefetcher<MicroBatch> batches({.count = mine.size()}, [&](int64_t i) {
-    return data.validation(mine.begin + i, recipe.run.micro_batch);
-  });
+  OrderedPrefetcher<MicroBatch> batches(
+      {.count = mine.size()}, [&](int64_t i) { return data.validation(mine.begin + i, size); });
   Meter meter;
+  MetricGatherer gatherer(recipe, data, runner, when);
+  std::map<std::string, int64_t> items;
+  const auto run = [&](int64_t index, const MicroBatch& batch) {
+    const bool is_mine = index < mine.end;
+    Pass pass = validation_pass(recipe, steps_done, index, batch.samples);
+    pass.items = batch.items;
+    const State state = run_phases(recipe, runner, batch, pass, is_mine ? &meter : nullptr);
+    gatherer.add(state, batch, pass, /*begins_items=*/is_mine);
+    if (is_mine) count_items(recipe, batch, items);
+  };
   const RankFault fault = capture_fault(comm, [&] {
+    constexpr double kQuietSeconds = 15;
+    Stopwatch since_shown;
     for (int64_t index = mine.begin; index < mine.end; ++index) {
-      const MicroBatch batch = batches.next();
-      Pass pass = validation_pass(recipe, steps_done, index, batch.samples);
-      pass.items = batch.items;
-      State state = runner.state_of(batch);
-      for (const PhaseSpec& phase : recipe.phases) {
-        if (!phase.condition.holds_at(pass.when)) continue;
-        const PhaseResult result = runner.run_losses(phase, state, pass);
-        for (const auto& [name, term] : result.metrics) meter.add(name, term);
-        for (const auto& [wrong, message] : result.refusals) meter.refuse_if(wrong, message);
-        for (const auto& [loss, terms] : result.losses) {
-          for (size_t i = 0; i < terms.size(); ++i) meter.add(term_name(phase, loss, i), terms[i]);
-        }
-      }
+      run(index, batches.next());
+      if (since_shown.seconds() < kQuietSeconds) continue;
+      since_shown = {};
+      log::progress(fmt::format("validating: {}%", 100 * (index + 1 - mine.begin) / mine.size()));
     }
+    // An item belongs to the rank that has its first crop, which follows it into the next one's.
+    for (int64_t index = mine.end; index < count && gatherer.may_go_on(); ++index) {
+      const MicroBatch batch = data.validation(index, size);
+      if (!gatherer.goes_on_in(batch)) break;
+      run(index, batch);
+    }
+    gatherer.finish();
   });
   throw_if_any_failed(comm, fault);
   std::map<std::string, Mean> means;
   meter.gather_into(comm, means);
-  const int64_t step = validation_pass(recipe, steps_done, 0, 0).when.step;
-  const double total = add_up_losses(recipe, step, means);
-  return name_for_validation(recipe, total, means);
+  const double total = add_up_losses(recipe, when.step, means);
+  Validation result{name_for_validation(recipe, total, means), gatherer.gather(comm)};
+  if (!recipe.metrics.empty()) result.values.merge(compute_metrics(result.sets, comm));
+  for (const auto& theirs : comm.all_gather(items)) {
+    for (const auto& [table, number] : theirs) result.items[table] += number;
+  }
+  return result;
+}
+
+std::map<std::string, double> validate(const Recipe& recipe, const Dataset& data,
+                                       const Runner& runner, Communicator& comm, int64_t steps_done,
+                                       std::string* worst_items) {
+  Validation result = validate_items(recipe, data, runner, comm, steps_done);
+  if (steps_done <= recipe.run.first_step + recipe.validation.every)
+    tell_of_renamed(recipe, result.values);
+  if (worst_items != nullptr) *worst_items = describe_worst_items(result.sets, steps_done);
+  return std::move(result.values);
 }
 
 }  // namespace lockstep

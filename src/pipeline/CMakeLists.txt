@@ -1,2 +1,4 @@
-lockstep_library(pipeline COLD TORCH *.cpp injectors/*.cpp losses/*.cpp metrics/*.cpp
+lockstep_library(pipeline COLD
+  PLAIN metrics/*_kernel.cpp
+  TORCH *.cpp injectors/*.cpp losses/*.cpp metrics/*.cpp
   DEPENDS signal nn)

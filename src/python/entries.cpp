@@ -16,6 +16,7 @@
 #include "python/pack.h"
 #include "recipe/record.h"
 #include "run/stop.h"
+#include "tools/eval.h"
 #include "train/train.h"
 
 namespace lockstep::python {
@@ -76,25 +77,12 @@ Value::Dict describe_outcome(const fs::path& run) {
           {"weights", weights}};
 }
 
-// Returns the exit code and the outcome. A lone rank throws its error, and several print theirs.
-Value train_entry(const Values& given) {
-  TrainRequest request{.recipe = given.at(0).string(),
-                       .overrides = strings_of(given.at(2)),
-                       .run = given.at(3).string(),
-                       .from = given.at(4).string(),
-                       .accept_changes = given.at(6).flag()};
-  if (!given[1].is_none()) request.recipe_text = given[1].string();
-  if (!given[5].is_none()) request.stop_at = given[5].integer();
-
-  const StopScope signals;
+// Returns the exit code. A lone rank throws its error, and several print theirs.
+int64_t run_for_script(const std::function<ExitCode(Communicator&)>& work) {
   std::exception_ptr failure;
-  Value::Dict outcome;
   const ExitCode code = run_on_ranks([&](Communicator& comm) {
     try {
-      const ExitCode mine = train(request, comm);
-      outcome = describe_outcome(request.run);
-      outcome.emplace_back("rank", int64_t{comm.rank()});
-      return mine;
+      return work(comm);
     } catch (const JobEnded&) {
       throw;
     } catch (const std::exception& error) {
@@ -105,7 +93,45 @@ Value train_entry(const Values& given) {
     }
   });
   if (failure) std::rethrow_exception(failure);
-  return Values{static_cast<int64_t>(code), outcome};
+  return static_cast<int64_t>(code);
+}
+
+// Returns the exit code and the outcome.
+Value train_entry(const Values& given) {
+  TrainRequest request{.recipe = given.at(0).string(),
+                       .overrides = strings_of(given.at(2)),
+                       .run = given.at(3).string(),
+                       .from = given.at(4).string(),
+                       .accept_changes = given.at(6).flag()};
+  if (!given[1].is_none()) request.recipe_text = given[1].string();
+  if (!given[5].is_none()) request.stop_at = given[5].integer();
+
+  const StopScope signals;
+  Value::Dict outcome;
+  const int64_t code = run_for_script([&](Communicator& comm) {
+    const ExitCode mine = train(request, comm);
+    outcome = describe_outcome(request.run);
+    outcome.emplace_back("rank", int64_t{comm.rank()});
+    return mine;
+  });
+  return Values{code, outcome};
+}
+
+// Returns the exit code, the results as JSON, and their values, which JSON cannot always hold.
+Value evaluate_entry(const Values& given) {
+  EvalRequest request{.source = given.at(0).string(),
+                      .overrides = strings_of(given.at(2)),
+                      .data = strings_of(given.at(3)),
+                      .predictions = given.at(4).string(),
+                      .weights = {.ema = given.at(5).flag(), .raw = given.at(6).flag()}};
+  if (!given[1].is_none()) request.recipe_text = given[1].string();
+  if (!given.at(7).is_none()) request.resamples = given[7].integer();
+  Evaluation found;
+  const int64_t code = run_for_script([&](Communicator& comm) {
+    found = evaluate(request, comm);
+    return ExitCode::kFinished;
+  });
+  return Values{code, found.json, Value::Dict(found.values.begin(), found.values.end())};
 }
 
 }  // namespace
@@ -113,6 +139,7 @@ Value train_entry(const Values& given) {
 Value call_entry(const std::string& name, const Values& arguments) {
   if (name == "command") return command_entry(arguments);
   if (name == "train") return leaving_no_trace(train_entry, arguments);
+  if (name == "evaluate") return leaving_no_trace(evaluate_entry, arguments);
   if (name == "pack") return leaving_no_trace(pack_entry, arguments);
   if (name == "warn") {
     log::warning("{}", arguments.at(0).string());

@@ -80,14 +80,7 @@ std::vector<TrainedClasses> find_trained_classes(const Recipe& recipe,
 
 // Lists the labels and fields that the phases read, and whose numbers the recipe leaves open.
 std::vector<ClassKey> class_keys_in_use(const Recipe& recipe) {
-  std::set<std::string> read;
-  for (const PhaseSpec& phase : recipe.phases) {
-    for (const auto& [entry, operation] : phase.operations()) {
-      for (int64_t step = 0; step < operation->period(); ++step) {
-        for (const std::string& key : operation->inputs(step)) read.insert(key);
-      }
-    }
-  }
+  const std::set<std::string> read = recipe.keys_read();
   std::vector<ClassKey> keys;
   for (const auto& [table, options] : recipe.data) {
     if (options.class_names.empty()) keys.push_back({table});

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "core/text.h"
+#include "pipeline/metrics/metric.h"
 
 namespace lockstep {
 namespace {
@@ -25,6 +26,10 @@ std::vector<StepInfo> distinct_steps(const Recipe& recipe, bool training) {
   }
   for (const auto& [name, sample] : recipe.samples) {
     for (const InjectorSpec& spec : sample.injectors) conditions.push_back(&spec.condition);
+  }
+  for (const auto& [name, metric] : recipe.metrics) {
+    conditions.push_back(&metric.condition);
+    for (const InjectorSpec& spec : metric.injectors) conditions.push_back(&spec.condition);
   }
   std::set<int64_t> starts = {0, recipe.run.steps};
   int64_t cycle = 1;
@@ -59,7 +64,7 @@ class FlowCheck {
       : recipe_(recipe), data_keys_(data_keys.begin(), data_keys.end()) {}
 
   /// Returns whether every key that the step reads was there.
-  bool follow_step(StepInfo when) {
+  bool follow_step(StepInfo when, bool with_samples = true) {
     when_ = when;
     sound_ = true;
     context_ =
@@ -72,7 +77,8 @@ class FlowCheck {
         if (spec.condition.holds_at(when)) need(spec, *spec.loss, phase.condition.after);
       }
     }
-    if (!when.training) follow_samples();
+    if (!when.training) follow_metrics();
+    if (!when.training && with_samples) follow_samples();
     return sound_;
   }
 
@@ -101,6 +107,17 @@ class FlowCheck {
         problems_.add(fmt::format("{}: writes '{}', which is a data key; choose another 'out'",
                                   spec.where, key));
       }
+    }
+  }
+
+  void follow_metrics() {
+    const std::set<std::string> after_phases = keys_;
+    for (const auto& [name, spec] : recipe_.metrics) {
+      if (!spec.condition.holds_at(when_)) continue;
+      follow(spec.injectors, spec.condition.after, data_keys_);
+      for (const std::string& key : {spec.metric->prediction(), spec.metric->target()})
+        need_key(spec.where, key, spec.condition.after);
+      keys_ = after_phases;
     }
   }
 
@@ -162,14 +179,26 @@ std::vector<StepInfo> check_data_flow(const Recipe& recipe,
   FlowCheck check(recipe, data_keys);
   std::vector<StepInfo> sound;
   for (const bool training : {true, false}) {
-    if (!training && !validates) break;
+    // Without a validation the metrics are still there for `eval`.
+    if (!training && !validates && recipe.metrics.empty()) break;
     for (const StepInfo when : distinct_steps(recipe, training)) {
-      if (check.follow_step(when)) sound.push_back(when);
+      if (check.follow_step(when, validates) && (training || validates)) sound.push_back(when);
     }
   }
   for (const auto& [name, task] : recipe.tasks) check.follow_task(task);
   check.throw_if_any();
+  if (recipe.validates()) {
+    for (const auto& [name, spec] : recipe.metrics) table_of_metric(recipe, spec);
+  }
+  if (const auto& best = recipe.checkpoint.best; best && !best->mode) recipe.mode_of(best->metric);
   return sound;
+}
+
+void check_validation_flow(const Recipe& recipe, const std::vector<std::string>& data_keys,
+                           int64_t step) {
+  FlowCheck check(recipe, data_keys);
+  check.follow_step({step, false}, /*with_samples=*/false);
+  check.throw_if_any();
 }
 
 void fit_schedules(const Recipe& recipe, std::optional<int64_t> epoch_items) {

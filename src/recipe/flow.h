@@ -10,13 +10,18 @@
 namespace lockstep {
 
 /// Follows the keys of the state through every distinct combination of conditions, in training and
-/// in validation, and through the samples and tasks. Nothing is run. Throws one `InputError` that
-/// lists each key that is read where nothing has made it, and each overwritten data key.
+/// in validation, and through the metrics, samples and tasks. Nothing is run. Throws one
+/// `InputError` that lists each key that is read where nothing has made it, and each overwritten
+/// data key.
 ///
 /// Returns the first step of each combination. What starts only after `run.steps` is followed too,
 /// since a run can be extended.
 std::vector<StepInfo> check_data_flow(const Recipe& recipe,
                                       const std::vector<std::string>& data_keys, bool validates);
+
+/// Does the same for the phases and the metrics of just one validation, which follows `step`.
+void check_validation_flow(const Recipe& recipe, const std::vector<std::string>& data_keys,
+                           int64_t step);
 
 /// Tells each phase's schedule the run's shape; throws `InputError` if one cannot serve it.
 void fit_schedules(const Recipe& recipe, std::optional<int64_t> epoch_items);

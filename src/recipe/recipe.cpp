@@ -5,6 +5,8 @@
 
 #include "config/code.h"
 #include "core/text.h"
+#include "pipeline/metrics/metric.h"
+#include "recipe/changes.h"
 #include "recipe/source.h"
 
 namespace lockstep {
@@ -46,6 +48,7 @@ class ReferenceCheck {
       check_name(sample.where, name);
       check_like(sample.where, sample.like);
     }
+    check_metrics();
     check_tasks();
     check_given_modules();
   }
@@ -102,6 +105,14 @@ class ReferenceCheck {
     }
   }
 
+  void check_metrics() {
+    for (const auto& [name, spec] : recipe_.metrics) {
+      check_name(spec.where, name);
+      check_like(spec.where, spec.table);
+      if (name == "loss") report(spec.where, "validation/loss is taken; choose another name");
+    }
+  }
+
   void check_tasks() {
     bool has_default = false;
     for (const auto& [name, task] : recipe_.tasks) {
@@ -124,6 +135,46 @@ class ReferenceCheck {
   std::set<std::string> used_;  // The networks that something trains or calls.
 };
 
+constexpr std::string_view kValidationPrefix = "validation/";
+
+// Returns the [metrics] table's name of a key of the validation lines, or "" if it has none.
+std::string metric_name(const Recipe& recipe, const std::string& key) {
+  if (!key.starts_with(kValidationPrefix)) return "";
+  const std::string name = key.substr(kValidationPrefix.size());
+  return recipe.metrics.contains(name) ? name : "";
+}
+
+// A recipe for inference or evaluation alone has no use for a length or a batch.
+void fill_in_unused_run(Node& tree) {
+  const Node* phases = tree.find("phases");
+  if (phases == nullptr && tree.find("run") == nullptr)
+    tree.set("run", parse_toml("steps = 1\nbatch = 1\nmicro_batch = 1"));
+  const auto trains = [](const Node& phase) { return phase.find("trains") != nullptr; };
+  if (tree.find("metrics") == nullptr) return;
+  if (phases != nullptr) {
+    const auto* list = phases->as<Node::Array>();
+    if (list != nullptr ? std::ranges::any_of(*list, trains) : trains(*phases)) return;
+  }
+  Node& run = tree.find("run") != nullptr ? *tree.find("run") : tree.set("run", Node());
+  if (run.as<Node::Table>() == nullptr) return;
+  const Node one(int64_t{1});
+  if (run.find("steps") == nullptr && run.find("epochs") == nullptr) run.set("steps", one);
+  if (run.find("micro_batch") == nullptr) run.set("micro_batch", one);
+  if (run.find("batch") == nullptr) run.set("batch", *run.find("micro_batch"));
+}
+
+void tell_metrics_of_class_losses(const Recipe& recipe) {
+  for (const PhaseSpec& phase : recipe.phases) {
+    for (const LossSpec& loss : phase.losses) {
+      const std::optional<ClassLabels> keys = loss.loss->class_labels();
+      for (const auto& [name, spec] : recipe.metrics) {
+        if (keys && spec.metric->target() == keys->labels)
+          spec.metric->follow_class_loss(keys->ignored);
+      }
+    }
+  }
+}
+
 }  // namespace
 
 void Recipe::declare(Options& o) {
@@ -131,6 +182,8 @@ void Recipe::declare(Options& o) {
   o.add("data", data, "Each table gives the state its name as a key.").on_resume(OnResume::kRefuse);
   o.add("networks", networks, "The networks, by name.").on_resume(OnResume::kRefuse);
   o.add("phases", phases, "What one step does, in order.");
+  o.add("metrics", metrics, "What each validation measures over its whole set, by name.")
+      .on_resume(OnResume::kFree);
   o.add("infer", tasks, "The tasks of `lockstep infer`, by name.").on_resume(OnResume::kFree);
   o.add("samples", samples, "What each validation writes to samples/, by name.")
       .on_resume(OnResume::kFree);
@@ -164,12 +217,50 @@ bool Recipe::validates() const {
          });
 }
 
+std::string Recipe::mode_of(const std::string& metric) const {
+  const std::string name = metric_name(*this, metric);
+  if (name.empty()) return usual_mode_of(metric);
+  const MetricSpec& spec = metrics.at(name);
+  if (const auto mode = spec.metric->mode()) return *mode;
+  fail_input(R"({}: the run follows it, so it must say which is better: mode = "min" or "max")",
+             spec.where);
+}
+
+bool Recipe::measures_alike(const Recipe& earlier, const std::string& metric) const {
+  const std::string name = metric_name(*this, metric);
+  if (name != metric_name(earlier, metric)) return false;
+  if (name.empty()) return true;
+  return std::ranges::all_of(
+      recipe_changes(*earlier.tree.find("metrics")->find(name), *tree.find("metrics")->find(name)),
+      [](const RecipeChange& change) {
+        return change.key.ends_with("code_folder") || change.key == "after" || change.key == "mode";
+      });
+}
+
+std::set<std::string> Recipe::keys_read() const {
+  std::set<std::string> keys;
+  const auto add = [&](const Operation& operation) {
+    for (int64_t step = 0; step < operation.period(); ++step) {
+      for (const std::string& key : operation.inputs(step)) keys.insert(key);
+    }
+  };
+  for (const PhaseSpec& phase : phases) {
+    for (const auto& [entry, operation] : phase.operations()) add(*operation);
+  }
+  for (const auto& [name, spec] : metrics) {
+    for (const InjectorSpec& injector : spec.injectors) add(*injector.injector);
+    keys.insert({spec.metric->prediction(), spec.metric->target()});
+  }
+  return keys;
+}
+
 std::vector<const InjectorSpec*> Recipe::all_injectors() const {
   std::vector<const InjectorSpec*> all;
   const auto add = [&](const std::vector<InjectorSpec>& specs) {
     for (const InjectorSpec& spec : specs) all.push_back(&spec);
   };
   for (const PhaseSpec& phase : phases) add(phase.injectors);
+  for (const auto& [name, metric] : metrics) add(metric.injectors);
   for (const auto& [name, sample] : samples) add(sample.injectors);
   for (const auto& [name, task] : tasks) add(task.injectors);
   return all;
@@ -187,10 +278,7 @@ std::optional<int64_t> Recipe::sample_rate() const {
 }
 
 Recipe read_recipe(Node tree) {
-  if (tree.find("phases") == nullptr && tree.find("run") == nullptr) {
-    // A recipe for inference alone has no use for these.
-    tree.set("run", parse_toml("steps = 1\nbatch = 1\nmicro_batch = 1"));
-  }
+  fill_in_unused_run(tree);
   Recipe recipe;
   Problems problems;
   read_option(tree, Place{problems, ""}, recipe);
@@ -203,6 +291,7 @@ Recipe read_recipe(Node tree) {
     network.ema.delivered =
         network.ema.enabled && network.ema.deliver.value_or(!(calls.averaged && calls.plain));
   }
+  tell_metrics_of_class_losses(recipe);
   recipe.uses_python = !code_uses(tree).empty();
   recipe.tree = std::move(tree);
   return recipe;

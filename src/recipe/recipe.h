@@ -2,11 +2,13 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "loader/data_options.h"
 #include "recipe/log_options.h"
+#include "recipe/metric_spec.h"
 #include "recipe/network.h"
 #include "recipe/phase.h"
 #include "recipe/run_options.h"
@@ -22,6 +24,7 @@ struct Recipe {
   std::vector<PhaseSpec> phases;
   std::map<std::string, TaskSpec> tasks;
   std::map<std::string, SampleSpec> samples;
+  std::map<std::string, MetricSpec> metrics;
   CheckpointOptions checkpoint;
   ValidationOptions validation;
   LogOptions log;
@@ -41,8 +44,15 @@ struct Recipe {
   ValidationCalls validation_calls(const std::string& network) const;
   /// Whether the run validates on held-out items.
   bool validates() const;
-  /// Lists every injector of the phases, the samples and the tasks, in that order.
+  /// Returns "min" or "max", whichever is better for a key such as "validation/wer". Throws an
+  /// `InputError` for a Python metric that does not say.
+  std::string mode_of(const std::string& metric) const;
+  /// Whether the values of such a key can be compared with those that `earlier` gave.
+  bool measures_alike(const Recipe& earlier, const std::string& metric) const;
+  /// Lists every injector of the phases, the metrics, the samples and the tasks, in that order.
   std::vector<const InjectorSpec*> all_injectors() const;
+  /// Lists the keys that the phases and the metrics read at any step.
+  std::set<std::string> keys_read() const;
   /// Returns the audio rate, if the data tables and injectors state exactly one.
   std::optional<int64_t> sample_rate() const;
 };

@@ -10,6 +10,7 @@ from typing import Any
 
 from lockstep.bridge.failures import describe
 from lockstep.bridge.function import Function
+from lockstep.bridge.metric import Metric
 from lockstep.bridge.network import Network
 from lockstep.bridge.optimizer import Optimizer
 from lockstep.bridge.session import Session
@@ -18,7 +19,9 @@ from lockstep.bridge.watcher import refuse_stray_parameters
 
 __all__ = ["describe", "dispatch", "hold", "make", "refuse_stray_parameters", "release"]
 
-_CLASSES = {kind.__name__: kind for kind in (Function, Network, Optimizer, Session, Transforms)}
+_CLASSES = {
+    kind.__name__: kind for kind in (Function, Metric, Network, Optimizer, Session, Transforms)
+}
 _held: dict[int, object] = {0: sys.modules[__name__]}
 _numbers = itertools.count(1)
 

@@ -42,8 +42,8 @@ def providing(
     """Offers a script's modules by name, and its callables by reference, to one run."""
     if _process.in_train or _process.session is not None:
         raise InputError(
-            "lockstep.train was called while lockstep was running. If a recipe imports the script, "
-            'put the call under `if __name__ == "__main__":`'
+            "lockstep.train or evaluate was called while lockstep was running. If a recipe imports "
+            'the script, put the call under `if __name__ == "__main__":`'
         )
     _process.in_train, _process.modules, _process.callables = True, modules, callables
     try:
