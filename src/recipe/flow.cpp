@@ -172,6 +172,16 @@ class FlowCheck {
   Problems problems_;
 };
 
+// Throws now, and not at the first validation, if the run follows a metric of no known direction.
+void settle_modes(const Recipe& recipe) {
+  const auto mode_of = [&](const std::string& metric) { return recipe.mode_of(metric); };
+  if (const auto& best = recipe.checkpoint.best; best && !best->mode) mode_of(best->metric);
+  if (const auto& stop = recipe.run.early_stop; stop && !stop->mode) mode_of(stop->metric);
+  for (const PhaseSpec& phase : recipe.phases) {
+    if (phase.schedule) phase.schedule->settle_mode(mode_of);
+  }
+}
+
 }  // namespace
 
 std::vector<StepInfo> check_data_flow(const Recipe& recipe,
@@ -190,7 +200,7 @@ std::vector<StepInfo> check_data_flow(const Recipe& recipe,
   if (recipe.validates()) {
     for (const auto& [name, spec] : recipe.metrics) table_of_metric(recipe, spec);
   }
-  if (const auto& best = recipe.checkpoint.best; best && !best->mode) recipe.mode_of(best->metric);
+  settle_modes(recipe);
   return sound;
 }
 

@@ -15,7 +15,7 @@ namespace lockstep {
 /// data key.
 ///
 /// Returns the first step of each combination. What starts only after `run.steps` is followed too,
-/// since a run can be extended.
+/// since a run can be extended. It also gives each plateau schedule its metric's direction.
 std::vector<StepInfo> check_data_flow(const Recipe& recipe,
                                       const std::vector<std::string>& data_keys, bool validates);
 

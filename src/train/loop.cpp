@@ -31,6 +31,8 @@ bool metrics_can_change(const Recipe& recipe) {
   const auto changes = [](const StepCondition& condition) {
     return condition.after > 0 || condition.before.has_value();
   };
+  const auto starts_later = [&](const auto& metric) { return changes(metric.second.condition); };
+  if (std::ranges::any_of(recipe.metrics, starts_later)) return true;
   return std::ranges::any_of(recipe.phases, [&](const PhaseSpec& phase) {
     return changes(phase.condition) ||
            std::ranges::any_of(phase.operations(),
@@ -227,7 +229,7 @@ void TrainingLoop::check_followed_metrics() const {
 
 std::string TrainingLoop::mode_of(const std::string& metric,
                                   const std::optional<std::string>& stated) const {
-  return stated.value_or(usual_mode_of(metric));
+  return stated ? *stated : recipe_.mode_of(metric);
 }
 
 bool TrainingLoop::follow_best() {

@@ -155,6 +155,13 @@ void note_exactness(const Recipe& recipe, const Machine& machine, bool is_new, P
   progress.platform = machine.platform;
 }
 
+// Whether a metric's values from now on can be compared with those that the checkpoint knows.
+bool is_comparable(const Checkpoint& checkpoint, const Recipe& recipe, const Dataset& data,
+                   const std::string& metric) {
+  return !holds_out_other_items(checkpoint, data.records()) &&
+         recipe.measures_alike(load_recipe(checkpoint.recipe_file()), metric);
+}
+
 // Returns the recipe's accepted changes, or nullopt if the run is already finished.
 std::optional<std::vector<std::string>> changes_to_take(const TrainRequest& request,
                                                         const Start& start, const Recipe& recipe,
@@ -169,7 +176,7 @@ std::optional<std::vector<std::string>> changes_to_take(const TrainRequest& requ
   const Progress& progress = start.checkpoint->progress;
   if (progress.validation_pending) return changes;
   if (!start.from_another_run && has_stopped_early(recipe.tree, progress) &&
-      !holds_out_other_items(*start.checkpoint, data.records())) {
+      is_comparable(*start.checkpoint, recipe, data, progress.early_stop->metric)) {
     // A patience that has only now been lowered goes through the loop, which records the end.
     const fs::path file = request.run / "recipe.toml";
     if (!path_exists(file) || !has_stopped_early(parse_toml(read_file(file)), progress))
@@ -190,17 +197,28 @@ std::optional<std::vector<std::string>> changes_to_take(const TrainRequest& requ
 }
 
 // Drops the best values of validations that later ones cannot be compared with.
-void restart_comparisons(const Start& start, const Dataset& data, Progress& progress) {
+void restart_comparisons(const Start& start, const Recipe& recipe, const Dataset& data,
+                         Progress& progress) {
   if (start.from_another_run) {
     progress.best.reset();
     progress.former_bests.clear();
     progress.early_stop.reset();
   }
-  if (!start.checkpoint || !holds_out_other_items(*start.checkpoint, data.records())) return;
-  if (progress.best) progress.former_bests.insert(progress.best->step);
-  progress.best.reset();
-  progress.early_stop.reset();
-  for (auto& [phase, plateau] : progress.plateaus) plateau.best.reset();
+  if (!start.checkpoint) return;
+  const auto differs = [&](const std::string& metric) {
+    return !is_comparable(*start.checkpoint, recipe, data, metric);
+  };
+  if (progress.best && differs(progress.best->metric)) {
+    progress.former_bests.insert(progress.best->step);
+    progress.best.reset();
+  }
+  if (progress.early_stop && differs(progress.early_stop->metric)) progress.early_stop.reset();
+  for (const PhaseSpec& phase : recipe.phases) {
+    const auto plateau = progress.plateaus.find(phase.name);
+    const auto metric = phase.schedule ? phase.schedule->metric() : std::nullopt;
+    if (plateau != progress.plateaus.end() && differs(metric.value_or("")))
+      plateau->second.best.reset();
+  }
 }
 
 void report_start(const TrainRequest& request, const Start& start, int64_t step,
@@ -246,7 +264,7 @@ ExitCode start_and_train(const TrainRequest& request, Communicator& comm, Start&
   data.start_transforms(machine.loader_threads, recipe.run.transform_timeout());
   Engine engine(recipe, data, comm, step_kinds, start.checkpoint, takes_changes);
   Progress& progress = engine.progress();
-  restart_comparisons(start, data, progress);
+  restart_comparisons(start, recipe, data, progress);
   comm.barrier();  // Every rank has read the checkpoint, and has no objection.
   if (start.folder) {
     models.keep_in(*start.folder, recipe.tree);

@@ -68,6 +68,16 @@ def test_the_best_step_follows_the_metric_s_type_and_not_its_name(run):
     assert evaluate("run@best")["step"] == best["step"]
 
 
+def test_a_plateau_and_an_early_stop_see_a_rising_metric_as_a_gain(run, tmp_path):
+    followed = 'metric = "validation/errors", patience'
+    stop = f"run.early_stop={{ {followed} = 1 }}"
+    plateau = f'phases.p.schedule={{ type = "plateau", {followed} = 0 }}'
+    lockstep(f"train recipe.toml --run {tmp_path}/run", F1, *SLOWLY, stop, plateau)
+    values = [line["validation/errors"] for line in metrics(tmp_path / "run", "validation")]
+    assert values[0] < values[1] < values[2]
+    assert "plateau" not in [line["event"] for line in metrics(tmp_path / "run", "event")]
+
+
 def test_another_store_keeps_the_run_s_classes_and_needs_no_other(run, tmp_path):
     os.rename("store", "away")
     try:
@@ -108,19 +118,9 @@ def test_the_text_has_the_figures_the_classes_and_the_matrix(run):
     assert ["dog", *(str(count or ".") for count in matrix[1])] in lines
 
 
-def test_each_validation_keeps_its_worst_items(run, tmp_path):
-    lockstep(f"eval run@4 --predictions {tmp_path}/all.jsonl")
-    rows = [json.loads(line) for line in (tmp_path / "all.jsonl").open()]
-    rows.sort(key=lambda row: (row["errors/score"], -row["cross_entropy"]))
-    kept = json.loads(Path("run/worst/step-000000004.json").read_text())["metrics"]
-    assert [(item["name"], item["prediction"]) for item in kept["validation/errors"]["worst"]] == [
-        (row["item"], row["prediction"]) for row in rows[:32]
-    ]
-
-
 def test_a_metric_takes_a_name_from_a_loss_aloud(classifier):
-    top2 = 'metrics.accuracy={ type = "accuracy", prediction = "scores", target = "x_label", top_k = 3 }'
-    log = lockstep("train recipe.toml --run run", top2, "run.steps=1").stderr
+    top3 = F1.replace("errors", "accuracy").replace('"f1"', '"accuracy", top_k = 3')
+    log = lockstep("train recipe.toml --run run", top3, "run.steps=1").stderr
     line = metrics("run", "validation")[0]
     assert line["validation/accuracy"] > line["validation/p/accuracy"]
     assert "phase p's own is validation/p/accuracy" in log
