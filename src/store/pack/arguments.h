@@ -15,6 +15,7 @@ struct PackArguments {
   std::string items;
   std::optional<double> max_megapixels;
   std::optional<int64_t> sample_rate;
+  std::optional<int64_t> channels;
   std::optional<int64_t> short_side;
   std::optional<int64_t> quality;
   std::optional<int64_t> threads;

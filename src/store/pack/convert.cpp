@@ -5,11 +5,9 @@
 #include <cstring>
 #include <utility>
 
-#include "core/file_system.h"
 #include "media/audio.h"
 #include "media/image.h"
 #include "media/resize.h"
-#include "store/pack/spool.h"
 
 namespace lockstep {
 namespace {
@@ -72,6 +70,8 @@ Converted convert_image(std::string bytes, const PackOptions& options) {
   return {.result = std::move(item), .tallies = std::move(tallies)};
 }
 
+}  // namespace
+
 Converted convert_encoded(std::string bytes, const PackOptions& options) {
   if (options.kind == StoreKind::kImage) return convert_image(std::move(bytes), options);
   // The encoded bytes are freed before the samples are resampled.
@@ -91,129 +91,6 @@ Converted convert_array(Array array) {
   if (wrong == values.end()) return {std::move(item)};
   return {Reject{.reason =
                      fmt::format("not finite: element {} is {}", wrong - values.begin(), *wrong)}};
-}
-
-void require_unchanged(const fs::path& path, const SourceFile& listed) {
-  const ListedFile now = describe_file(path);
-  if (now.size == listed.size && now.modified == listed.modified) return;
-  fail_input("{} changed while it was being packed; pack again once nothing writes to the source",
-             path.string());
-}
-
-// A reason is kept in the shard, whose bytes must not depend on where the source lies.
-std::string without_path(std::string reason, const fs::path& path) {
-  const size_t at = path.has_parent_path() ? reason.find(path.native()) : std::string::npos;
-  return at == std::string::npos ? reason : reason.replace(at, path.native().size(), "the file");
-}
-
-std::string why_unlabelled(int64_t entry, const PackOptions& options, const Source& source) {
-  if (const auto mark = source.missing_marks.find(entry); mark != source.missing_marks.end()) {
-    return fmt::format("no label: '{}' marks a missing one", mark->second);
-  }
-  if (source.is_spool()) return "no label: the data set gives it none";
-  return options.labels == kLabelsFromFolders ? "no label: it is not inside a class's folder"
-                                              : "no label: the table gives it none";
-}
-
-}  // namespace
-
-std::vector<Converted> Converter::convert(EntryRange range) {
-  std::vector<Converted> out;
-  out.reserve(range.count);
-  while (std::ssize(out) < range.count) {
-    const int64_t entry = range.first + std::ssize(out);
-    const SourceFile& file = source_.file_of(entry);
-    if (source_.is_spool()) {
-      finish(file, 0, out.emplace_back(convert_spooled(entry)));
-      continue;
-    }
-    if (file.rows > 0) {
-      const int64_t row = entry - file.first_entry;
-      convert_rows(file, {row, std::min(file.rows - row, range.end() - entry)}, out);
-    } else {
-      finish(file, 0, out.emplace_back(convert_file(file)));
-    }
-    if (file.problem.empty()) require_unchanged(source_.folder / file.name, file);
-  }
-  return out;
-}
-
-Converted Converter::convert_file(const SourceFile& file) const {
-  const fs::path path = source_.folder / file.name;
-  // Even a file that cannot be opened is a stray if it is called notes.txt.
-  const bool is_stray = !source_.is_one_file && !is_meant_as_item(path, options_.kind);
-  if (is_stray && (file.problem.empty() || type_of_path(path) != fs::file_type::directory)) {
-    return {.tallies = {"stray files"}};
-  }
-  if (!file.problem.empty()) return {Reject{.reason = without_path(file.problem, path)}};
-  try {
-    if (options_.kind != StoreKind::kArray) {
-      return convert_encoded(read_media(InputFile(path), options_.limits), options_);
-    }
-    return convert_array(open_source_array(path, options_.key)->read(options_.limits));
-  } catch (const InputError& error) {
-    return {Reject{.reason = without_path(error.what(), path)}};
-  }
-}
-
-Converted Converter::convert_spooled(int64_t entry) const {
-  const auto reject = [&path =
-                           source_.spooled[entry].path](const std::string& reason) -> Converted {
-    return {Reject{.reason = path.empty()
-                                 ? reason
-                                 : fmt::format("{} ({})", without_path(reason, path), path)}};
-  };
-  if (!source_.files[entry].problem.empty()) return reject(source_.files[entry].problem);
-  std::string bytes = read_spooled(source_, entry);
-  try {
-    if (options_.kind == StoreKind::kArray) return convert_array(spooled_array(std::move(bytes)));
-    return convert_encoded(std::move(bytes), options_);
-  } catch (const InputError& error) {
-    return reject(error.what());
-  }
-}
-
-// A checksum covers all of a compressed array, so damage cannot be pinned on some rows.
-void Converter::convert_rows(const SourceFile& file, EntryRange rows, std::vector<Converted>& out) {
-  const fs::path path = source_.folder / file.name;
-  Array block;
-  try {
-    if (open_file_ != &file) open_array_ = open_source_array(path, options_.key);
-    open_file_ = &file;
-    DecodeLimits limits = options_.limits;  // Each row is known to be within them.
-    limits.max_bytes = std::max(limits.max_bytes, rows.count * file.row_bytes);
-    block = open_array_->read_rows(rows.first, rows.count, limits);
-  } catch (const InputError& error) {
-    fail_input("{}: {}", path.string(), without_path(error.what(), path));
-  }
-  const std::vector<int64_t> shape(block.shape.begin() + 1, block.shape.end());
-  for (int64_t i = 0; i < rows.count; ++i) {
-    Array row{block.type, shape, block.bytes.substr(i * file.row_bytes, file.row_bytes)};
-    finish(file, rows.first + i, out.emplace_back(convert_array(std::move(row))));
-  }
-}
-
-// Gives the entry its name and label.
-void Converter::finish(const SourceFile& file, int64_t row, Converted& entry) const {
-  if (auto* item = std::get_if<PackedItem>(&entry.result)) {
-    item->name = source_.name_of(file, row);
-    if (source_.labels.empty()) return;
-    item->label = source_.labels[file.first_entry + row];
-    if (item->label != kNoLabel) return;
-    entry = {Reject{.reason = why_unlabelled(file.first_entry + row, options_, source_)}};
-  }
-  if (auto* reject = std::get_if<Reject>(&entry.result)) reject->name = source_.name_of(file, row);
-}
-
-ConvertedBatches prefetch_batches(const PackOptions& options, const Source& source,
-                                  std::span<const EntryRange> batches) {
-  // Rows are only copied, and every further reader of a compressed file would unpack all of it.
-  return {{.count = std::ssize(batches),
-           .threads = options.rows ? 1 : options.threads,
-           .depth = 3 * options.threads},
-          [batches, converter = Converter(options, source)](int64_t index) mutable {
-            return converter.convert(batches[index]);
-          }};
 }
 
 }  // namespace lockstep

@@ -1,13 +1,11 @@
 #pragma once
 
-#include <memory>
-#include <span>
 #include <string>
 #include <variant>
 #include <vector>
 
-#include "core/ordered_prefetcher.h"
-#include "store/pack/plan.h"
+#include "media/array.h"
+#include "store/pack/pack.h"
 
 namespace lockstep {
 
@@ -21,34 +19,8 @@ struct Converted {
   std::vector<std::string> tallies;  ///< What `inspect` counts it among.
 };
 
-/// Decodes entries in full and makes items of them. Each thread needs its own, which may be a copy
-/// of one that has not been used.
-class Converter {
- public:
-  Converter(const PackOptions& options, const Source& source)
-      : options_(options), source_(source) {}
-
-  /// Throws only for what no reject could describe: a file that has changed since it was listed,
-  /// damage amid an array's rows, a failing disk.
-  std::vector<Converted> convert(EntryRange range);
-
- private:
-  Converted convert_file(const SourceFile& file) const;
-  Converted convert_spooled(int64_t entry) const;
-  void convert_rows(const SourceFile& file, EntryRange rows, std::vector<Converted>& out);
-  void finish(const SourceFile& file, int64_t row, Converted& entry) const;
-
-  const PackOptions& options_;
-  const Source& source_;
-  // The last array stays open, since a compressed file can only be read onwards.
-  const SourceFile* open_file_ = nullptr;
-  std::shared_ptr<ArrayReader> open_array_;
-};
-
-using ConvertedBatches = OrderedPrefetcher<std::vector<Converted>>;
-
-/// Converts `batches` ahead of time on `options.threads` threads. The arguments must outlive it.
-ConvertedBatches prefetch_batches(const PackOptions& options, const Source& source,
-                                  std::span<const EntryRange> batches);
+/// Makes an item of the bytes of an audio or picture file. A bad one is an `InputError`.
+Converted convert_encoded(std::string bytes, const PackOptions& options);
+Converted convert_array(Array array);
 
 }  // namespace lockstep

@@ -5,7 +5,7 @@
 #include "core/file_system.h"
 #include "core/log.h"
 #include "core/text.h"
-#include "store/pack/convert.h"
+#include "store/pack/converter.h"
 #include "store/pack/folder.h"
 #include "store/pack/report.h"
 #include "store/shard.h"

@@ -37,6 +37,7 @@ struct PackOptions {
   DecodeLimits limits;
 
   int64_t sample_rate = 0;  ///< 0 keeps the files' rate, which must be one.
+  int64_t channels = 1;     ///< The channels of every audio item.
   int64_t short_side = 0;   ///< 0 keeps every picture's bytes.
   int64_t quality = 95;
   bool rows = false;  ///< An item is a row of an array, not a file.

@@ -10,7 +10,7 @@
 #include "core/error.h"
 #include "core/log.h"
 #include "core/text.h"
-#include "store/pack/convert.h"
+#include "store/pack/converter.h"
 
 namespace lockstep {
 namespace {
