@@ -22,10 +22,11 @@ struct StoredWindow {
       const int64_t first = is_height ? request.window.top : request.window.left;
       const int64_t count = is_height ? request.window.height : request.window.width;
       const int64_t size = pick(request.size);
-      const int64_t unused = pick(request.picture) - pick(request.used);
+      const int64_t before = pick(request.origin);
+      const int64_t after = pick(request.picture) - pick(request.used) - before;
       return ResizeAxis{static_cast<double>(pick(request.used)) / static_cast<double>(shrink), size,
                         reversed ? size - first - count : first, count,
-                        reversed ? static_cast<double>(unused) / static_cast<double>(shrink) : 0};
+                        static_cast<double>(reversed ? after : before) / static_cast<double>(shrink)};
     };
     const ResizeAxis down = axis(!transposed, reversed_rows);
     const ResizeAxis across = axis(transposed, reversed_columns);

@@ -8,8 +8,8 @@
 /// the sample needs. Any thread may call them.
 namespace lockstep {
 
-/// The picture's top left part `used` is resized to `size`, and `window` of that is wanted. The
-/// result is what resizing the whole and then cropping would give.
+/// The picture's part `used`, from `origin`, is resized to `size`, and `window` of that is wanted.
+/// The result is what resizing the whole part and then cropping would give.
 struct WindowRequest {
   PixelSize picture;  ///< The picture's size after its orientation is applied.
   PixelSize used;
@@ -20,6 +20,7 @@ struct WindowRequest {
   /// Lets the JPEG decoder shrink by 2, 4 or 8 wherever the filter is still left a factor of 2.
   bool shrink_in_decoder = false;
   ChannelLevels levels;
+  PixelSize origin;  ///< The rows above `used`, and the columns to its left.
 };
 
 /// Red, green and blue planes of at least the window's size. Strides are in floats.
