@@ -14,7 +14,8 @@
 #include "media/array.h"
 #include "media/audio.h"
 #include "media/image.h"
-#include "media/image_window.h"
+#include "media/raster_window.h"
+#include "store/stored_item.h"
 
 namespace lockstep {
 namespace {
@@ -88,48 +89,112 @@ at::Tensor crop_array(const at::Tensor& tensor, const PictureCrop& crop, double 
                    crop, pad_value);
 }
 
-at::Tensor tensor_of_image(const fs::path& file, Image image, const DataOptions& options,
-                           const std::optional<PictureCrop>& crop) {
-  const ValueRule rule(options, StoreKind::kImage);
-  rule.check_channels(3);
-  PixelSize size{image.height, image.width};
-  const bool shrunk =
-      crop && crop->short_side > 0 && std::min(size.height, size.width) > crop->short_side;
-  if (shrunk) {  // The picture is shrunk as `pack` would have stored it.
-    const PixelSize stored = with_short_side(size, crop->short_side);
-    image.pixels = resize_rgb(image.pixels.data(), size, stored, ResizeFilter::kBicubic);
-    size = stored;
-  }
+// The size to which `pack` would have shrunk a picture of this size, if to any.
+std::optional<PixelSize> packed_size(PixelSize size, const std::optional<PictureCrop>& crop) {
+  if (!crop || crop->short_side == 0 || std::min(size.height, size.width) <= crop->short_side)
+    return {};
+  return with_short_side(size, crop->short_side);
+}
+
+WindowRequest request_for(PixelSize size, const DataOptions& options,
+                          const std::optional<PictureCrop>& crop) {
   const Pick pick =
       crop ? validation_pick(*crop, size) : Pick{0, size, {size, {0, 0, size.height, size.width}}};
-  const PixelWindow& window = pick.crop.window;
-  const WindowRequest request{
-      .picture = size,
-      .used = pick.used,
-      .size = pick.crop.size,
-      .window = window,
-      .filter = options.filter == "bicubic" ? ResizeFilter::kBicubic : ResizeFilter::kBilinear,
-      .shrink_in_decoder = options.fast_decode,
-      .levels = rule.levels()};
+  return {.picture = size,
+          .used = pick.used,
+          .size = pick.crop.size,
+          .window = pick.crop.window,
+          .filter = options.filter == "bicubic" ? ResizeFilter::kBicubic : ResizeFilter::kBilinear,
+          .shrink_in_decoder = options.fast_decode};
+}
+
+/// `write` is given the request and the planes to fill.
+template <class Write>
+at::Tensor tensor_of_planes(PixelSize size, const DataOptions& options,
+                            const std::optional<PictureCrop>& crop, const Write& write) {
+  const ValueRule rule(options, StoreKind::kImage);
+  rule.check_channels(3);
+  WindowRequest request = request_for(size, options, crop);
+  request.levels = rule.levels();
+  const PixelWindow& window = request.window;
   const at::Tensor tensor = at::empty({1, 3, window.height, window.width}, at::kFloat);
-  const Planes planes{tensor.mutable_data_ptr<float>(), window.width, window.height * window.width};
-  // In validation the JPEG decoder does the first part of a large reduction, which moves pixels.
-  if (!shrunk && options.fast_decode && 2 * request.size.width <= size.width) {
-    decode_window(read_file(file), request, planes);
-  } else {
-    rgb_window(image.pixels.data(), request, planes);
+  write(request,
+        Planes{tensor.mutable_data_ptr<float>(), window.width, window.height * window.width});
+  return crop ? fill_crop(tensor, *crop, options.padding(StoreKind::kImage)) : tensor;
+}
+
+/// `file` holds the bytes that `image` was decoded from, if it came from a file.
+at::Tensor tensor_of_image(Image image, std::string_view file, const DataOptions& options,
+                           const std::optional<PictureCrop>& crop) {
+  PixelSize size{image.height, image.width};
+  if (const std::optional<PixelSize> packed = packed_size(size, crop)) {
+    image.pixels = resize_rgb(image.pixels.data(), size, *packed, ResizeFilter::kBicubic);
+    size = *packed;
+    file = {};
   }
-  return crop ? fill_crop(tensor, *crop, options.pad_value.value_or(0)) : tensor;
+  return tensor_of_planes(size, options, crop,
+                          [&](const WindowRequest& request, const Planes& out) {
+                            // In validation the JPEG decoder does the first part of a large
+                            // reduction, which moves pixels.
+                            if (options.fast_decode && 2 * request.size.width <= size.width &&
+                                sniff_format(file) == Format::kJpeg) {
+                              decode_window(file, request, out);
+                            } else {
+                              rgb_window(image.pixels.data(), request, out);
+                            }
+                          });
+}
+
+at::Tensor tensor_of_deep_image(Raster picture, const DataOptions& options,
+                                const std::optional<PictureCrop>& crop) {
+  if (const auto packed = packed_size({picture.height, picture.width}, crop)) {
+    picture = resize_deep(picture, *packed, ResizeFilter::kBicubic);
+  }
+  return tensor_of_planes(
+      {picture.height, picture.width}, options, crop,
+      [&](const WindowRequest& request, const Planes& out) { deep_window(picture, request, out); });
+}
+
+at::Tensor tensor_of_mask(Raster mask, const DataOptions& options,
+                          const std::optional<PictureCrop>& crop) {
+  if (const auto packed = packed_size({mask.height, mask.width}, crop))
+    mask = resize_mask(mask, *packed);
+  const WindowRequest request = request_for({mask.height, mask.width}, options, crop);
+  const ValueRule rule(options, StoreKind::kMask);
+  rule.check_channels(1);
+  const at::Tensor tensor =
+      at::empty({1, request.window.height, request.window.width}, rule.dtype(Encoding::kUint16));
+  NumberWriter{rule, Encoding::kUint16, 0, tensor.scalar_type(), tensor.data_ptr(), tensor.numel()}
+      .write(mask_window(mask, request).data(), 0, tensor.numel());
+  return crop ? fill_crop(tensor, *crop, options.padding(StoreKind::kMask)) : tensor;
+}
+
+at::Tensor tensor_of_array(PackedItem item, const DataOptions& options,
+                           const std::optional<PictureCrop>& crop) {
+  const at::Tensor whole = tensor_of_numbers(std::move(item), StoreKind::kArray, options);
+  return crop ? crop_array(whole, *crop, options.padding(StoreKind::kArray)) : whole;
+}
+
+LoadedFile loaded_audio(Audio audio, const DataOptions& options,
+                        std::optional<int64_t> sample_rate) {
+  const int64_t rate = sample_rate.value_or(audio.sample_rate);
+  audio = resample(std::move(audio), rate);
+  return {tensor_of_numbers({.encoding = Encoding::kFloat32,
+                             .shape = {audio.channels, audio.frames()},
+                             .bytes = {reinterpret_cast<const char*>(audio.samples.data()),
+                                       audio.samples.size() * sizeof(float)}},
+                            StoreKind::kAudio, options),
+          rate};
 }
 
 template <class Make>
-at::Tensor naming_file(const fs::path& file, Make make) {
+LoadedFile naming(const std::string& source, const Make& make) {
   try {
     return make();
   } catch (const OptionError& error) {
-    fail_input("{}: `{}` {}", file.string(), error.key, error.what());
+    fail_input("{}: `{}` {}", source, error.key, error.what());
   } catch (const InputError& error) {
-    fail_input("{}: {}", file.string(), error.what());
+    fail_input("{}: {}", source, error.what());
   }
 }
 
@@ -155,33 +220,48 @@ PictureCrop::PictureCrop(const DataTables& tables, const std::string& key,
 }
 
 LoadedFile load_file(const fs::path& file, StoreKind kind, const DataOptions& options,
-                     std::optional<int64_t> sample_rate, const std::optional<PictureCrop>& crop) {
-  if (kind == StoreKind::kImage) {
-    Image image = read_image(file);
-    return {
-        naming_file(file, [&] { return tensor_of_image(file, std::move(image), options, crop); })};
-  }
+                     std::optional<int64_t> sample_rate, const std::optional<PictureCrop>& crop,
+                     int64_t channels) {
   if (kind == StoreKind::kArray) {
     Array array = read_array(file);
     PackedItem item{.encoding = encoding_named(element_name(array.type)).value(),
                     .shape = std::move(array.shape),
                     .bytes = std::move(array.bytes)};
-    return {naming_file(file, [&] {
-      const at::Tensor whole = tensor_of_numbers(std::move(item), kind, options);
-      return crop ? crop_array(whole, *crop, options.pad_value.value_or(0)) : whole;
-    })};
+    return naming(file.string(),
+                  [&] { return LoadedFile{tensor_of_array(std::move(item), options, crop)}; });
   }
-  Audio audio = read_audio(file);
-  const int64_t rate = sample_rate.value_or(audio.sample_rate);
-  const auto make = [&] {
-    const std::vector<float> samples = resample(std::move(audio), rate).samples;
-    return tensor_of_numbers(
-        {.encoding = Encoding::kFloat32,
-         .shape = {1, std::ssize(samples)},
-         .bytes = {reinterpret_cast<const char*>(samples.data()), samples.size() * sizeof(float)}},
-        kind, options);
-  };
-  return {naming_file(file, make), rate};
+  const InputFile input(file);
+  return naming(file.string(), [&]() -> LoadedFile {
+    if (kind == StoreKind::kAudio)
+      return loaded_audio(decode_audio(input, {}, channels), options, sample_rate);
+    const std::string bytes = read_media(input, {});
+    if (kind == StoreKind::kMask) return {tensor_of_mask(decode_mask(bytes), options, crop)};
+    if (probe_image(bytes).bits > 8)
+      return {tensor_of_deep_image(decode_deep_image(bytes), options, crop)};
+    return {tensor_of_image(decode_image(bytes), bytes, options, crop)};
+  });
+}
+
+LoadedFile load_item(const Store& store, int64_t item, const DataOptions& options,
+                     std::optional<int64_t> sample_rate, const std::optional<PictureCrop>& crop,
+                     int64_t channels) {
+  const StoredItem stored(store, item);
+  return naming(store.describe(item), [&]() -> LoadedFile {
+    if (store.kind() == StoreKind::kAudio) {
+      return loaded_audio(with_channels(stored.audio(), channels), options, sample_rate);
+    }
+    if (store.kind() == StoreKind::kArray) {
+      return {tensor_of_array(
+          {.encoding = stored.encoding, .shape = stored.shape, .bytes = stored.bytes}, options,
+          crop)};
+    }
+    if (store.kind() == StoreKind::kMask) return {tensor_of_mask(stored.raster(), options, crop)};
+    if (stored.encoding == Encoding::kPng16)
+      return {tensor_of_deep_image(stored.raster(), options, crop)};
+    const bool is_jpeg = stored.encoding == Encoding::kJpeg;
+    return {tensor_of_image(stored.image(), is_jpeg ? stored.bytes : std::string_view(), options,
+                            crop)};
+  });
 }
 
 at::Tensor restore_values(const at::Tensor& tensor, const DataOptions& options) {

@@ -8,8 +8,11 @@
 
 namespace lockstep {
 
+class Store;
+
 struct LoadedFile {
-  at::Tensor tensor;        ///< Audio [1, 1, T]; an image [1, 3, H, W]; an array [1, ...].
+  /// Audio is [1, C, T], an image [1, 3, H, W], a mask [1, H, W] and an array [1, ...].
+  at::Tensor tensor;
   int64_t sample_rate = 0;  ///< The rate of audio; otherwise 0.
 };
 
@@ -26,12 +29,17 @@ struct PictureCrop {
 };
 
 /// Decodes one file as a sample of a table with these options would be: `peak`, `scale`,
-/// `normalize`, `reshape` and `dtype` apply. It stays whole unless it is a picture and `crop` is
-/// given. Audio is resampled to `sample_rate`, if given. Throws an `InputError` that names the
-/// file. It is thread-safe.
+/// `normalize`, `reshape` and `dtype` apply. It stays whole unless it is a picture or mask and
+/// `crop` is given. Audio gets `channels` as in `pack`, and is resampled to `sample_rate`, if
+/// given. Throws an `InputError` that names the file. It is thread-safe.
 LoadedFile load_file(const fs::path& file, StoreKind kind, const DataOptions& options = {},
                      std::optional<int64_t> sample_rate = std::nullopt,
-                     const std::optional<PictureCrop>& crop = std::nullopt);
+                     const std::optional<PictureCrop>& crop = std::nullopt, int64_t channels = 1);
+
+/// Does the same for an item of a store.
+LoadedFile load_item(const Store& store, int64_t item, const DataOptions& options = {},
+                     std::optional<int64_t> sample_rate = std::nullopt,
+                     const std::optional<PictureCrop>& crop = std::nullopt, int64_t channels = 1);
 
 /// Undoes `scale` and `normalize` on [B, C, ...], to show a result as the store would hold it.
 at::Tensor restore_values(const at::Tensor& tensor, const DataOptions& options);

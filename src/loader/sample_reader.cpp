@@ -3,9 +3,10 @@
 #include <c10/util/accumulate.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/tensor/value.h"
-#include "media/image_window.h"
+#include "media/raster_window.h"
 #include "store/shard.h"
 
 namespace lockstep {
@@ -63,7 +64,12 @@ SampleReader::SampleReader(std::shared_ptr<const Store> store, const DataOptions
     choose_array_axes(options, items, array_axes);
   } else {
     axes_ = settings.kind == StoreKind::kAudio ? CropAxes::kSequence : CropAxes::kPlane;
-    first_axis_ = 1;
+    first_axis_ = settings.kind == StoreKind::kMask ? 0 : 1;
+  }
+  if (settings.kind == StoreKind::kAudio) check_channels(items);
+  if (settings.kind == StoreKind::kMask && dtype_ == c10::kLong &&
+      !(pad_value_ == std::trunc(pad_value_) && std::abs(pad_value_) <= INT32_MAX)) {
+    fail_option("pad_value", "of masks must be a label, but is {}", pad_value_);
   }
   const int64_t end_axis = first_axis_ + static_cast<int64_t>(axes_);
   before_ = c10::multiply_integers(std::span(shape_).first(first_axis_));
@@ -75,19 +81,28 @@ SampleReader::SampleReader(std::shared_ptr<const Store> store, const DataOptions
 void SampleReader::check_expectations(const DataOptions& options, int64_t item) const {
   const int64_t label = store_->label(item);
   if (options.classes && label == kNoLabel) {
-    fail_option("classes", "needs labels, but {} in {} has none; pack the store with --labels",
-                store_->name(item), store_->folder().string());
+    fail_option("classes", "needs labels, but {} has none; pack the store with --labels",
+                store_->describe(item));
   }
   if (options.classes && (label < 0 || label >= *options.classes)) {
-    fail_option("classes", "is {}, but {} in {} has the label {}", *options.classes,
-                store_->name(item), store_->folder().string(), label);
+    fail_option("classes", "is {}, but {} has the label {}", *options.classes,
+                store_->describe(item), label);
   }
   if (!options.shape) return;
   const std::vector<int64_t> shape = values_.reshaped(store_->shape(item));
   const auto allows = [](int64_t stated, int64_t found) { return stated == -1 || stated == found; };
   if (!std::ranges::equal(*options.shape, shape, allows)) {
-    fail_option("shape", "is {}, but {} in {} is {}", format_shape(*options.shape),
-                store_->name(item), store_->folder().string(), format_shape(shape));
+    fail_option("shape", "is {}, but {} is {}", format_shape(*options.shape),
+                store_->describe(item), format_shape(shape));
+  }
+}
+
+void SampleReader::check_channels(std::span<const int64_t> items) const {
+  for (const int64_t item : items) {
+    const int64_t channels = store_->shape(item).front();
+    if (channels == shape_.front()) continue;
+    fail_input("{} has {} channels, but {} has {}; pack both with the same --channels",
+               store_->describe(item), channels, store_->describe(items.front()), shape_.front());
   }
 }
 
@@ -148,7 +163,8 @@ Pick scaled_pick(const Pick& lead, int64_t item, SizeRatio ratio, CropAxes axes)
           scaled_size(lead.used, ratio, axes),
           {scaled_size(lead.crop.size, ratio, axes),
            {ratio.of(window.top), ratio.of(window.left), size.height, size.width},
-           lead.crop.flip}};
+           lead.crop.flip},
+          {ratio.of(lead.origin.height), ratio.of(lead.origin.width)}};
 }
 
 CropRule crop_rule_of(const DataOptions& options, CropAxes axes) {
@@ -194,8 +210,8 @@ at::Tensor SampleReader::read(std::span<const Pick> picks, PixelSize size, bool 
         count > 1 ? store_->read_neighbours(picks[0].item, count, thread_read_buffer()).data()
                   : nullptr;
     for (const Pick& pick : picks.first(count)) {
-      if (store_->kind() == StoreKind::kImage) {
-        read_image(pick, size, reinterpret_cast<float*>(sample));
+      if (store_->kind() == StoreKind::kImage || store_->kind() == StoreKind::kMask) {
+        read_image(pick, size, sample);
       } else {
         read_numbers(pick, size, stored, sample);
       }
@@ -256,20 +272,37 @@ void SampleReader::read_numbers(const Pick& pick, PixelSize size, const uint8_t*
   }
 }
 
-void SampleReader::read_image(const Pick& pick, PixelSize size, float* sample) const {
+void SampleReader::read_image(const Pick& pick, PixelSize size, void* sample) const {
   if (pick.crop.window.height * pick.crop.window.width == 0) return;
-  const WindowRequest request{extent(pick.item), pick.used, pick.crop.size, pick.crop.window,
-                              pick.crop.flip,    filter_,   fast_decode_,   values_.levels()};
-  const Planes planes{sample, size.width, size.height * size.width};
+  const WindowRequest request{extent(pick.item), pick.used,        pick.crop.size,
+                              pick.crop.window,  pick.crop.flip,   filter_,
+                              fast_decode_,      values_.levels(), pick.origin};
+  const Planes planes{static_cast<float*>(sample), size.width, size.height * size.width};
   const std::span<const uint8_t> bytes = store_->read(pick.item, thread_read_buffer());
-  if (store_->encoding(pick.item) == Encoding::kUint8) {
-    return rgb_window(bytes.data(), request, planes);
-  }
+  const Encoding encoding = store_->encoding(pick.item);
+  if (encoding == Encoding::kUint8) return rgb_window(bytes.data(), request, planes);
+  const std::string_view file(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  const DecodeLimits limits = limits_for_stored(request.picture.height, request.picture.width);
   try {
-    decode_window({reinterpret_cast<const char*>(bytes.data()), bytes.size()}, request, planes);
+    if (store_->kind() == StoreKind::kMask) {
+      write_mask(mask_window(decode_mask(file, limits), request), request.window.width, size,
+                 sample);
+    } else if (encoding == Encoding::kPng16) {
+      deep_window(decode_deep_image(file, limits), request, planes);
+    } else {
+      decode_window(file, request, planes);
+    }
   } catch (const InputError& error) {
-    fail_input("cannot decode {} in {}: {}", store_->name(pick.item), store_->folder().string(),
-               error.what());
+    fail_input("cannot decode {}: {}", store_->describe(pick.item), error.what());
+  }
+}
+
+void SampleReader::write_mask(std::span<const uint16_t> classes, int64_t width, PixelSize size,
+                              void* sample) const {
+  const NumberWriter writer{values_, Encoding::kUint16,       0, dtype_,
+                            sample,  size.height * size.width};
+  for (int64_t y = 0; y * width < std::ssize(classes); ++y) {
+    writer.write(&classes[y * width], y * size.width, width);
   }
 }
 
@@ -277,7 +310,7 @@ void SampleReader::finish(const Pick& pick, PixelSize size, bool repeat, void* s
   const PixelSize filled{pick.crop.window.height, pick.crop.window.width * after_};
   const PixelSize full{size.height, size.width * after_};
   const auto finish_as = [&]<class T>(T* values) {
-    // Images were mirrored as they were written.
+    // Pictures and masks were mirrored as they were written.
     if (pick.crop.flip && store_->kind() == StoreKind::kArray) {
       for (int64_t row = 0; row < before_ * full.height; ++row) {
         std::reverse(values + (row * full.width), values + (row * full.width) + filled.width);

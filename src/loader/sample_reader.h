@@ -21,8 +21,9 @@ CropAxes array_axes_of(const DataOptions& options, bool lengths_vary);
 /// Where one sample comes from: an item, and a crop of it.
 struct Pick {
   int64_t item;
-  PixelSize used;  ///< The part of the item, from its origin, that `crop.size` stands for.
+  PixelSize used;  ///< The part of the item that `crop.size` stands for.
   Crop crop;
+  PixelSize origin;  ///< The rows above `used` and the columns to its left, in a picture or mask.
 };
 
 /// What a table's `resize`, `crop`, `align` and `flip` say.
@@ -44,6 +45,8 @@ class SampleReader {
   CropAxes axes() const { return axes_; }
   int64_t first_axis() const { return first_axis_; }
   c10::ScalarType dtype() const { return dtype_; }
+  /// What padding holds. For masks it is by default the label that losses ignore.
+  double pad_value() const { return pad_value_; }
   /// An item's size along the axes that are cropped. A sequence is one row high.
   PixelSize extent(int64_t item) const { return extent_of(store_->shape(item)); }
   PixelSize extent_of(std::span<const int64_t> stored_shape) const;
@@ -58,10 +61,14 @@ class SampleReader {
   void check_expectations(const DataOptions& options, int64_t item) const;
   void choose_array_axes(const DataOptions& options, std::span<const int64_t> items,
                          std::optional<CropAxes> wanted);
+  void check_channels(std::span<const int64_t> items) const;
   int64_t neighbours(std::span<const Pick> picks) const;
   /// `stored` is the whole item if that has been read, and otherwise null.
   void read_numbers(const Pick& pick, PixelSize size, const uint8_t* stored, void* sample) const;
-  void read_image(const Pick& pick, PixelSize size, float* sample) const;
+  /// Reads a picture or a mask.
+  void read_image(const Pick& pick, PixelSize size, void* sample) const;
+  void write_mask(std::span<const uint16_t> classes, int64_t width, PixelSize size,
+                  void* sample) const;
   void finish(const Pick& pick, PixelSize size, bool repeat, void* sample) const;
 
   std::shared_ptr<const Store> store_;

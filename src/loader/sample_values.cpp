@@ -51,7 +51,8 @@ c10::ScalarType ValueRule::dtype(Encoding encoding) const {
   if (dtype_ == "float64") return c10::kDouble;
   const bool wide_integer = encoding == Encoding::kInt32 || encoding == Encoding::kUint32 ||
                             encoding == Encoding::kInt64 || encoding == Encoding::kUint64;
-  const bool integral = dtype_ == "int64" || (dtype_ == "auto" && wide_integer && !changes_values_);
+  const bool counts = wide_integer || kind_ == StoreKind::kMask;
+  const bool integral = dtype_ == "int64" || (dtype_ == "auto" && counts && !changes_values_);
   return integral ? c10::kLong : c10::kFloat;
 }
 

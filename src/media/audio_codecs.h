@@ -1,50 +1,35 @@
 #pragma once
 
-#include <algorithm>
-#include <cstring>
 #include <span>
 #include <string_view>
+#include <utility>
+#include <vector>
 
 #include "media/audio.h"
+#include "media/bytes.h"
 
 /// These are the decoders behind `decode_audio`.
 namespace lockstep {
 
-/// Every decoder sends its samples to a `Downmix`, which checks them and averages their channels.
+/// Every decoder sends its samples to a `Downmix`, which checks them and gives them the wanted
+/// number of channels. It keeps them, unless it has a `sink` to hand them to.
 class Downmix {
  public:
-  explicit Downmix(const DecodeLimits& limits) : limits_(limits) {}
+  Downmix(const DecodeLimits& limits, int64_t channels, AudioSink sink = {})
+      : limits_(limits), audio_{.channels = channels}, sink_(std::move(sink)) {}
 
   /// Checks a length that a header states, before any time is spent on it.
   void expect(uint64_t frames) const;
   void add(std::span<const float> interleaved, int64_t channels, int64_t sample_rate);
-  int64_t frames() const { return std::ssize(audio_.samples); }
+  int64_t frames() const { return frames_; }
+  const DecodeLimits& limits() const { return limits_; }
   Audio finish();
 
  private:
   DecodeLimits limits_;
-  Audio audio_;
-};
-
-/// A file in memory, for libraries that read through callbacks.
-struct MemoryFile {
-  std::string_view bytes;
-  int64_t position = 0;
-
-  int64_t read(void* out, int64_t count) {
-    count = std::min(count, std::ssize(bytes) - position);
-    if (count <= 0) return 0;
-    std::memcpy(out, bytes.data() + position, count);
-    position += count;
-    return count;
-  }
-
-  /// Moves the position as `lseek` does, and returns it or -1.
-  int64_t seek(int64_t offset, int whence) {
-    const int64_t base = whence == SEEK_SET ? 0 : whence == SEEK_CUR ? position : std::ssize(bytes);
-    if (offset < -base || offset > INT64_MAX - base) return -1;
-    return position = base + offset;
-  }
+  Audio audio_;  ///< Its samples are interleaved until `finish`.
+  AudioSink sink_;
+  int64_t frames_ = 0;
 };
 
 void decode_wav(std::string_view bytes, Downmix& out);

@@ -167,15 +167,7 @@ Image decode_bmp_colours(const BmpLayout& bmp) {
   return image;
 }
 
-}  // namespace
-
-ImageInfo probe_bmp(std::string_view bytes) {
-  const BmpLayout bmp = parse_bmp(bytes);
-  return {Format::kBmp, bmp.width, bmp.height};
-}
-
-Image decode_bmp(std::string_view bytes) {
-  const BmpLayout bmp = parse_bmp(bytes);
+Image paint_bmp(const BmpLayout& bmp) {
   if (bmp.is_rle()) return decode_bmp_rle(bmp);
   // The last row may lack its padding.
   const uint64_t size = (bmp.row_size() * (bmp.height - 1)) + (((bmp.width * bmp.bits) + 7) / 8);
@@ -192,6 +184,23 @@ Image decode_bmp(std::string_view bytes) {
     }
   }
   return image;
+}
+
+}  // namespace
+
+ImageInfo probe_bmp(std::string_view bytes) {
+  const BmpLayout bmp = parse_bmp(bytes);
+  return {Format::kBmp, bmp.width, bmp.height};
+}
+
+Image decode_bmp(std::string_view bytes) {
+  return paint_bmp(parse_bmp(bytes));
+}
+
+Image decode_bmp_indices(std::string_view bytes) {
+  BmpLayout bmp = parse_bmp(bytes);
+  for (size_t i = 0; i < bmp.palette.size(); ++i) bmp.palette[i].fill(static_cast<uint8_t>(i));
+  return paint_bmp(bmp);
 }
 
 }  // namespace lockstep

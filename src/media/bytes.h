@@ -1,7 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <cstdio>
+#include <cstring>
 #include <string_view>
 
 #include "core/error.h"
@@ -48,5 +51,26 @@ inline size_t id3_tag_size(std::string_view bytes) {
   const bool has_footer = (unsigned_data(bytes)[5] & 0x10U) != 0;
   return size + (has_footer ? 20 : 10);
 }
+
+/// A file in memory, for libraries that read through callbacks.
+struct MemoryFile {
+  std::string_view bytes;
+  int64_t position = 0;
+
+  int64_t read(void* out, int64_t count) {
+    count = std::min(count, std::ssize(bytes) - position);
+    if (count <= 0) return 0;
+    std::memcpy(out, bytes.data() + position, count);
+    position += count;
+    return count;
+  }
+
+  /// Moves the position as `lseek` does, and returns it or -1.
+  int64_t seek(int64_t offset, int whence) {
+    const int64_t base = whence == SEEK_SET ? 0 : whence == SEEK_CUR ? position : std::ssize(bytes);
+    if (offset < -base || offset > INT64_MAX - base) return -1;
+    return position = base + offset;
+  }
+};
 
 }  // namespace lockstep

@@ -34,6 +34,10 @@ constexpr std::array kSignatures = {
     Signature{"GIF89a", Format::kGif},
     Signature{"II*\0"sv, Format::kTiff},
     Signature{"MM\0*"sv, Format::kTiff},
+    Signature{"II+\0\x08\0"sv, Format::kTiff},
+    Signature{"MM\0+\0\x08"sv, Format::kTiff},
+    Signature{"\x1a\x45\xdf\xa3", Format::kMatroska},
+    Signature{"caff\0\x01"sv, Format::kCaf},
 };
 
 bool is_one_of(std::string_view text, std::initializer_list<std::string_view> choices) {
@@ -49,9 +53,14 @@ Format container_format(std::string_view head) {
   if (outer == "RIFF" && inner == "WEBP") return Format::kWebp;
   if (outer == "FORM" && is_one_of(inner, {"AIFF", "AIFC"})) return Format::kOtherAudio;
   if (outer == "OggS") return Format::kOgg;
-  if (!has_text_at(head, 4, "ftyp")) return Format::kUnknown;
-  if (is_one_of(inner, {"heic", "heix", "mif1", "avif", "avis"})) return Format::kHeif;
-  return is_one_of(inner, {"M4A ", "M4B "}) ? Format::kAac : Format::kUnknown;
+  if (outer == "RIFF" && inner == "AVI ") return Format::kAvi;
+  // QuickTime's older files do not name their type.
+  if (head[0] == '\0' && is_one_of(head.substr(4, 4), {"moov", "mdat", "wide"}))
+    return Format::kMp4;
+  if (head[0] != '\0' || !has_text_at(head, 4, "ftyp") || inner == "crx ") return Format::kUnknown;
+  const bool is_picture =
+      is_one_of(inner, {"heic", "heix", "hevc", "mif1", "msf1", "avif", "avis"});
+  return is_picture ? Format::kHeif : Format::kMp4;
 }
 
 bool looks_like_bmp(std::string_view head) {
@@ -140,7 +149,8 @@ Format format_of_head(std::string_view head) {
   if (looks_like_bmp(head)) return Format::kBmp;
   if (looks_like_hdf5(head)) return Format::kHdf5;
   if (looks_like_idx(head)) return Format::kIdx;
-  if (head.starts_with("\xff\xf1") || head.starts_with("\xff\xf9")) return Format::kAac;
+  // ADTS has MPEG's sync word, with a layer of 0.
+  if (head.size() >= 2 && (big_at(head, 0, 2) & 0xfff6U) == 0xfff0) return Format::kAac;
   return looks_like_mpeg(head) ? Format::kMp3 : Format::kUnknown;
 }
 
@@ -181,10 +191,28 @@ MediaKind kind_of(Format format) {
 }
 
 std::string_view format_name(Format format) {
-  constexpr std::array kNames = {
-      "unknown", "WAV",          "FLAC", "MP3",  "Ogg",  "AIFF, AU, Wave64 or SPHERE",
-      "AAC",     "JPEG",         "PNG",  "WebP", "BMP",  "GIF",
-      "TIFF",    "HEIF or AVIF", "NPY",  "NPZ",  "HDF5", "IDX"};
+  constexpr std::array kNames = {"unknown",
+                                 "WAV",
+                                 "FLAC",
+                                 "MP3",
+                                 "Ogg",
+                                 "AIFF, AU, Wave64 or SPHERE",
+                                 "AAC",
+                                 "MP4, M4A or MOV",
+                                 "Matroska or WebM",
+                                 "AVI",
+                                 "CAF",
+                                 "JPEG",
+                                 "PNG",
+                                 "WebP",
+                                 "BMP",
+                                 "GIF",
+                                 "TIFF",
+                                 "HEIF or AVIF",
+                                 "NPY",
+                                 "NPZ",
+                                 "HDF5",
+                                 "IDX"};
   static_assert(kNames.size() == static_cast<size_t>(Format::kIdx) + 1);
   return kNames[static_cast<size_t>(format)];
 }
@@ -194,8 +222,11 @@ MediaKind kind_by_extension(std::string_view name) {
   if (dot == std::string_view::npos) return MediaKind::kOther;
   std::string extension(name.substr(dot + 1));
   for (char& c : extension) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  if (is_one_of(extension, {"wav", "wave", "flac", "mp3", "ogg", "oga", "opus", "aif", "aiff",
-                            "aifc", "au", "w64", "sph", "caf", "m4a", "aac", "wma"})) {
+  if (is_one_of(extension,
+                {"wav", "wave", "flac", "mp3", "ogg", "oga", "opus", "aif", "aiff", "aifc", "au",
+                 "w64", "sph",  "caf",  "m4a", "m4b", "aac", "wma",  "amr", "mka",  "weba"}) ||
+      is_one_of(extension, {"mp4", "m4v", "mov", "3gp", "webm", "mkv", "avi", "wmv", "flv", "mpg",
+                            "mpeg", "mts", "m2ts", "ogv"})) {
     return MediaKind::kAudio;
   }
   if (is_one_of(extension, {"jpg", "jpeg", "jpe", "jfif", "png", "webp", "bmp", "gif", "tif",

@@ -11,8 +11,9 @@ namespace lockstep {
 
 enum class MediaKind : uint8_t { kOther, kAudio, kImage, kArray };
 
-/// Formats are grouped by `MediaKind`. AAC, GIF, TIFF and HEIF have no decoder, and are
-/// recognised only so that a rejection can name them.
+/// Formats are grouped by `MediaKind`. Those from AAC to CAF need ffmpeg, and count as audio even
+/// if they hold video. GIF and HEIF have no decoder, and are recognised only so that a rejection
+/// can name them.
 enum class Format : uint8_t {
   kUnknown,
   kWav,  ///< RIFF, RIFX, RF64 and BW64.
@@ -20,7 +21,11 @@ enum class Format : uint8_t {
   kMp3,
   kOgg,         ///< Ogg that holds Vorbis, Opus or FLAC.
   kOtherAudio,  ///< AIFF, AU, Wave64 and NIST SPHERE.
-  kAac,
+  kAac,         ///< AAC in ADTS frames.
+  kMp4,         ///< MP4, M4A, MOV and 3GP.
+  kMatroska,    ///< MKV and WebM.
+  kAvi,
+  kCaf,
   kJpeg,
   kPng,
   kWebp,
@@ -50,6 +55,11 @@ struct DecodeLimits {
   int64_t max_pixels = 120'000'000;
   int64_t max_bytes = 2'000'000'000;  ///< The limit for a file, and for its decoded form.
 };
+
+/// The limits for a picture in a store, whose size was accepted when it was packed.
+inline DecodeLimits limits_for_stored(int64_t height, int64_t width) {
+  return {height * width, INT64_MAX};
+}
 
 /// Throws an `InputError`, reading "too large: `what` 3 GB, ...", if `bytes` is over the limit.
 void check_byte_limit(std::string_view what, double bytes, const DecodeLimits& limits);

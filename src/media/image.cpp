@@ -11,25 +11,36 @@ namespace {
 
 struct ImageCodec {
   ImageInfo (*probe)(std::string_view);
-  Image (*decode)(std::string_view);
+  Image (*decode)(std::string_view, const DecodeLimits&);
 };
+
+// These formats state no size but the picture's, which has been checked.
+template <Image (*kDecode)(std::string_view)>
+Image decode_checked(std::string_view bytes, const DecodeLimits& /*limits*/) {
+  return kDecode(bytes);
+}
 
 ImageCodec image_codec_for(std::string_view bytes) {
   if (bytes.empty()) fail_input("empty: the file has no bytes");
   switch (const Format format = sniff_format(bytes)) {
     case Format::kJpeg:
-      return {probe_jpeg, decode_jpeg};
+      return {probe_jpeg, decode_checked<decode_jpeg>};
     case Format::kPng:
-      return {probe_png, decode_png};
+      return {probe_png, decode_checked<decode_png>};
     case Format::kWebp:
-      return {probe_webp, decode_webp};
+      return {probe_webp, decode_checked<decode_webp>};
     case Format::kBmp:
-      return {probe_bmp, decode_bmp};
+      return {probe_bmp, decode_checked<decode_bmp>};
+    case Format::kTiff:
+      return {probe_tiff, decode_tiff};
     default:
-      fail_input("unsupported: its format is {}, and a picture must be JPEG, PNG, WebP or BMP",
-                 format_name(format));
+      fail_input(
+          "unsupported: its format is {}, and a picture must be JPEG, PNG, WebP, BMP or TIFF",
+          format_name(format));
   }
 }
+
+}  // namespace
 
 void check_image_size(const ImageInfo& info, const DecodeLimits& limits) {
   if (info.width < 1 || info.height < 1) {
@@ -42,8 +53,6 @@ void check_image_size(const ImageInfo& info, const DecodeLimits& limits) {
   }
   check_byte_limit("its pixels take", 3 * pixels, limits);
 }
-
-}  // namespace
 
 int exif_orientation(std::string_view exif) {
   constexpr uint64_t kOrientationTag = 0x112;
@@ -77,32 +86,41 @@ void composite_over_white(Image& image) {
   image.pixels.resize(3 * count);
 }
 
-Image apply_orientation(Image stored, int orientation) {
-  if (orientation == 1) return stored;
+template <int64_t kBytes>
+void turn_pixels(const void* stored, int64_t width, int64_t height, int orientation, void* shown) {
   // The shown picture begins at the stored pixel `start`, and steps by `along` and `down`.
   const bool from_right = orientation == 2 || orientation == 3 || orientation >= 7;
   const bool from_bottom =
       orientation == 3 || orientation == 4 || orientation == 6 || orientation == 7;
-  const int64_t start =
-      (from_right ? stored.width - 1 : 0) + (from_bottom ? (stored.height - 1) * stored.width : 0);
+  const int64_t start = (from_right ? width - 1 : 0) + (from_bottom ? (height - 1) * width : 0);
   int64_t along = from_right ? -1 : 1;
-  int64_t down = from_bottom ? -stored.width : stored.width;
-  Image shown{stored.width, stored.height, std::vector<uint8_t>(stored.pixels.size())};
+  int64_t down = from_bottom ? -width : width;
   if (orientation >= 5) {
     std::swap(along, down);
-    std::swap(shown.width, shown.height);
+    std::swap(width, height);
   }
   // The copy goes in strips, so that a transposition reads from the cache.
   constexpr int64_t kStrip = 128;
-  for (int64_t left = 0; left < shown.width; left += kStrip) {
-    const int64_t right = std::min(left + kStrip, shown.width);
-    for (int64_t y = 0; y < shown.height; ++y) {
-      uint8_t* row = shown.pixels.data() + (3 * y * shown.width);
-      const uint8_t* source = stored.pixels.data() + (3 * (start + (y * down)));
+  for (int64_t left = 0; left < width; left += kStrip) {
+    const int64_t right = std::min(left + kStrip, width);
+    for (int64_t y = 0; y < height; ++y) {
+      char* row = static_cast<char*>(shown) + (kBytes * y * width);
+      const char* source = static_cast<const char*>(stored) + (kBytes * (start + (y * down)));
       for (int64_t x = left; x < right; ++x)
-        std::memcpy(row + (3 * x), source + (3 * x * along), 3);
+        std::memcpy(row + (kBytes * x), source + (kBytes * x * along), kBytes);
     }
   }
+}
+
+template void turn_pixels<2>(const void*, int64_t, int64_t, int, void*);
+template void turn_pixels<6>(const void*, int64_t, int64_t, int, void*);
+
+Image apply_orientation(Image stored, int orientation) {
+  if (orientation == 1) return stored;
+  Image shown{stored.width, stored.height, std::vector<uint8_t>(stored.pixels.size())};
+  if (orientation >= 5) std::swap(shown.width, shown.height);
+  turn_pixels<3>(stored.pixels.data(), stored.width, stored.height, orientation,
+                 shown.pixels.data());
   return shown;
 }
 
@@ -116,7 +134,7 @@ Image decode_image(std::string_view bytes, const DecodeLimits& limits) {
   const ImageCodec codec = image_codec_for(bytes);
   const ImageInfo info = codec.probe(bytes);
   check_image_size(info, limits);
-  return apply_orientation(codec.decode(bytes), info.orientation);
+  return apply_orientation(codec.decode(bytes, limits), info.orientation);
 }
 
 Image read_image(const fs::path& file, const DecodeLimits& limits) {

@@ -22,12 +22,13 @@ struct ImageInfo {
   int64_t width = 0;  ///< The width after the orientation is applied.
   int64_t height = 0;
   int orientation = 1;  ///< The EXIF orientation, 1 to 8. From 5 on it swaps the axes.
+  int bits = 8;         ///< 16 if `decode_deep_image` would keep more levels than `decode_image`.
 };
 
-/// Reads only the headers of a JPEG, PNG, WebP or BMP file.
+/// Reads only the headers of a JPEG, PNG, WebP, BMP or TIFF file.
 ImageInfo probe_image(std::string_view bytes);
 
-/// Decodes all of a JPEG, PNG, WebP or BMP file; damage that would show is an error. The EXIF
+/// Decodes all of a JPEG, PNG, WebP, BMP or TIFF file; damage that would show is an error. The EXIF
 /// orientation is applied, transparency is composited over white, 16 bits are rounded to 8, and
 /// an animation gives its first frame. Gamma and colour profiles are ignored.
 Image decode_image(std::string_view bytes, const DecodeLimits& limits = {});

@@ -24,9 +24,10 @@ struct StoredWindow {
       const int64_t size = pick(request.size);
       const int64_t before = pick(request.origin);
       const int64_t after = pick(request.picture) - pick(request.used) - before;
-      return ResizeAxis{static_cast<double>(pick(request.used)) / static_cast<double>(shrink), size,
-                        reversed ? size - first - count : first, count,
-                        static_cast<double>(reversed ? after : before) / static_cast<double>(shrink)};
+      return ResizeAxis{
+          static_cast<double>(pick(request.used)) / static_cast<double>(shrink), size,
+          reversed ? size - first - count : first, count,
+          static_cast<double>(reversed ? after : before) / static_cast<double>(shrink)};
     };
     const ResizeAxis down = axis(!transposed, reversed_rows);
     const ResizeAxis across = axis(transposed, reversed_columns);

@@ -182,6 +182,11 @@ void append_little(std::string& out, uint64_t value, size_t size) {
   for (size_t i = 0; i < size; ++i) out.push_back(static_cast<char>(value >> (8 * i)));
 }
 
+uint64_t sixteen_bits_of(float sample) {
+  const float scaled = std::isnan(sample) ? 0 : std::clamp(sample * 32768, -32768.0F, 32767.0F);
+  return static_cast<uint64_t>(std::lrint(scaled));
+}
+
 }  // namespace
 
 void decode_wav(std::string_view bytes, Downmix& out) {
@@ -217,23 +222,26 @@ std::string encode_wav(const Audio& audio, WavSamples samples) {
   out += "WAVEfmt ";
   append_little(out, is_float ? 18 : 16, 4);
   append_little(out, is_float ? kWavFloat : kWavPcm, 2);
-  append_little(out, 1, 2);
+  append_little(out, audio.channels, 2);
   append_little(out, audio.sample_rate, 4);
-  append_little(out, audio.sample_rate * sample_size, 4);
-  append_little(out, sample_size, 2);
+  append_little(out, audio.sample_rate * audio.channels * sample_size, 4);
+  append_little(out, audio.channels * sample_size, 2);
   append_little(out, 8 * sample_size, 2);
   if (is_float) {
     append_little(out, 0, 2);
     out += "fact";
     append_little(out, 4, 4);
-    append_little(out, audio.samples.size(), 4);
+    append_little(out, audio.frames(), 4);
   }
   out += "data";
   append_little(out, data_size, 4);
-  if (is_float) return out.append(reinterpret_cast<const char*>(audio.samples.data()), data_size);
-  for (const float sample : audio.samples) {
-    const float scaled = std::isnan(sample) ? 0 : std::clamp(sample * 32768, -32768.0F, 32767.0F);
-    append_little(out, static_cast<uint64_t>(std::lrint(scaled)), 2);
+  const int64_t frames = audio.frames();
+  for (int64_t frame = 0; frame < frames; ++frame) {
+    for (int64_t channel = 0; channel < audio.channels; ++channel) {
+      const float sample = audio.samples[(channel * frames) + frame];
+      append_little(out, is_float ? std::bit_cast<uint32_t>(sample) : sixteen_bits_of(sample),
+                    sample_size);
+    }
   }
   return out;
 }

@@ -6,6 +6,7 @@
 #include <array>
 #include <cmath>
 #include <numbers>
+#include <span>
 
 #include "core/error.h"
 #include "core/tensor/value.h"
@@ -17,6 +18,7 @@ using Colour = std::array<uint8_t, 3>;
 
 constexpr int64_t kTileGap = 2;
 constexpr uint8_t kTileGapGrey = 128;
+constexpr int64_t kIgnoredGrey = 96;
 constexpr int64_t kShades = 256;
 
 int64_t groups_of(int64_t count, int64_t size) {
@@ -144,24 +146,45 @@ Image spectrogram_picture(const at::Tensor& b_bands_frames) {
   return draw_levels(levels, finite.min().item<double>(), finite.max().item<double>());
 }
 
-Image waveform_spectrogram(const at::Tensor& audio_b1t) {
+Image waveform_spectrogram(const at::Tensor& audio) {
   constexpr int64_t kSize = 512;
   constexpr int64_t kHop = 128;
   constexpr double kFloorDecibels = -100;
 
-  const bool mono = audio_b1t.dim() == 2 || (audio_b1t.dim() == 3 && audio_b1t.size(1) == 1);
-  if (!mono || audio_b1t.size(0) == 0) {
-    fail_input("audio must have the shape [B, 1, T] or [B, T], but has {}",
-               format_shape(audio_b1t.sizes()));
+  constexpr int64_t kMostChannels = 64;  // More would be a spectrogram, or time on the wrong axis.
+  const bool has_channels =
+      audio.dim() == 3 && audio.size(1) >= 1 && audio.size(1) <= kMostChannels;
+  if ((audio.dim() != 2 && !has_channels) || audio.size(0) == 0) {
+    fail_input("audio must have the shape [B, C, T] or [B, T], but has {}",
+               format_shape(audio.sizes()));
   }
   // Zeros, unlike a reflection, can pad a signal of any length.
   const at::Tensor padded =
-      at::constant_pad_nd(floats_on_host(audio_b1t).flatten(1), {kSize / 2, kSize / 2});
+      at::constant_pad_nd(floats_on_host(audio).flatten(0, -2), {kSize / 2, kSize / 2});
   const at::Tensor window = at::hann_window(kSize, padded.options());
   const at::Tensor amplitude =
       at::fft_rfft(padded.unfold(1, kSize, kHop) * (window * 2 / window.sum())).abs();
   const at::Tensor decibels = amplitude.log10_().mul_(20).clamp_min_(kFloorDecibels);
   return draw_levels(decibels.mT(), kFloorDecibels, 0);
+}
+
+at::Tensor mask_colours(const at::Tensor& bhw) {
+  if (bhw.dim() != 3) {
+    fail_input("masks must have the shape [B, H, W], but have {}", format_shape(bhw.sizes()));
+  }
+  const at::Tensor classes = bhw.detach().to(at::kCPU, at::kLong).contiguous();
+  const at::Tensor colours = at::empty({bhw.size(0), bhw.size(1), bhw.size(2), 3}, at::kFloat);
+  auto* out = colours.mutable_data_ptr<float>();
+  // A class's bits are dealt to the three channels in turn, from their highest bits down.
+  for (const int64_t number : std::span(classes.const_data_ptr<int64_t>(), classes.numel())) {
+    for (int channel = 0; channel < 3; ++channel) {
+      int64_t level = 0;
+      for (int bit = 0; bit < 8; ++bit)
+        level = (2 * level) + ((number >> ((3 * bit) + channel)) & 1);
+      *out++ = static_cast<float>(number < 0 ? kIgnoredGrey : level) / 255;
+    }
+  }
+  return colours.permute({0, 3, 1, 2});
 }
 
 }  // namespace lockstep

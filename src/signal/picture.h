@@ -19,8 +19,13 @@ Image picture_grid(const at::Tensor& bchw, double low = 0, double high = 1, int6
 /// ones are enlarged, and very long ones keep the greatest of each run of frames.
 Image spectrogram_picture(const at::Tensor& b_bands_frames);
 
-/// Draws the spectrogram of [B, 1, T] or [B, T], for any T. Colours run from -100 dB to a
-/// full-scale sine, whatever the signal's level, so that pictures can be compared.
-Image waveform_spectrogram(const at::Tensor& audio_b1t);
+/// Draws the spectrogram of [B, C, T] or [B, T], for any T, one channel below another. Colours run
+/// from -100 dB to a full-scale sine, whatever the signal's level, so that pictures can be
+/// compared.
+Image waveform_spectrogram(const at::Tensor& audio);
+
+/// Gives the classes of [B, H, W] the colours of PASCAL VOC, as float32 [B, 3, H, W] in [0, 1] on
+/// the host. Class 0 is black, and a negative label, such as padding, is grey.
+at::Tensor mask_colours(const at::Tensor& bhw);
 
 }  // namespace lockstep

@@ -2,10 +2,8 @@
 #include <array>
 
 #include "media/array.h"
-#include "media/audio.h"
-#include "media/image.h"
 #include "store/inspection.h"
-#include "store/numbers.h"
+#include "store/stored_item.h"
 #include "store/table/name_index.h"
 
 namespace lockstep {
@@ -32,43 +30,54 @@ Array stored_array(Encoding encoding, std::span<const int64_t> shape, std::strin
   return {type, {shape.begin(), shape.end()}, std::string(bytes)};
 }
 
-std::string encode_item(const Store& store, int64_t item, bool as_npy) {
-  std::vector<uint8_t> buffer;
-  const std::span<const uint8_t> stored = store.read(item, buffer);
-  const std::string_view bytes(reinterpret_cast<const char*>(stored.data()), stored.size());
-  const std::vector<int64_t> shape = store.shape(item);
-  const Encoding encoding = store.encoding(item);
-  if (store.kind() == StoreKind::kArray) return encode_npy(stored_array(encoding, shape, bytes));
-  if (store.kind() == StoreKind::kImage) {
-    const Image image =
-        encoding == Encoding::kUint8
-            ? Image{shape[2], shape[1], {stored.begin(), stored.end()}}
-            : decode_image(bytes, {shape[1] * shape[2], std::numeric_limits<int64_t>::max()});
-    if (!as_npy) return encode_png(image);
-    return encode_npy({ElementType::kUInt8,
-                       {image.height, image.width, 3},
-                       {image.pixels.begin(), image.pixels.end()}});
+// A mask is [height, width], and a picture [height, width, 3].
+Array array_of_raster(const Raster& raster, StoreKind kind) {
+  Array array{ElementType::kUInt16, {raster.height, raster.width}};
+  if (kind == StoreKind::kImage) array.shape.push_back(3);
+  const int64_t copies = kind == StoreKind::kImage ? 3 / raster.channels : 1;
+  for (const uint16_t& sample : raster.samples) {
+    for (int64_t i = 0; i < copies; ++i)
+      array.bytes.append(reinterpret_cast<const char*>(&sample), 2);
   }
-  Audio audio{store.manifest().settings.sample_rate, std::vector<float>(shape[1])};
-  convert_numbers(encoding, stored.data(), shape[1], audio.samples.data(),
-                  static_cast<float>(1 / full_scale(StoreKind::kAudio, encoding)), 0);
+  return array;
+}
+
+std::string encode_audio_item(const StoredItem& stored, bool as_npy) {
+  const Audio audio = stored.audio();
   if (!as_npy) {
-    return encode_wav(audio,
-                      encoding == Encoding::kInt16 ? WavSamples::kInt16 : WavSamples::kFloat32);
+    return encode_wav(
+        audio, stored.encoding == Encoding::kInt16 ? WavSamples::kInt16 : WavSamples::kFloat32);
   }
-  return encode_npy(
-      {ElementType::kFloat32,
-       {shape[1]},
-       {reinterpret_cast<const char*>(audio.samples.data()), shape[1] * sizeof(float)}});
+  return encode_npy({ElementType::kFloat32,
+                     audio.channels == 1 ? std::vector{audio.frames()} : stored.shape,
+                     {reinterpret_cast<const char*>(audio.samples.data()),
+                      audio.samples.size() * sizeof(float)}});
 }
 
 }  // namespace
+
+std::string encode_item(const Store& store, int64_t item, bool as_npy) {
+  const StoredItem stored(store, item);
+  if (stored.kind == StoreKind::kArray)
+    return encode_npy(stored_array(stored.encoding, stored.shape, stored.bytes));
+  if (stored.kind == StoreKind::kAudio) return encode_audio_item(stored, as_npy);
+  if (stored.kind == StoreKind::kMask || stored.encoding == Encoding::kPng16) {
+    const Raster raster = stored.raster();
+    return as_npy ? encode_npy(array_of_raster(raster, stored.kind)) : encode_raster_png(raster);
+  }
+  const Image image = stored.image();
+  if (!as_npy) return encode_png(image);
+  return encode_npy({ElementType::kUInt8,
+                     {image.height, image.width, 3},
+                     {image.pixels.begin(), image.pixels.end()}});
+}
 
 std::string extract_item(const Store& store, std::string_view name, const fs::path& file) {
   std::string extension = file.extension().string();
   std::ranges::transform(extension, extension.begin(),
                          [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
-  const char* natural = std::array{".wav", ".png", ".npy"}[static_cast<size_t>(store.kind())];
+  const char* natural =
+      std::array{".wav", ".png", ".npy", ".png"}[static_cast<size_t>(store.kind())];
   if (!extension.empty() && extension != natural && extension != ".npy") {
     fail_input("an item of kind \"{}\" is written as {}{}, but --out is {}", name_of(store.kind()),
                natural, store.kind() == StoreKind::kArray ? "" : " or .npy", file.string());

@@ -71,11 +71,11 @@ double seconds_of(const Store& store, int64_t samples) {
 }
 
 template <class Counts>
-std::string list_counts(const Counts& counts) {
+std::string list_counts(const Counts& counts, size_t most = kMostShown) {
   std::vector<std::string> parts;
   for (const auto& [name, count] : counts) {
-    if (parts.size() == kMostShown) {
-      parts.push_back(fmt::format("and {} more", counts.size() - kMostShown));
+    if (parts.size() == most) {
+      parts.push_back(fmt::format("and {} more", counts.size() - most));
       break;
     }
     parts.push_back(fmt::format("{} ({})", name, format_count(count)));
@@ -94,9 +94,9 @@ void report_sizes(const Store& store, const IndexStatistics& stats, const Line& 
     std::vector<std::string> axes;
     for (const AxisLengths& axis : stats.axes) axes.push_back(describe_lengths(axis));
     if (!axes.empty()) line("shape", fmt::format("[{}]", fmt::join(axes, ", ")));
-  } else if (store.kind() == StoreKind::kImage) {
-    line("height", describe_lengths(stats.axes[1]));
-    line("width", describe_lengths(stats.axes[2]));
+  } else if (store.kind() != StoreKind::kAudio) {
+    line("height", describe_lengths(stats.axes[stats.axes.size() - 2]));
+    line("width", describe_lengths(stats.axes.back()));
   } else {
     const AxisLengths& time = stats.axes[1];
     const double seconds = seconds_of(store, time.total);
@@ -106,7 +106,58 @@ void report_sizes(const Store& store, const IndexStatistics& stats, const Line& 
                               seconds_of(store, time.min), seconds_of(store, time.max),
                               seconds_of(store, time.median), format_count(time.min),
                               format_count(time.max)));
+    if (stats.axes[0].max > 1) line("channels", describe_lengths(stats.axes[0]));
     if (stats.silent > 0) line("silent", format_count(stats.silent));
+  }
+}
+
+// Returns each class of a store of masks, in order, with the number of masks in which it occurs.
+NamedCounts mask_classes(const Manifest& manifest) {
+  NamedCounts classes;
+  for (const auto& [what, count] : manifest.tallies) {
+    if (what.starts_with(kClassTally)) classes.emplace_back(what.substr(kClassTally.size()), count);
+  }
+  std::ranges::stable_sort(classes, {}, [](const auto& entry) { return entry.first.size(); });
+  return classes;
+}
+
+// Returns each field's name, and its first text among the first items that is not empty.
+std::vector<std::pair<std::string, std::string>> field_examples(const Store& store) {
+  constexpr int64_t kMostSearched = 1000;
+  std::vector<std::pair<std::string, std::string>> examples;
+  for (const std::string& name : store.settings().fields) examples.emplace_back(name, "");
+  for (int64_t item = 0; !examples.empty() && item < std::min(store.size(), kMostSearched);
+       ++item) {
+    const std::vector<std::string> texts = store.fields(item);
+    for (size_t i = 0; i < std::min(texts.size(), examples.size()); ++i) {
+      if (examples[i].second.empty()) examples[i].second = texts[i];
+    }
+  }
+  return examples;
+}
+
+// Cuts a long text between two characters of UTF-8.
+std::string start_of_example(const std::string& text) {
+  size_t end = 70;
+  if (text.size() <= end) return text;
+  while (end > 0 && (static_cast<uint8_t>(text[end]) & 0xc0U) == 0x80) --end;
+  return text.substr(0, end) + "...";
+}
+
+template <class Line>
+void report_values(const Store& store, const Line& line) {
+  const Manifest& manifest = store.manifest();
+  if (store.kind() == StoreKind::kMask) {
+    const NamedCounts classes = mask_classes(manifest);
+    line("classes", fmt::format("{}, each with its number of masks: {}", classes.size(),
+                                list_counts(classes, 256)));
+    return;
+  }
+  for (size_t channel = 0; channel < manifest.moments.size(); ++channel) {
+    const Moments& moments = manifest.moments[channel];
+    line(manifest.moments.size() == 3 ? std::array{"red", "green", "blue"}[channel] : "values",
+         fmt::format("{:.4g} to {:.4g}, mean {:.4g}, deviation {:.4g}", moments.min, moments.max,
+                     moments.mean(), moments.deviation()));
   }
 }
 
@@ -130,17 +181,18 @@ std::string store_report(const Store& store) {
                             manifest.shards.size(), manifest.shards.size() == 1 ? "" : "s",
                             format_bytes(static_cast<double>(stats.bytes))));
   report_sizes(store, stats, line);
-  for (size_t channel = 0; channel < manifest.moments.size(); ++channel) {
-    const Moments& moments = manifest.moments[channel];
-    line(manifest.moments.size() == 3 ? std::array{"red", "green", "blue"}[channel] : "values",
-         fmt::format("{:.4g} to {:.4g}, mean {:.4g}, deviation {:.4g}", moments.min, moments.max,
-                     moments.mean(), moments.deviation()));
-  }
+  report_values(store, line);
   line("stored as", list_counts(stats.encodings));
   if (!stats.labels.empty()) {
     line("labels", fmt::format("{}: {}", stats.labels.size(), list_counts(stats.labels)));
   }
+  for (bool first = true; const auto& [name, example] : field_examples(store)) {
+    line(std::exchange(first, false) ? "fields" : "",
+         example.empty() ? name
+                         : fmt::format("{}, such as \"{}\"", name, start_of_example(example)));
+  }
   for (bool first = true; const auto& [what, count] : manifest.tallies) {
+    if (what.starts_with(kClassTally)) continue;
     line(std::exchange(first, false) ? "sources" : "",
          fmt::format("{}: {}", what, format_count(count)));
   }
@@ -162,6 +214,7 @@ std::string store_report_json(const Store& store) {
   if (store.kind() == StoreKind::kAudio) {
     const double seconds = stats.axes.empty() ? 0 : seconds_of(store, stats.axes[1].total);
     json.update({{"sample_rate", manifest.settings.sample_rate},
+                 {"channels", stats.axes.empty() ? 0 : stats.axes[0].max},
                  {"seconds", seconds},
                  {"hours", seconds / 3600},
                  {"silent", stats.silent}});
@@ -179,6 +232,9 @@ std::string store_report_json(const Store& store) {
   json["encodings"] = counts_json(stats.encodings);
   json["label_names"] = manifest.settings.label_names;
   json["labels"] = counts_json(stats.labels);
+  if (store.kind() == StoreKind::kMask) json["classes"] = counts_json(mask_classes(manifest));
+  const auto examples = field_examples(store);
+  json["fields"] = ReportJson::object_t(examples.begin(), examples.end());
   json["options"] = manifest.settings.options;
   json["tallies"] = manifest.tallies;
   json["rejected"] = ReportJson::array();

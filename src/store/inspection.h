@@ -18,7 +18,9 @@ std::string store_report_json(const Store& store);
 void verify_store(const fs::path& folder);
 
 /// Returns one decoded item as the bytes for `file`, whose extension chooses the format: audio as
-/// WAV, an image as PNG, or any of the three as NPY.
+/// WAV, an image or a mask as PNG, or any kind as NPY.
 std::string extract_item(const Store& store, std::string_view name, const fs::path& file);
+/// Does the same for an item by its number. A mask's PNG is grey, and its levels are the classes.
+std::string encode_item(const Store& store, int64_t item, bool as_npy);
 
 }  // namespace lockstep

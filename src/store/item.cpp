@@ -102,6 +102,7 @@ void merge_moments(std::vector<Moments>& total, const std::vector<Moments>& more
 
 void measure(PackedItem& item, StoreKind kind) {
   const int64_t size = element_size(item.encoding);
+  if (size == 0) return;
   Moments moments{.count = static_cast<int64_t>(item.bytes.size()) / size};
   std::array<double, 512> values{};
   for (int64_t done = 0; done < moments.count; done += std::ssize(values)) {

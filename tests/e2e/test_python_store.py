@@ -28,8 +28,8 @@ def extracted(store, name, tmp_path):
     return np.load(tmp_path / "item.npy")
 
 
-def as_bytes(image):
-    return (image * 255).round().byte().permute(1, 2, 0).numpy()
+def as_levels(image, white=65535):
+    return (image * white).round().int().permute(1, 2, 0).numpy()
 
 
 def png(samples, depth, colours, clear=False):
@@ -89,7 +89,7 @@ def assert_decoded_as_by_the_trainer(source, tmp_path):
         name = os.path.splitext(store.name(item))[0]
         expected = torch.from_numpy(np.load(tmp_path / "out" / "copy" / f"{name}.npy"))
         assert (image.dtype, image.shape, label) == (torch.float32, store.shape(item), -1)
-        if not np.array_equal(as_bytes(image), as_bytes(expected)):
+        if not np.array_equal(as_levels(image), as_levels(expected)):
             different.append(name)
     assert different == []
     return store
@@ -98,9 +98,9 @@ def assert_decoded_as_by_the_trainer(source, tmp_path):
 def test_pictures_of_every_form(tmp_path):
     write_pictures(tmp_path / "pictures")
     store = assert_decoded_as_by_the_trainer(tmp_path / "pictures", tmp_path)
-    for name in ("jpeg-6.jpeg", "deep-16-6-False.png"):
+    for name, white in [("jpeg-6.jpeg", 255), ("deep-16-6-False.png", 65535)]:
         expected = extracted(store.path, name, tmp_path)
-        np.testing.assert_array_equal(as_bytes(store[store.index(name)][0]), expected)
+        np.testing.assert_array_equal(as_levels(store[store.index(name)][0], white), expected)
 
 
 @needs_shared
@@ -142,6 +142,13 @@ def test_odd_audio(tmp_path):
 def test_pillows_limit_on_pixels_does_not_apply(monkeypatch):
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1)
     assert decode_picture(png(np.ones((5, 7, 1)), 8, 0), "png").shape == (5, 7, 3)
+
+
+def test_sixteen_bit_files_of_format_one_are_still_read_at_eight():
+    samples = np.random.default_rng(0).integers(0, 65536, (5, 7, 3))
+    np.testing.assert_array_equal(
+        decode_picture(png(samples, 16, 2), "png"), np.rint(samples / 257)
+    )
 
 
 def test_arrays_keep_their_type_shape_and_values(tmp_path):
@@ -244,7 +251,7 @@ def test_newer_unfinished_and_foreign_stores_are_refused_by_name(copy):
     manifest = json.loads((copy / "manifest.json").read_text())
     for text, message in [
         (json.dumps(manifest), "shard-00000.h5 has format version 3"),
-        (json.dumps({"format": "lockstep-store", "version": 2}), "copy has format version 2"),
+        (json.dumps({"format": "lockstep-store", "version": 3}), "copy has format version 3"),
         (json.dumps({**manifest, "items": 1}), "do not add up"),
         (json.dumps({**manifest, "shards": 1}), "manifest.json is damaged"),
         ("[", "manifest.json is damaged"),

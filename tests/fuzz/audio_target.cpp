@@ -8,11 +8,13 @@
 
 #include "fuzz/target.h"
 #include "media/audio.h"
+#include "media/containers.h"
 
 namespace lockstep::fuzz {
 namespace {
 
 bool run_audio(std::string_view input) {
+  if (is_for_ffmpeg(sniff_format(input))) return false;  // containers_target.cpp has these.
   Audio audio;
   if (!accepts([&] { audio = decode_audio(input, kSmallLimits); })) return false;
   require(audio.sample_rate > 0 && audio.source_channels > 0, "sound has a rate and a channel");

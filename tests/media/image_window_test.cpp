@@ -35,8 +35,8 @@ at::Tensor bytes_of(Image image) {
 /// LibTorch's antialiased resize, in floats, of the whole; then the crop. On a scale of 255.
 at::Tensor expected_window(const Image& image, const WindowRequest& request) {
   const at::Tensor used = bytes_of(image)
-                              .narrow(1, 0, request.used.height)
-                              .narrow(2, 0, request.used.width)
+                              .narrow(1, request.origin.height, request.used.height)
+                              .narrow(2, request.origin.width, request.used.width)
                               .unsqueeze(0);
   const std::array size = {request.size.height, request.size.width};
   const at::Tensor resized = request.filter == ResizeFilter::kBilinear
@@ -62,8 +62,10 @@ float worst(const at::Tensor& a, const at::Tensor& b) {
 
 WindowRequest random_request(PixelSize picture, Random& random, bool resizes) {
   WindowRequest request{picture};
-  request.used = {picture.height - random.integer(0, std::min<int64_t>(3, picture.height - 1)),
-                  picture.width - random.integer(0, std::min<int64_t>(3, picture.width - 1))};
+  request.used = {picture.height - random.integer(0, picture.height / 3),
+                  picture.width - random.integer(0, picture.width / 3)};
+  request.origin = {random.integer(0, picture.height - request.used.height),
+                    random.integer(0, picture.width - request.used.width)};
   request.size = resizes ? PixelSize{random.integer(2, 150), random.integer(2, 150)} : request.used;
   PixelWindow& window = request.window;
   window.height = random.integer(1, std::min<int64_t>(request.size.height, 100));

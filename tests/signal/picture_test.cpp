@@ -106,12 +106,24 @@ TEST(Picture, FullScaleToneIsTheLightestShadeInItsOwnRow) {
   }
 }
 
+TEST(Picture, ChannelsAreDrawnOneBelowAnother) {
+  const at::Tensor audio = at::sin(at::arange(2048, at::kFloat).square()).view({1, 2, -1});
+  EXPECT_EQ(waveform_spectrogram(audio).pixels, waveform_spectrogram(audio[0]).pixels);
+}
+
+TEST(Picture, MasksHaveTheColoursOfPascalVoc) {
+  const at::Tensor colours = mask_colours(at::tensor({0, 1, 15, 255, -100}).view({1, 1, -1}));
+  const Image image = picture_grid(colours);
+  EXPECT_THAT(image.pixels,
+              ::testing::ElementsAre(0, 0, 0, 128, 0, 0, 192, 128, 128, 224, 224, 192, 96, 96, 96));
+}
+
 TEST(Picture, RefusesWhatCannotBeDrawn) {
   EXPECT_INPUT_ERROR(picture_of(at::zeros({2, 4, 4})), "[1 or 3, H, W], but has [2, 4, 4]");
   EXPECT_INPUT_ERROR(picture_grid(at::zeros({0, 3, 4, 4})), "but have [0, 3, 4, 4]");
   EXPECT_INPUT_ERROR(picture_grid(at::zeros({1, 3, 4, 4}), 1, 1), "must be above black");
   EXPECT_INPUT_ERROR(spectrogram_picture(at::zeros({4, 4})), "[B, bands, frames]");
-  EXPECT_INPUT_ERROR(waveform_spectrogram(at::zeros({1, 2, 9})), "but has [1, 2, 9]");
+  EXPECT_INPUT_ERROR(waveform_spectrogram(at::zeros({1, 80, 9})), "but has [1, 80, 9]");
 }
 
 }  // namespace

@@ -16,11 +16,9 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from lockstep.errors import InputError
-from lockstep.store.pictures import decode_picture
+from lockstep.store.pictures import decode_mask, decode_picture
 from lockstep.store.retries import with_retries
 from lockstep.store.shard import Shard, refuse_newer
-
-PICTURE_FILES = ("jpeg", "png", "webp", "bmp")
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
@@ -52,8 +50,9 @@ def _damaged_manifest(folder: Path, reason: str) -> InputError:
 class StoreDataset(Dataset[tuple[Tensor, int]]):
     """Gives `(tensor, label)` for each item of a store; the label is -1 where there is none.
 
-    Audio is float32 [1, samples] at a full scale of 1. An image is float32 RGB [3, height, width]
-    in [0, 1]. An array keeps its shape and type. `transform`, if given, is applied to the tensor.
+    Audio is float32 [channels, samples] at a full scale of 1. An image is float32 RGB
+    [3, height, width] in [0, 1], and a mask int64 [height, width]. An array keeps its shape and
+    type. `transform`, if given, is applied to the tensor.
 
     Whatever is read is checked against its checksums, and damage is an `InputError`. No file stays
     open, so threads and `DataLoader` workers, forked or spawned, may all share one.
@@ -70,12 +69,13 @@ class StoreDataset(Dataset[tuple[Tensor, int]]):
             self.kind: str = manifest["kind"]
             self.sample_rate: int | None = manifest["sample_rate"] or None
             self.label_names: list[str] = manifest["label_names"]
+            self.field_names: list[str] = manifest.get("fields", [])
             self.identity: str = manifest["identity"]
             listed = [shard for shard in manifest["shards"] if shard["items"]]
             self._starts = list(accumulate((shard["items"] for shard in listed), initial=0))
             if self._starts[-1] != manifest["items"]:
                 raise _damaged_manifest(self.path, "its shards do not add up to its items")
-            if self.kind not in ("audio", "image", "array"):
+            if self.kind not in ("audio", "image", "array", "mask"):
                 raise _damaged_manifest(self.path, f"{self.kind!r} is no kind of store")
             self._shards = [Shard(self.path, shard) for shard in listed]
         except InputError:
@@ -96,6 +96,11 @@ class StoreDataset(Dataset[tuple[Tensor, int]]):
     def name(self, item: int) -> str:
         """The item's path below the source, or its row's name."""
         return os.fsdecode(self._field("name", item))
+
+    def fields(self, item: int) -> dict[str, str]:
+        """The item's text in each of `field_names`, as it was written."""
+        shard, row = self._locate(item)
+        return dict(zip(self.field_names, shard.texts(row), strict=True))
 
     def index(self, name: str) -> int:
         """The number of the item with this whole name."""
@@ -137,18 +142,21 @@ class StoreDataset(Dataset[tuple[Tensor, int]]):
         shard, row = self._locate(item)
         data = shard.read(int(shard.index["offset"][row]), int(shard.index["size"][row]))
         encoding, shape = shard.index["encoding"][row].decode(), self.shape(item)
-        if self.kind != "image":
+        if self.kind in ("audio", "array"):
             # The values are copied, since an item may start at any byte.
             values = torch.from_numpy(np.frombuffer(data, encoding).reshape(shape).copy())
             return values / 32768 if (self.kind, encoding) == ("audio", "int16") else values
-        if encoding not in PICTURE_FILES:
+        if encoding == "uint8":
             pixels = np.frombuffer(data, np.uint8).reshape(*shape[1:], 3)
         else:
             try:
+                if self.kind == "mask":
+                    return torch.from_numpy(decode_mask(bytes(data)))
                 pixels = decode_picture(bytes(data), encoding)
             except (OSError, SyntaxError, ValueError) as error:
                 raise InputError(
                     f"Pillow cannot decode {self.name(item)} of {self.path} ({error}); convert the "
                     "source to PNG and pack again"
                 ) from None
-        return torch.from_numpy(pixels.transpose(2, 0, 1).astype(np.float32, order="C") / 255)
+        planes = pixels.transpose(2, 0, 1).astype(np.float32, order="C")
+        return torch.from_numpy(planes / (65535 if encoding == "png16" else 255))

@@ -39,11 +39,12 @@ def _upright(pixels: Pixels, exif: bytes | None) -> Pixels:
     return pixels.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else pixels
 
 
-def _over_white(pixels: Pixels) -> Pixels:
+def _over_white(pixels: Pixels, white: int = 255) -> Pixels:
     """Turns grey or RGB pixels, perhaps with alpha, into RGB ones on a white background."""
     if pixels.shape[2] in (2, 4):
-        alpha = pixels[..., -1:].astype(np.uint16)
-        pixels = ((pixels[..., :-1] * alpha + 255 * (255 - alpha) + 127) // 255).astype(np.uint8)
+        alpha = pixels[..., -1:].astype(np.uint32)
+        blend = (pixels[..., :-1] * alpha + white // 2) // white + (white - alpha)
+        pixels = blend.astype(pixels.dtype)
     return pixels.repeat(3, 2) if pixels.shape[2] == 1 else pixels
 
 
@@ -80,21 +81,29 @@ def _png_samples(data: bytes, depth: int, colours: int) -> Pixels:
         return np.atleast_3d(np.asarray(image.convert("L") if depth == 1 else image))
 
 
-def _decode_png(data: bytes) -> Pixels:
+def _decode_png(data: bytes, white: int) -> Pixels:
     data, chunks = _split_png(data)
     depth, colours = chunks[b"IHDR"][8:10]
     samples = _png_samples(data, depth, colours)
-    pixels = ((samples.astype(np.uint32) + 128) // 257).astype(np.uint8) if depth == 16 else samples
+    pixels = samples
+    if depth == 16 and white == 255:
+        pixels = ((samples.astype(np.uint32) + 128) // 257).astype(np.uint8)
     if colours in (PNG_GREY, PNG_RGB) and len(chunks.get(b"tRNS", b"")) == 2 * samples.shape[2]:
         clear = np.frombuffer(chunks[b"tRNS"], ">u2") * max(255 // (2**depth - 1), 1)
-        pixels = np.where((samples == clear).all(2, keepdims=True), np.uint8(255), pixels)
-    return _upright(_over_white(pixels), chunks.get(b"eXIf"))
+        pixels = np.where((samples == clear).all(2, keepdims=True), white, pixels)
+    return _upright(_over_white(pixels, white), chunks.get(b"eXIf"))
+
+
+def decode_mask(data: bytes) -> NDArray[np.int64]:
+    """Returns the classes, [height, width], of a mask as `pack` stores it: an upright grey PNG."""
+    with PngImagePlugin.PngImageFile(io.BytesIO(data)) as image:
+        return np.asarray(image).astype(np.int64)
 
 
 def decode_picture(data: bytes, encoding: str) -> Pixels:
-    """Returns upright RGB bytes, [height, width, 3], of a "jpeg", "png", "webp" or "bmp" file."""
-    if encoding == "png":
-        return _decode_png(data)
+    """Returns upright RGB levels, [height, width, 3]: of 16 bits for "png16", and otherwise 8."""
+    if encoding in ("png", "png16"):
+        return _decode_png(data, 255 if encoding == "png" else 65535)
     if encoding == "bmp":
         return _over_white(decode_bmp(data))
     with OPENERS[encoding](io.BytesIO(data)) as image:

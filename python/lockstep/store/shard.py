@@ -13,7 +13,7 @@ import xxhash
 from lockstep.errors import InputError
 from lockstep.store.retries import with_retries
 
-VERSION = 1
+VERSION = 2
 BLOCK = 4096
 BYTES_START = 4096
 SEAL = struct.Struct("<8sQQQ")  # "lockstep", the version, the size of the bytes, the checksum.
@@ -40,6 +40,7 @@ class Shard:
         self._file_size: int = listed["file_size"]
         self._checksum = int(listed["checksum"], 16)
         self.index = with_retries(self._read_index)
+        self._fields: list[tuple[Any, Any]] | None = None
         if len(self.index["offset"]) != listed["items"]:
             raise self._damaged("the manifest miscounts its items")
 
@@ -47,11 +48,27 @@ class Shard:
         """Returns a writable copy of that range of the items' bytes."""
         return with_retries(lambda: self._read(offset, size))
 
+    def texts(self, row: int) -> list[str]:
+        """Returns a row's text in each field. The columns are read when they are first wanted."""
+        if self._fields is None:
+            self._fields = with_retries(self._read_fields)
+        cells = (text[end[row - 1] if row else 0 : end[row]] for text, end in self._fields)
+        return [cell.tobytes().decode(errors="surrogateescape") for cell in cells]
+
     def _read_index(self) -> dict[str, Any]:
         with self._open() as file:
             self._verify_index(file)
             with h5py.File(file, "r") as shard:  # HDF5 takes no lock on an open handle.
-                return {name: column[()] for name, column in shard["index"].items()}
+                index = shard["index"]
+                return {name: index[name][()] for name in index if name != "fields"}
+
+    def _read_fields(self) -> list[tuple[Any, Any]]:
+        with self._open() as file:
+            self._verify_index(file)
+            with h5py.File(file, "r") as shard:
+                group = shard["index"].get("fields", {})
+                columns = (group[str(number)] for number in range(len(group)))
+                return [(column["text"][()], column["end"][()]) for column in columns]
 
     def _read(self, offset: int, size: int) -> memoryview:
         first = offset // BLOCK
