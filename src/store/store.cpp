@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "core/error.h"
 #include "core/utf8.h"
 #include "store/store_index.h"
 
