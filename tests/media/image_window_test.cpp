@@ -181,7 +181,8 @@ TEST(ImageWindow, CropsOfOddFilesEqualThoseOfTheWholePicture) {
     for (int trial = 0; trial < (image.width < 500 ? 30 : 2); ++trial) {
       const WindowRequest request = random_request({image.height, image.width}, random, false);
       const auto [top, left, height, width] = request.window;
-      const at::Tensor crop = whole.narrow(1, top, height).narrow(2, left, width);
+      const at::Tensor crop = whole.narrow(1, request.origin.height + top, height)
+                                  .narrow(2, request.origin.width + left, width);
       ASSERT_EQ(worst(decoded_window(file, request), request.flip ? crop.flip(2) : crop), 0)
           << entry << fmt::format(" at {}, {}: {}x{}", top, left, height, width);
     }
