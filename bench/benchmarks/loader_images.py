@@ -59,12 +59,17 @@ def pipelines(load: Callable[[Path], Tensor]) -> list[Pipeline]:
     return [Pipeline(functools.partial(normalised, load)), Pipeline(load, normalise)]
 
 
-def run(context: Context) -> Result:
+def photo_files(context: Context) -> list[Path]:
     photos = context.folder("photos")
     suffixes = {".jpg", ".jpeg", ".png", ".webp"}
     files = sorted(path for path in photos.rglob("*") if path.suffix.lower() in suffixes)
     if not files:
         raise BenchError(f"{photos} holds no picture; give --data DIR, with some in DIR/photos")
+    return files
+
+
+def run(context: Context) -> Result:
+    files = photo_files(context)
     store = packed(context, "images", "photos")
     peers = {
         "DataLoader with torchvision": pipelines(with_torchvision),

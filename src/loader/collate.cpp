@@ -5,11 +5,14 @@
 #include <algorithm>
 #include <numeric>
 
+#include "loader/augment/augmenter.h"
+
 namespace lockstep {
 namespace {
 
-/// Chooses the crop of a table that has its own, given the sample's number and its usable extent.
-using Cropper = std::function<Crop(const SampledTable&, size_t, PixelSize)>;
+/// Chooses the sample of a table that has its own crop, given the sample's number, the table's and
+/// its usable extent.
+using Picker = std::function<Pick(size_t, size_t, PixelSize)>;
 
 void note_true_lengths(MicroBatch& batch, const std::string& key, const SampleReader& reader,
                        const std::vector<Pick>& picks, PixelSize size) {
@@ -25,7 +28,7 @@ void note_true_lengths(MicroBatch& batch, const std::string& key, const SampleRe
 }
 
 std::vector<std::vector<Pick>> pick_rows(std::span<const SampledTable> tables,
-                                         std::span<const Row> rows, const Cropper& cropper) {
+                                         std::span<const Row> rows, const Picker& picker) {
   std::vector<std::vector<Pick>> picks(tables.size());
   std::vector<PixelSize> extents(tables.size());
   for (size_t sample = 0; sample < rows.size(); ++sample) {
@@ -37,21 +40,37 @@ std::vector<std::vector<Pick>> pick_rows(std::span<const SampledTable> tables,
         picks[i].push_back(
             scaled_pick(picks.front().back(), items[i], *table.shared, table.reader.axes()));
       } else {
-        const PixelSize extent = usable_extent(tables, i, extents);
-        picks[i].push_back({items[i], extent, cropper(table, sample, extent)});
+        picks[i].push_back(picker(sample, i, usable_extent(tables, i, extents)));
       }
     }
   }
   return picks;
 }
 
-void collate_table(const SampledTable& table, const std::vector<Pick>& picks, MicroBatch& batch,
-                   bool pin) {
+Pick random_pick(const SampledTable& table, int64_t item, PixelSize extent, SamplePlan& plan) {
+  Pick pick{item, extent, random_crop(table.rule, extent, plan.key)};
+  if (table.augmenter) table.augmenter->reframe(table.rule, pick, plan);
+  return pick;
+}
+
+/// The size of a table's samples with their padding, given every table's picks.
+PixelSize collated_size(std::span<const SampledTable> tables, size_t column,
+                        const std::vector<std::vector<Pick>>& picks) {
+  const SampledTable& table = tables[column];
+  if (table.size) return *table.size;
+  if (table.shared) {
+    return scaled_size(collated_size(tables, 0, picks), *table.shared, table.reader.axes());
+  }
   int64_t longest = 0;
-  for (const Pick& pick : picks) longest = std::max(longest, pick.crop.window.width);
+  for (const Pick& pick : picks[column]) longest = std::max(longest, pick.crop.window.width);
   const int64_t align = table.rule.align;
-  const PixelSize size = table.size.value_or(PixelSize{1, (longest + align - 1) / align * align});
-  batch.tensors.push_back({table.key, table.reader.read(picks, size, table.repeat, pin)});
+  return {1, (longest + align - 1) / align * align};
+}
+
+/// Adds a table's `samples` to the batch, with what describes them.
+void add_samples(const SampledTable& table, const std::vector<Pick>& picks, PixelSize size,
+                 at::Tensor samples, MicroBatch& batch, bool pin) {
+  batch.tensors.push_back({table.key, std::move(samples)});
   if (!table.repeat) note_true_lengths(batch, table.key, table.reader, picks, size);
   if (table.reader.axes() == CropAxes::kSequence) {
     at::Tensor lengths =
@@ -67,6 +86,51 @@ void collate_table(const SampledTable& table, const std::vector<Pick>& picks, Mi
     batch.sample_rates[table.key] = store.settings().sample_rate;
 }
 
+/// Throws unless a store of that kind can follow what an augmentation does to the leader's
+/// geometry.
+void check_follows(const SampledTable& leader, const AugmentationSpec& moving, StoreKind kind) {
+  const StoreKind lead = leader.reader.store().kind();
+  // An array's numbers may be labels, frames of a spectrum or vectors, which no one rule would
+  // move.
+  if (kind == lead ? kind != StoreKind::kArray
+                   : kind == StoreKind::kMask && lead != StoreKind::kAudio) {
+    return;
+  }
+  fail_input(
+      "a store of kind \"{}\" cannot follow the augmentation {} of data.{}; {}, or say "
+      "share_crop = false if it need not",
+      name_of(kind), moving.type, leader.key,
+      lead == StoreKind::kAudio ? "compute it from the audio with an injector"
+                                : "pack it as masks or images");
+}
+
+void share_crop(SampledTable& leader, SampledTable& table) {
+  const StoreKind kind = table.reader.store().kind();
+  if (table.reader.axes() != leader.reader.axes()) {
+    fail_input("a store of kind \"{}\" cannot share the crop of data.{}; say share_crop = false",
+               name_of(kind), leader.key);
+  }
+  if (leader.options->resize && kind != StoreKind::kImage && kind != StoreKind::kMask) {
+    fail_input("only images and masks can follow the resize of data.{}; say share_crop = false",
+               leader.key);
+  }
+  table.repeat = leader.repeat;
+  table.shared = table.options->size_ratio();
+  leader.rule.multiple = std::lcm(leader.rule.multiple, table.shared->denominator);
+  leader.rule.align = std::lcm(leader.rule.align, table.shared->denominator);
+}
+
+void add_augmenter(SampledTable& table, const std::shared_ptr<const Store>& store,
+                   std::span<const int64_t> items) {
+  const SampleReader& reader = table.reader;
+  if (store->kind() == StoreKind::kArray &&
+      (reader.axes() != CropAxes::kPlane || reader.dtype() != at::kFloat)) {
+    fail_option("augment", "of arrays needs float32 values, and a crop of two lengths or none");
+  }
+  table.augmenter = std::make_shared<const Augmenter>(*table.options, store, items, reader.axes());
+  table.takes_any_size = table.augmenter->fills_crop();
+}
+
 }  // namespace
 
 std::string format_extent(PixelSize size, CropAxes axes) {
@@ -77,10 +141,19 @@ std::string format_extent(PixelSize size, CropAxes axes) {
 void add_sampled_table(std::vector<SampledTable>& tables, const std::string& key,
                        const DataOptions& options, const std::shared_ptr<const Store>& store,
                        std::span<const int64_t> items, const SampledTable* training) {
-  DataOptions read_as = options;
+  const bool trains = training == nullptr && !options.validates_all;
+  const bool augments = trains && !options.augment.empty();
+  if (augments) check_augmentations_apply(options, store->kind());
+  const bool may_share = !tables.empty() && options.share_crop;
+  const AugmentationSpec* followed =
+      trains && may_share ? moving_augmentation(*tables.front().options) : nullptr;
+  if (followed != nullptr) check_follows(tables.front(), *followed, store->kind());
   const bool shares =
-      !tables.empty() && options.share_crop && tables.front().options->has_transforms();
+      followed != nullptr || (may_share && tables.front().options->has_transforms());
+
+  DataOptions read_as = options;
   std::optional<CropAxes> axes;
+  if (augments && array_axes_of(options, false) == CropAxes::kNone) axes = CropAxes::kPlane;
   if (shares) axes = tables.front().reader.axes();
   // A few held-out arrays may be alike by chance, so they are read as the training ones are.
   if (training != nullptr) axes = training->reader.axes();
@@ -89,24 +162,13 @@ void add_sampled_table(std::vector<SampledTable>& tables, const std::string& key
   }
   SampledTable& table =
       tables.emplace_back(key, &options, SampleReader(store, read_as, items, axes));
-  SampledTable& leader = tables.front();
-  table.repeat = (shares ? leader : table).options->short_items == "repeat";
-  if (!shares) {
+  if (shares) {
+    share_crop(tables.front(), table);
+  } else {
     table.rule = crop_rule_of(options, table.reader.axes());
-    table.repeat = table.repeat && table.rule.crop;
-    return;
+    table.repeat = options.short_items == "repeat" && table.rule.crop;
   }
-  if (table.reader.axes() != leader.reader.axes()) {
-    fail_input("a store of kind \"{}\" cannot share the crop of data.{}; say share_crop = false",
-               name_of(store->kind()), leader.key);
-  }
-  if (leader.options->resize && store->kind() != StoreKind::kImage) {
-    fail_input("only images can follow the resize of data.{}; say share_crop = false", leader.key);
-  }
-  table.repeat = leader.repeat;
-  table.shared = options.size_ratio();
-  leader.rule.multiple = std::lcm(leader.rule.multiple, table.shared->denominator);
-  leader.rule.align = std::lcm(leader.rule.align, table.shared->denominator);
+  if (augments || followed != nullptr) add_augmenter(table, store, items);
 }
 
 PixelSize usable_extent(std::span<const SampledTable> tables, size_t column,
@@ -126,29 +188,53 @@ PixelSize usable_extent(std::span<const SampledTable> tables, size_t column,
   return extent;
 }
 
-int64_t drawn_length(std::span<const SampledTable> tables, const Row& row, int64_t /*seed*/) {
-  return tables.front().reader.extent(row.items.front()).width;
+int64_t drawn_length(std::span<const SampledTable> tables, const Row& row, int64_t seed) {
+  const SampledTable& leader = tables.front();
+  const PixelSize stored = leader.reader.extent(row.items.front());
+  if (!leader.augmenter) return stored.width;
+  SamplePlan plan{sample_key(seed, leader.key, row.position)};
+  return random_pick(leader, row.items.front(), stored, plan).crop.size.width;
 }
 
 void collate_random(std::span<const SampledTable> tables, std::span<const Row> rows, int64_t seed,
                     MicroBatch& batch, bool pin) {
-  const auto picks =
-      pick_rows(tables, rows, [&](const SampledTable& table, size_t sample, PixelSize extent) {
-        return random_crop(table.rule, extent, sample_key(seed, table.key, rows[sample].position));
-      });
-  for (size_t i = 0; i < tables.size(); ++i) collate_table(tables[i], picks[i], batch, pin);
+  std::vector<std::vector<SamplePlan>> plans(tables.size());
+  const auto key_of = [&](size_t sample, size_t i) {
+    return sample_key(seed, tables[i].key, rows[sample].position);
+  };
+  const auto picks = pick_rows(tables, rows, [&](size_t sample, size_t i, PixelSize extent) {
+    SamplePlan& plan = plans[i].emplace_back(key_of(sample, i));
+    return random_pick(tables[i], rows[sample].items[i], extent, plan);
+  });
+  for (size_t i = 0; i < tables.size(); ++i) {
+    const SampledTable& table = tables[i];
+    // The leader has been read by now, so its plans have their warps.
+    for (size_t sample = 0; table.shared && table.augmenter && sample < rows.size(); ++sample) {
+      plans[i].push_back(plans[0][sample].for_partner(key_of(sample, i), *table.shared));
+    }
+    const PixelSize size = collated_size(tables, i, picks);
+    add_samples(table, picks[i], size,
+                table.augmenter ? table.augmenter->read(picks[i], plans[i], size,
+                                                        table.rule.multiple, table.repeat, pin)
+                                : table.reader.read(picks[i], size, table.repeat, pin),
+                batch, pin);
+  }
 }
 
 void collate_fixed(std::span<const SampledTable> tables, std::span<const Row> rows,
                    MicroBatch& batch) {
-  const auto picks =
-      pick_rows(tables, rows, [&](const SampledTable& table, size_t sample, PixelSize extent) {
-        const bool in_turn =
-            &table == &tables.front() && table.reader.axes() == CropAxes::kSequence;
-        return in_turn ? consecutive_crop(table.rule, extent, rows[sample].part)
-                       : centre_crop(table.rule, extent);
-      });
-  for (size_t i = 0; i < tables.size(); ++i) collate_table(tables[i], picks[i], batch, false);
+  const auto picks = pick_rows(tables, rows, [&](size_t sample, size_t i, PixelSize extent) {
+    const CropRule& rule = tables[i].rule;
+    const bool in_turn = i == 0 && tables[i].reader.axes() == CropAxes::kSequence;
+    return Pick{
+        rows[sample].items[i], extent,
+        in_turn ? consecutive_crop(rule, extent, rows[sample].part) : centre_crop(rule, extent)};
+  });
+  for (size_t i = 0; i < tables.size(); ++i) {
+    const PixelSize size = collated_size(tables, i, picks);
+    add_samples(tables[i], picks[i], size,
+                tables[i].reader.read(picks[i], size, tables[i].repeat, false), batch, false);
+  }
 }
 
 }  // namespace lockstep

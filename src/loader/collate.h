@@ -11,6 +11,8 @@
 
 namespace lockstep {
 
+class Augmenter;
+
 /// One table of a group, whose first is the one that the others are paired with.
 struct SampledTable {
   std::string key;
@@ -21,6 +23,8 @@ struct SampledTable {
   std::optional<PixelSize> size;  ///< Every sample's size; unset for sequences that are padded.
   bool repeat = false;
   bool takes_any_size = false;  ///< Whether an item smaller than the crop is enlarged to it.
+  /// It is set in training for a table that has augmentations, or follows their geometry.
+  std::shared_ptr<const Augmenter> augmenter;
 };
 
 /// Adds a table to its group. `items` have every type and shape that its reader must check. A table

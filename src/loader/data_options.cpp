@@ -9,6 +9,7 @@
 
 #include "config/code.h"
 #include "core/text.h"
+#include "loader/augment/augmentation.h"
 
 namespace lockstep {
 namespace {
@@ -109,6 +110,8 @@ void declare_geometry(DataOptions& data, Options& o) {
   o.add("filter", data.filter, "The antialiased filter that resizes.")
       .one_of({"bilinear", "bicubic"});
   o.add("flip", data.flip, "Mirrors half of the training samples, left to right.");
+  o.add("augment", data.augment,
+        "Random changes to each training sample; see `lockstep list augmentations`.");
   o.add("fast_decode", data.fast_decode,
         "Lets the JPEG decoder do the first part of a reduction to a quarter or less.");
   o.add("reshape", data.reshape, "Gives each array this shape first; one length may be -1.")
@@ -334,6 +337,7 @@ void DataOptions::declare(Options& options) {
 void DataOptions::validate() const {
   validate_crop(*this);
   validate_pairing(*this);
+  check_augmentations(*this);
   validate_sampling(*this);
   if (!transform.empty()) Code{transform}.validate("transform");
   if (validation_transform.value_or("none") != "none")

@@ -5,6 +5,7 @@
 
 #include "core/checksum.h"
 #include "core/text.h"
+#include "loader/augment/augmentation.h"
 #include "loader/split.h"
 
 namespace lockstep {
@@ -178,6 +179,7 @@ TableGroup::TableGroup(const DataTables& tables, const std::string& leader, Open
     if (split.validation.size() > 0) held.tables.push_back(trained.tables.back());
     records[key] = finish_table(trained, held);
     identities[key] = identity_of(trained.tables.back(), trained.items);
+    if (!lead.validates_all) identities[key] += augmentation_identity(options);
   };
   for (const std::string& key : keys) in_data_table(key, [&] { add(key, tables.at(key)); });
   excluded = split.excluded;

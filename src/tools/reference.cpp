@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/text.h"
+#include "loader/augment/augmentation.h"
 #include "recipe/recipe.h"
 #include "recipe/source.h"
 
@@ -46,6 +47,7 @@ std::vector<Topic> topics_of_recipe() {
 const std::vector<TopicKind>& topic_kinds() {
   static const std::vector<TopicKind> kinds = {
       {"keys", "Recipe keys", topics_of_recipe},
+      {"augmentations", "Augmentations", topics_of_registry<Augmentation>},
       {"networks", "Networks", topics_of_registry<Architecture>},
       {"injectors", "Injectors", topics_of_registry<Injector>},
       {"losses", "Losses", topics_of_registry<Loss>},
