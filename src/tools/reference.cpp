@@ -6,6 +6,7 @@
 
 #include "core/text.h"
 #include "loader/augment/augmentation.h"
+#include "pipeline/metrics/metric.h"
 #include "recipe/recipe.h"
 #include "recipe/source.h"
 
@@ -51,6 +52,7 @@ const std::vector<TopicKind>& topic_kinds() {
       {"networks", "Networks", topics_of_registry<Architecture>},
       {"injectors", "Injectors", topics_of_registry<Injector>},
       {"losses", "Losses", topics_of_registry<Loss>},
+      {"metrics", "Metrics", topics_of_registry<Metric>},
       {"optimizers", "Optimisers", topics_of_registry<OptimizerType>},
       {"schedules", "Learning-rate schedules", topics_of_registry<Schedule>},
       {"scalars", "Schedules for a scalar option", topics_of_registry<ScalarSchedule>},

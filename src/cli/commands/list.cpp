@@ -13,8 +13,8 @@ Command list_command() {
   return {"list",
           "Shows what can be named in a recipe, with its options.",
           {{"kind", &request->kind,
-            "recipes, keys, augmentations, networks, injectors, losses, optimizers, schedules or "
-            "scalars."},
+            "recipes, keys, augmentations, networks, injectors, losses, metrics, optimizers, "
+            "schedules or scalars."},
            {"name", &request->name, "Just this one of them."},
            {"--markdown", &request->markdown, "Writes the kind's page of docs/reference."}},
           [request] {
