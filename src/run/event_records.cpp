@@ -128,6 +128,20 @@ bool read_checked(std::istream& input, uint64_t size, std::string& bytes) {
   return crc == masked_crc(bytes);
 }
 
+// A length has a checksum of its own, so a record can be found without those before it.
+std::optional<uint64_t> find_record(const InputFile& file, uint64_t from, uint64_t to) {
+  constexpr size_t kHeaderBytes = kLengthBytes + kCrcBytes;
+  std::string block(std::min(to + kHeaderBytes, file.size()) - from, '\0');
+  file.read(from, block.data(), block.size());
+  for (size_t at = 0; at + kHeaderBytes <= block.size(); ++at) {
+    const std::string_view header = std::string_view(block).substr(at, kHeaderBytes);
+    if (little_at(header, 0, kLengthBytes) <= file.size() &&
+        little_at(header, kLengthBytes, kCrcBytes) == masked_crc(header.substr(0, kLengthBytes)))
+      return from + at;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 std::string opening_records(Stamp first) {
@@ -150,11 +164,11 @@ std::optional<std::string> media_record(Stamp stamp, std::string_view tag, std::
 }
 
 uint64_t read_until(const fs::path& file, int64_t last_step,
-                    const std::function<void(int64_t, std::string_view)>& visit) {
+                    const std::function<void(int64_t, std::string_view)>& visit, uint64_t offset) {
   std::ifstream input(file, std::ios::binary);
   if (!input) fail("cannot read {}: {}", file.string(), system_error_text());
   const uint64_t file_size = fs::file_size(file);
-  uint64_t offset = 0;
+  input.seekg(static_cast<std::streamoff>(offset));
   for (std::string bytes; read_checked(input, kLengthBytes, bytes);) {
     const auto size = little_at(bytes, 0, 8);
     if (size > file_size - offset || !read_checked(input, size, bytes)) break;
@@ -166,6 +180,26 @@ uint64_t read_until(const fs::path& file, int64_t last_step,
   }
   if (input.bad()) fail("cannot read {}: {}", file.string(), system_error_text());
   return offset;
+}
+
+uint64_t find_last_steps(const fs::path& file, int64_t last_step) {
+  constexpr uint64_t kSoughtBytes = 32'768;
+  const InputFile input(file);
+  for (uint64_t tail = kSoughtBytes; tail < input.size(); tail *= 2) {
+    std::optional<uint64_t> start;
+    for (uint64_t from = input.size() - tail; !start && from < input.size(); from += kSoughtBytes)
+      start = find_record(input, from, from + kSoughtBytes);
+    if (!start) continue;
+    int64_t first = INT64_MAX;
+    int64_t last = INT64_MIN;
+    const auto note = [&](int64_t step, std::string_view /*tag*/) {
+      first = std::min(first, step);
+      last = step;
+    };
+    read_until(file, last_step, note, *start);
+    if (first < last) return *start;
+  }
+  return 0;
 }
 
 }  // namespace lockstep::events

@@ -27,9 +27,15 @@ std::string scalars_record(Stamp stamp, const Scalars& scalars);
 /// Returns an image record for a PNG file's bytes, an audio record for a WAV file's, or else none.
 std::optional<std::string> media_record(Stamp stamp, std::string_view tag, std::string_view file);
 
-/// Reads an event file up to the first record that is torn, damaged or a summary of a step after
-/// `last_step`, and returns that record's offset. `visit` gets each summary's step and first tag.
+/// Reads an event file from the record at `offset` up to the first that is torn, damaged or a
+/// summary of a step after `last_step`, and returns that record's offset. `visit` gets each
+/// summary's step and first tag.
 uint64_t read_until(const fs::path& file, int64_t last_step,
-                    const std::function<void(int64_t, std::string_view)>& visit);
+                    const std::function<void(int64_t, std::string_view)>& visit,
+                    uint64_t offset = 0);
+
+/// Returns the offset of a record from which `read_until` visits at least two steps, or else 0. It
+/// reads a few times as much as lies after that record.
+uint64_t find_last_steps(const fs::path& file, int64_t last_step);
 
 }  // namespace lockstep::events

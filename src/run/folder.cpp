@@ -14,7 +14,7 @@ constexpr std::string_view kRecipeHeading = "# The resolved recipe of a lockstep
 // Whether a run would replace or delete this entry of a folder that is no run's yet.
 bool is_in_a_runs_way(const fs::directory_entry& entry) {
   const std::string name = entry.path().filename();
-  if (name == "checkpoints" || name == "samples") {
+  if (matches_any({"checkpoints", "samples", "worst", "tracking"}, name)) {
     return entry.exists() && (!entry.is_directory() || !fs::is_empty(entry));
   }
   if (name == "lock") return !is_run_lock(entry.path());
@@ -45,6 +45,16 @@ void remove_half_written(const fs::path& folder) {
   for (const auto& entry : fs::directory_iterator(folder, ignored)) {
     if (entry.path().filename().string().starts_with(".writing-"))
       fs::remove_all(entry.path(), ignored);
+  }
+}
+
+void remove_worst_items_after(const fs::path& run, int64_t step) {
+  std::error_code absent;
+  for (const auto& entry : fs::directory_iterator(run / "worst", absent)) {
+    const std::string stem = entry.path().stem();
+    const auto its_step = parse_step(std::string_view(stem).substr(stem.find('-') + 1));
+    if (its_step && *its_step > step && entry.path() == worst_items_file(run, *its_step))
+      remove_file(entry.path());
   }
 }
 
@@ -81,6 +91,10 @@ std::string model_file_name(const std::string& network) {
   return "model." + network + ".pt";
 }
 
+fs::path worst_items_file(const fs::path& run, int64_t step) {
+  return run / "worst" / (step_name(step) + ".json");
+}
+
 bool is_run_folder(const fs::path& folder) {
   if (type_of_path(folder / "recipe.toml") != fs::file_type::regular) return false;
   return !checkpoint_steps(folder).empty() ||
@@ -110,6 +124,7 @@ void RunFolder::begin(int64_t step, const std::string& recipe) const {
                  aside.string());
   }
   metrics_.rewind_to(step);
+  remove_worst_items_after(path_, step);
 }
 
 fs::path RunFolder::stage_checkpoint() const {

@@ -27,6 +27,9 @@ std::set<int64_t> milestones_of(const fs::path& run);
 /// Names the copy of a network's model file, in a run folder and in each of its checkpoints.
 std::string model_file_name(const std::string& network);
 
+/// Names the record of the items that did worst in the validation of `step`.
+fs::path worst_items_file(const fs::path& run, int64_t step);
+
 /// Whether `folder` was made by `lockstep train`.
 bool is_run_folder(const fs::path& folder);
 

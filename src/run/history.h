@@ -19,8 +19,18 @@ struct MetricLine {
   nlohmann::ordered_json fields;  ///< Every field but `kind` and `time`.
 };
 
-/// Visits each line in order, and skips torn ones. A missing metrics.jsonl counts as empty.
-void for_each_metric_line(const fs::path& run, const std::function<void(const MetricLine&)>& visit);
+/// Takes a line, and returns whether to go on.
+using MetricLineVisitor = std::function<bool(const MetricLine&)>;
+
+// These skip torn lines. A missing metrics.jsonl counts as empty.
+
+/// Visits the lines in order.
+void read_metrics(const fs::path& run, const MetricLineVisitor& visit);
+/// Visits the lines from the last to the first, and reads little more than it visits.
+void read_metrics_backward(const fs::path& run, const MetricLineVisitor& visit);
+/// Visits in order the lines that follow the last training or validation line before `step`, and
+/// reads little else.
+void read_metrics_from(const fs::path& run, int64_t step, const MetricLineVisitor& visit);
 
 /// Reads a metric, for which the file has null if it is not finite.
 double number_or_nan(const nlohmann::ordered_json& value);
@@ -39,7 +49,9 @@ struct History {
   std::optional<double> steps_per_second;
 };
 
-/// The best validation is that of `best_step`; with none, the one with the lowest loss.
-History read_history(const fs::path& run, std::optional<int64_t> best_step);
+/// The best validation is that of `best_step`; with none, the one with the lowest loss. `watch`
+/// sees every line, which spares its owner a second pass.
+History read_history(const fs::path& run, std::optional<int64_t> best_step,
+                     const std::function<void(const MetricLine&)>& watch = {});
 
 }  // namespace lockstep

@@ -57,8 +57,9 @@ MetricFields describe_origin(const fs::path& reference, const Checkpoint& checkp
 
 void check_began_from(const fs::path& run, const fs::path& from) {
   std::optional<MetricLine> first;
-  for_each_metric_line(run, [&](const MetricLine& line) {
-    if (!first && line.kind == "event") first = line;
+  read_metrics(run, [&](const MetricLine& line) {
+    if (line.kind == "event") first = line;
+    return !first;
   });
   const std::string origin = first ? event_text(*first, "from") : "";
   if (!origin.empty() && names_origin(from, *first)) return;
@@ -71,14 +72,16 @@ void check_began_from(const fs::path& run, const fs::path& from) {
 void check_for_lost_checkpoints(const fs::path& run, bool has_from) {
   std::optional<int64_t> saved;
   std::string origin;
-  for_each_metric_line(run, [&](const MetricLine& line) {
+  const std::vector<int64_t> steps = checkpoint_steps(run);
+  read_metrics_backward(run, [&](const MetricLine& line) {
     const std::string event = event_text(line, "event");
-    if (event == "resume") origin = event_text(line, "from");
+    if (event == "resume" && origin.empty()) origin = event_text(line, "from");
     if (const auto step = line.fields.find("of_step");
         event == "checkpoint" && step != line.fields.end() && step->is_number_integer())
       saved = step->get<int64_t>();
+    // No line before the newest checkpoint can tell of a later one.
+    return !saved && (steps.empty() || line.step > steps.back());
   });
-  const std::vector<int64_t> steps = checkpoint_steps(run);
   if (steps.empty() && saved) {
     fail_input(
         "{} saved step {}, but {} holds no checkpoint now, and nothing was changed. Restore them, "

@@ -75,12 +75,13 @@ EventsEnd cut_events_after(const std::map<int64_t, fs::path>& files, int64_t las
   EventsEnd end;
   for (const auto& [time, file] : std::views::reverse(files)) {
     int64_t first = INT64_MAX;
+    const auto note = [&](int64_t step, std::string_view tag) {
+      first = std::min(first, step);
+      if (step > end.step) end = {step, {}};
+      if (step == end.step) end.tags.emplace(tag);
+    };
     const uint64_t size =
-        events::read_until(file, last_step, [&](int64_t step, std::string_view tag) {
-          first = std::min(first, step);
-          if (step > end.step) end = {step, {}};
-          if (step == end.step) end.tags.emplace(tag);
-        });
+        events::read_until(file, last_step, note, events::find_last_steps(file, last_step));
     if (size < fs::file_size(file)) fs::resize_file(file, size);
     if (first < end.step) break;  // Older files hold only earlier steps.
   }
@@ -126,13 +127,14 @@ void catch_up(const fs::path& run, const EventsEnd& end, int64_t last_step, cons
       add(events::media_record({time, its_step}, tag, read_file(sample.mapped())).value_or(""));
     }
   };
-  for_each_metric_line(run, [&](const MetricLine& line) {
+  read_metrics_from(run, end.step, [&](const MetricLine& line) {
     add_samples_before(line.step);
     time = line.time;
-    if (line.kind == "event" || line.step < end.step || line.step > last_step) return;
+    if (line.kind == "event" || line.step < end.step || line.step > last_step) return true;
     const events::Scalars scalars = scalars_of_line(line);
     if (!scalars.empty() && end.lacks(line.step, scalars[0].first))
       add(events::scalars_record({time, line.step}, scalars));
+    return true;
   });
   add_samples_before(INT64_MAX);
   append_to_file(file, records);

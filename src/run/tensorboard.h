@@ -19,7 +19,8 @@ namespace lockstep {
 class TensorBoard {
  public:
   /// Resumes after `step`, to which metrics.jsonl has been rewound: cuts off later and torn
-  /// records, and adds what the run folder has up to that step and the event files do not.
+  /// records, and adds what the run folder has up to that step and the event files do not. Where
+  /// they lack little, only the ends of the files are read.
   TensorBoard(const fs::path& run, int64_t step);
 
   /// Logs the fields that are numbers.
