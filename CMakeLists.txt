@@ -20,6 +20,7 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
 include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
+include(cmake/Embed.cmake)
 
 # Each folder uses only those before it; tests/e2e/test_layout.py checks that.
 set(LOCKSTEP_FOLDERS core config device comm media signal store loader kernels nn models

@@ -37,6 +37,7 @@ def _find_module() -> str:
 def _native() -> ModuleType:
     import torch  # noqa: F401  The module links to its libraries.
 
+    os.environ.setdefault("LOCKSTEP_PYTHON", sys.executable)  # It has the trackers' clients.
     spec = importlib.util.spec_from_file_location("lockstep_native", _find_module())
     assert spec is not None
     module = importlib.util.module_from_spec(spec)

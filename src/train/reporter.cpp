@@ -5,15 +5,29 @@
 #include <algorithm>
 #include <span>
 
+#include "core/file_system.h"
 #include "core/log.h"
 #include "core/text.h"
 #include "engine/machine.h"
+#include "engine/shared_fault.h"
+#include "run/folder.h"
 
 namespace lockstep {
+
+void check_trackers(const Recipe& recipe, Communicator& comm) {
+  const std::vector<std::string> trackers = recipe.log.live_trackers();
+  if (trackers.empty()) return;
+  const auto check = [&] {
+    if (comm.rank() == 0) check_tracker_clients(trackers);
+  };
+  throw_if_any_failed(comm, capture_fault(comm, check));
+}
 
 void Reporter::begin(const fs::path& run, int64_t step) {
   run_ = run;
   board_.emplace(run, step);
+  if (const auto trackers = recipe_.log.live_trackers(); !trackers.empty())
+    follower_.emplace(run, trackers);
 }
 
 void Reporter::record(const std::string& kind, int64_t step, const MetricFields& fields) {
@@ -23,6 +37,7 @@ void Reporter::record(const std::string& kind, int64_t step, const MetricFields&
     if (!failed_write_) failed_write_ = std::current_exception();
   }
   if (board_ && kind != "event") board_->add_metrics(step, fields);
+  if (follower_) follower_->relay_messages();
 }
 
 void Reporter::check_writes() const {
@@ -124,6 +139,18 @@ void Reporter::save_samples(const std::map<fs::path, std::string>& files) {
     make_folder(file.parent_path());
     write_file(file, bytes, false);
     if (board_) board_->add_sample(name, bytes);
+  }
+}
+
+void Reporter::save_worst_items(int64_t step, const std::string& json) {
+  if (file_ == nullptr) return;
+  const fs::path file = worst_items_file(run_, step);
+  try {
+    if (json.empty()) return remove_file(file);
+    make_folder(file.parent_path());
+    write_file(file, json, false);
+  } catch (const Error&) {
+    if (!failed_write_) failed_write_ = std::current_exception();
   }
 }
 

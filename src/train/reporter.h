@@ -10,6 +10,7 @@
 #include "run/clock.h"
 #include "run/metrics_file.h"
 #include "run/tensorboard.h"
+#include "train/trackers.h"
 
 namespace lockstep {
 
@@ -27,7 +28,10 @@ struct StepTimes {
   NLOHMANN_DEFINE_TYPE_INTRUSIVE(StepTimes, seconds, waiting_for_data, waiting_for_ranks)
 };
 
-/// Tells the user, metrics.jsonl and TensorBoard how the run is going.
+/// Collective. Throws an `InputError` if rank 0 lacks the client of a tracker that it is to feed.
+void check_trackers(const Recipe& recipe, Communicator& comm);
+
+/// Tells the user, metrics.jsonl, TensorBoard and the trackers how the run is going.
 class Reporter {
  public:
   /// `file` is null on every rank but the one that writes.
@@ -42,6 +46,8 @@ class Reporter {
   void validated(int64_t step, const std::map<std::string, double>& metrics);
   /// Takes each file's bytes by its path below samples/. Only the writing rank calls it.
   void save_samples(const std::map<fs::path, std::string>& files);
+  /// Keeps the JSON record of a validation's worst items, if there is one. Any rank may call it.
+  void save_worst_items(int64_t step, const std::string& json);
   void event(int64_t step, const std::string& name, MetricFields fields = {});
 
   /// A write that fails does not throw, so that the run can save first. This throws its failure.
@@ -58,6 +64,7 @@ class Reporter {
   const MetricsFile* file_;
   fs::path run_;
   std::optional<TensorBoard> board_;
+  std::optional<TrackerFollower> follower_;
   std::exception_ptr failed_write_;
   std::map<std::string, double> rates_;
   std::set<std::string> warned_;  // The counts of non-finite values that have been above 0.

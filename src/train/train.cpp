@@ -246,6 +246,7 @@ ExitCode start_and_train(const TrainRequest& request, Communicator& comm, Start&
   check_paths_are_text(recipe.tree);
   recipe.run.check_ranks(comm.size());
   comm.set_timeout(recipe.run.timeout.seconds);
+  check_trackers(recipe, comm);
   const Machine machine = set_up_machine(recipe.run, comm);
   Dataset data(tables_of(request, recipe, own));
   settle_run_length(recipe, &data);
