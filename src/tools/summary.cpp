@@ -5,6 +5,7 @@
 
 #include "config/options.h"
 #include "core/file_system.h"
+#include "recipe/run_length.h"
 #include "run/folder.h"
 #include "run/history.h"
 #include "run/lock.h"
@@ -34,14 +35,17 @@ Summary run_setting(const Node& recipe, const char* key) {
   return *value->as<int64_t>();
 }
 
-void add_checkpoints(const fs::path& run, bool verify, Summary& summary) {
+void add_checkpoints(const fs::path& run, const Node& recipe, bool verify, Summary& summary) {
   const std::vector<int64_t> steps = checkpoint_steps(run);
   summary["checkpoints"] = steps;
   Problems damaged;
   for (const int64_t step : steps) {
     try {
-      const Summary one = summary_of_checkpoint(find_checkpoint(
-          checkpoint_folder(run, step), verify ? Verify::kAllFiles : Verify::kManifest));
+      const Checkpoint checkpoint = find_checkpoint(checkpoint_folder(run, step),
+                                                    verify ? Verify::kAllFiles : Verify::kManifest);
+      const Summary one = summary_of_checkpoint(checkpoint);
+      if (step == steps.back() && has_stopped_early(recipe, checkpoint.progress))
+        summary["stopped_early"] = true;
       for (const char* key : {"step", "networks", "exact", "best"}) {
         if (one.contains(key)) summary[key] = one[key];
       }
@@ -61,7 +65,8 @@ void add_status(const fs::path& run, Summary& summary) {
   if (job) {
     summary["status"] = "running";
     summary["job"] = *job;
-  } else if (summary["steps"].is_number() && summary["step"] >= summary["steps"]) {
+  } else if (summary.contains("stopped_early") ||
+             (summary["steps"].is_number() && summary["step"] >= summary["steps"])) {
     summary["status"] = "finished";
   } else if (event == "stop") {
     summary["status"] = "stopped";
@@ -78,16 +83,21 @@ void add_pace(const History& history, const Summary& batch, Summary& summary) {
   if (!(rate > 0)) return;
   summary["steps_per_second"] = rate;
   const double steps_left = number_or_nan(summary["steps"]) - number_or_nan(summary["step"]);
-  if (steps_left > 0) summary["seconds_left"] = steps_left / rate;
+  if (steps_left > 0 && !summary.contains("stopped_early"))
+    summary["seconds_left"] = steps_left / rate;
 }
 
-Summary summary_of_run(const fs::path& run, bool verify, History& history) {
+}  // namespace
+
+Summary summary_of_run(const fs::path& run, bool verify, History& history,
+                       const std::function<void(const MetricLine&)>& watch) {
   const Node recipe = parse_toml(read_file(run / "recipe.toml"), (run / "recipe.toml").string());
-  Summary summary = {{"kind", "run"}, {"step", 0}, {"steps", run_setting(recipe, "steps")}};
-  add_checkpoints(run, verify, summary);
+  Summary summary = {{"kind", "run"}, {"step", 0}, {"steps", nullptr}};
+  if (const auto steps = planned_steps(recipe)) summary["steps"] = *steps;
+  add_checkpoints(run, recipe, verify, summary);
   std::optional<int64_t> best_step;
   if (summary.contains("best")) best_step = summary["best"]["step"].get<int64_t>();
-  history = read_history(run, best_step);
+  history = read_history(run, best_step, watch);
   for (const MetricLine& line : history.last) summary["last_" + line.kind] = line.fields;
   if (history.best_validation) summary["best_validation"] = history.best_validation->fields;
   add_status(run, summary);
@@ -96,8 +106,6 @@ Summary summary_of_run(const fs::path& run, bool verify, History& history) {
   add_pace(history, run_setting(recipe, "batch"), summary);
   return summary;
 }
-
-}  // namespace
 
 bool is_run_or_checkpoint(const fs::path& path) {
   return names_a_run(path) && (!path_exists(path) || path_exists(path / "recipe.toml"));

@@ -13,16 +13,6 @@ namespace {
 
 using Facts = nlohmann::ordered_json;
 
-// Names come from users, and must neither drive the terminal nor leave its character set.
-std::string showable(const std::string& text, const TextStyle& style) {
-  std::string result;
-  for (const char byte : printable(text, true)) {
-    const auto code = static_cast<unsigned char>(byte);
-    result += style.unicode || code < 0x80 ? std::string(1, byte) : fmt::format("\\x{:02x}", code);
-  }
-  return result;
-}
-
 std::string plain_value(const Facts& value) {
   if (value.is_string()) return printable(value.get<std::string>());
   if (value.is_null()) return "not finite";
@@ -31,13 +21,6 @@ std::string plain_value(const Facts& value) {
   std::vector<std::string> parts;
   for (const Facts& item : value) parts.push_back(plain_value(item));
   return fmt::format("{}", fmt::join(parts, ", "));
-}
-
-std::string metric_text(const std::string& name, const Facts& value) {
-  if (value.is_number() && name == "peak_memory") return format_bytes(value.get<double>());
-  if (value.is_number() && (name == "data_wait" || name == "rank_wait"))
-    return fmt::format("{:.1f}%", 100 * value.get<double>());
-  return plain_value(value);
 }
 
 std::string status_text(const Facts& summary) {
@@ -51,7 +34,7 @@ std::string status_text(const Facts& summary) {
     return fmt::format("diverged in phase {}; `lockstep replay` finds why", detail("phase"));
   if (status == "interrupted")
     return "interrupted (killed, or see train.log); train again to go on";
-  return status;
+  return summary.contains("stopped_early") ? "finished early (run.early_stop)" : status;
 }
 
 std::string progress_text(const Facts& summary) {
@@ -115,6 +98,22 @@ std::string metrics_table(const std::string& title, const Facts& last, const Fac
 }
 
 }  // namespace
+
+std::string showable(const std::string& text, const TextStyle& style) {
+  std::string result;
+  for (const char byte : printable(text, true)) {
+    const auto code = static_cast<unsigned char>(byte);
+    result += style.unicode || code < 0x80 ? std::string(1, byte) : fmt::format("\\x{:02x}", code);
+  }
+  return result;
+}
+
+std::string metric_text(const std::string& name, const Facts& value) {
+  if (value.is_number() && name == "peak_memory") return format_bytes(value.get<double>());
+  if (value.is_number() && (name == "data_wait" || name == "rank_wait"))
+    return fmt::format("{:.1f}%", 100 * value.get<double>());
+  return plain_value(value);
+}
 
 std::string run_text(const fs::path& run, const Facts& summary, const History& history,
                      const TextStyle& style) {

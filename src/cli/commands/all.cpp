@@ -5,6 +5,8 @@ namespace lockstep {
 // Each is defined in the file of its name.
 Command pack_command();
 Command inspect_command();
+Command report_command();
+Command track_command();
 Command check_command();
 Command train_command();
 Command eval_command();
@@ -16,9 +18,10 @@ Command doctor_command();
 Command completion_command();
 
 std::vector<Command> all_commands() {
-  return {pack_command(), inspect_command(), check_command(),     train_command(),
-          eval_command(), infer_command(),   export_command(),    replay_command(),
-          list_command(), doctor_command(),  completion_command()};
+  return {pack_command(),      inspect_command(), check_command(),  train_command(),
+          eval_command(),      infer_command(),   export_command(), replay_command(),
+          report_command(),    track_command(),   list_command(),   doctor_command(),
+          completion_command()};
 }
 
 }  // namespace lockstep

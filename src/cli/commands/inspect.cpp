@@ -11,6 +11,7 @@
 #include "loader/speed.h"
 #include "run/own_files.h"
 #include "store/inspection.h"
+#include "tools/comparison.h"
 #include "tools/summary.h"
 
 namespace lockstep {
@@ -18,6 +19,7 @@ namespace {
 
 struct InspectArguments {
   fs::path path;
+  std::vector<std::string> other_runs;
   bool json = false;
   bool verify = false;
   std::string item;
@@ -103,7 +105,16 @@ void inspect_run(const InspectArguments& arguments) {
     fail_input("{} is a run or a checkpoint, which takes only --json and --verify",
                arguments.path.string());
   }
-  std::cout << summarize_run(arguments.path, arguments.json, arguments.verify, style_of_output());
+  const TextStyle style = style_of_output();
+  if (arguments.other_runs.empty()) {
+    std::cout << summarize_run(arguments.path, arguments.json, arguments.verify, style);
+    return;
+  }
+  std::vector<fs::path> runs = {arguments.path};
+  runs.insert(runs.end(), arguments.other_runs.begin(), arguments.other_runs.end());
+  const Comparison comparison = compare_runs(runs, arguments.verify);
+  std::cout << (arguments.json ? comparison_json(comparison) : comparison_text(comparison, style));
+  if (arguments.verify && !arguments.json) std::cout << "Every checksum matches.\n";
 }
 
 }  // namespace
@@ -112,8 +123,9 @@ Command inspect_command() {
   const auto arguments = std::make_shared<InspectArguments>();
   return {
       "inspect",
-      "Summarises or verifies a store, a run or a checkpoint.",
+      "Summarises or verifies a store, a run or a checkpoint, or compares runs.",
       {{"path", &arguments->path, "A store, a run, RUN@best, RUN@STEP or a checkpoint", true},
+       {"runs", &arguments->other_runs, "Further runs, to compare with the first"},
        {"--json", &arguments->json, "Print JSON"},
        {"--verify", &arguments->verify, "Check every checksum"},
        {"--item", &arguments->item, "The name of a store's item, to write to --out"},
@@ -124,7 +136,7 @@ Command inspect_command() {
        {"--threads", &arguments->threads, "For --speed: the loader's threads"},
        {"--seconds", &arguments->seconds, "For --speed: how long to measure"}},
       [arguments] {
-        if (is_run_or_checkpoint(arguments->path)) {
+        if (!arguments->other_runs.empty() || is_run_or_checkpoint(arguments->path)) {
           inspect_run(*arguments);
         } else {
           inspect_store(*arguments);
