@@ -1,5 +1,7 @@
 #include "tools/report_media.h"
 
+#include <ATen/ATen.h>
+
 #include <algorithm>
 #include <memory>
 #include <utility>
@@ -9,8 +11,10 @@
 #include "core/text.h"
 #include "media/audio.h"
 #include "media/image.h"
+#include "media/raster.h"
 #include "media/resize.h"
 #include "run/folder.h"
+#include "signal/picture.h"
 #include "store/inspection.h"
 #include "tools/html.h"
 #include "tools/summary_text.h"
@@ -101,8 +105,10 @@ class ItemViewer {
     try {
       const std::string name = entry.at("name");
       const int64_t item = find(name, entry.value("item", int64_t{-1}));
-      const std::string file = extract_item(*store_, store_->name(item), "");
-      return file.starts_with("RIFF") ? clip(file, name, room) : room.embed(thumbnail(file), name);
+      const std::string file = encode_item(*store_, item, false);
+      if (store_->kind() == StoreKind::kAudio) return clip(file, name, room);
+      const bool is_mask = store_->kind() == StoreKind::kMask;
+      return room.embed(thumbnail(is_mask ? coloured_mask(file) : decode_image(file)), name);
     } catch (const InputError& error) {
       return media_note(error.what());
     }
@@ -119,10 +125,16 @@ class ItemViewer {
     return std::ranges::find(all, name) - all.begin();
   }
 
-  static std::string thumbnail(const std::string& png) {
-    const Image image = decode_image(png);
+  static Image coloured_mask(const std::string& png) {
+    const Raster mask = decode_mask(png);
+    const at::Tensor classes =
+        at::tensor(std::vector<int64_t>(mask.samples.begin(), mask.samples.end()));
+    return picture_of(mask_colours(classes.view({1, mask.height, mask.width}))[0]);
+  }
+
+  static std::string thumbnail(const Image& image) {
     const int64_t side = std::max(image.width, image.height);
-    if (side <= kThumbnailSide / 2) return png;
+    if (side <= kThumbnailSide / 2) return encode_png(image);
     const auto shrunk = [&](int64_t size) {
       return std::max<int64_t>(1, size * std::min(side, kThumbnailSide) / side);
     };

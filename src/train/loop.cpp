@@ -190,10 +190,12 @@ bool TrainingLoop::run_validation() {
   allow_pause_for(progress_.validation_seconds > 0 ? progress_.validation_seconds
                                                    : kGuessedSeconds);
   progress_.validation_pending = true;
-  progress_.validation = validate(recipe_, data_, engine_.runner(), comm_, step);
+  std::string worst_items;
+  progress_.validation = validate(recipe_, data_, engine_.runner(), comm_, step, &worst_items);
   throw_if_any_failed(comm_, capture_fault(comm_, [&] { check_followed_metrics(); }));
   progress_.validation_pending = false;
   reporter_.validated(step, progress_.validation);
+  reporter_.save_worst_items(step, worst_items);
   if (options_.folder != nullptr && !fault_.failed()) {
     const auto samples_of = [&](int64_t count) { return fixed_samples(data_, count); };
     fault_ = capture_fault(comm_, [&] {

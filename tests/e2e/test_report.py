@@ -37,7 +37,6 @@ def train_on_pictures(folder):
     (folder / "recipe.toml").write_text(RECIPE.format(data=data, network=network, kind="image"))
     name = f"phases.p.losses.0.name={json.dumps(CLOSING)}"
     train(folder / "recipe.toml", folder / HOSTILE, "run.steps=20", name)
-    write_worst(folder / HOSTILE, 20, "x", [f"{HOSTILE}/0.png"])
     return folder / HOSTILE
 
 
@@ -149,7 +148,8 @@ def test_hostile_text_is_shown_as_text(page):
     assert f"p/loss/{CLOSING}" in texts(page, ".chart b")
     assert any(CLOSING in key for key in texts(page, "#recipes th"))
     assert CLOSING in texts(page, "#worst h3") and CLOSING in texts(page, "#worst dd")
-    assert f"{HOSTILE}/0.png" in texts(page, "#worst b")
+    assert HOSTILE in texts(page, "#worst dd")
+    assert any(name.startswith(f"{HOSTILE}/") for name in texts(page, "#worst b"))
     assert len(find(page, "script")) == 3 and not find(page, "[onerror]")
 
 
