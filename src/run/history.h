@@ -19,8 +19,8 @@ struct MetricLine {
   nlohmann::ordered_json fields;  ///< Every field but `kind` and `time`.
 };
 
-/// Takes a line, and returns whether to go on.
-using MetricLineVisitor = std::function<bool(const MetricLine&)>;
+/// Takes a line, which it may move from, and returns whether to go on.
+using MetricLineVisitor = std::function<bool(MetricLine&)>;
 
 // These skip torn lines. A missing metrics.jsonl counts as empty.
 

@@ -178,7 +178,7 @@ class Chart {
   drawAxes(hasValues) {
     const axes = svg("g");
     const [low, high] = this.range.map((end) => (this.log ? 10 ** end : end));
-    const ticks = !hasValues ? [] : this.log ? logTicks(low, high) : linearTicks(low, high, 6);
+    const ticks = !hasValues ? [] : this.log ? logTicks(low, high) : linearTicks(low, high, 8);
     for (const tick of ticks) {
       const y = Math.round(this.y(tick)) + 0.5;
       const label = formatTick(tick, this.log ? tick : Math.max(-low, high));

@@ -59,7 +59,7 @@ void ThinnedCurve::add(CurvePoint point) {
 
 void ReportCurves::add(size_t run, const MetricLine& line) {
   if (line.kind != "train" && line.kind != "validation") return;
-  for (const auto& [name, value] : line.fields.items()) {
+  for (const auto& [name, value] : line.fields.get_ref<const nlohmann::ordered_json::object_t&>()) {
     if (name == "step" || (!value.is_number() && !value.is_null())) continue;
     auto found = curves_.find(name);
     if (found == curves_.end() && names_.size() == kMostMetrics) {

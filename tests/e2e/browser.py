@@ -1,6 +1,7 @@
 """A headless Firefox that can reach nothing, and that notes whatever a page does wrong."""
 
 import contextlib
+import os
 import shutil
 import socket
 import sys
@@ -63,7 +64,10 @@ def firefox():
             proxy[f"network.proxy.{scheme}_port"] = dead_end.getsockname()[1]
         for name, value in (OFFLINE | proxy).items():
             options.set_preference(name, value)
-        service = webdriver.FirefoxService(find_program("geckodriver"))
+        # conda-forge's Firefox is Mozilla's build, which does not look for GTK in the environment.
+        libraries = f"{Path(options.binary_location).parent}:{sys.prefix}/lib"
+        env = os.environ | ({"LD_LIBRARY_PATH": libraries} if "FirefoxApp" in libraries else {})
+        service = webdriver.FirefoxService(find_program("geckodriver"), env=env)
         with webdriver.Firefox(options, service) as driver:
             driver.script.pin(WATCH)
             driver.set_window_size(1400, 1000)

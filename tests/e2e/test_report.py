@@ -2,7 +2,9 @@
 
 import json
 import re
+import select
 import shutil
+import socket
 
 import numpy as np
 import pytest
@@ -153,14 +155,17 @@ def test_hostile_text_is_shown_as_text(page):
     assert len(find(page, "script")) == 3 and not find(page, "[onerror]")
 
 
-def test_the_policy_stops_other_scripts_and_requests(page, report):
-    page.execute_script(
-        """const script = document.createElement("script");
-        script.textContent = "document.title = 'ran'";
-        document.body.append(script, Object.assign(new Image(), {src: arguments[0]}));""",
-        (report.parent / "pictures/dark/0.png").as_uri(),
-    )
-    wait_for(lambda: {"script-src-elem", "img-src"} <= set(problems(page)), "two refusals", 30)
+def test_the_policy_stops_other_scripts_and_requests(page):
+    with socket.create_server(("127.0.0.1", 0)) as own:
+        page.execute_script(
+            """const script = document.createElement("script");
+            script.textContent = "document.title = 'ran'";
+            document.body.append(script);
+            document.body.insertAdjacentHTML("beforeend", `<img src="${arguments[0]}">`);""",
+            f"http://127.0.0.1:{own.getsockname()[1]}/a.png",
+        )
+        wait_for(lambda: {"script-src-elem", "img-src"} <= set(problems(page)), "two refusals", 20)
+        assert select.select([own], [], [], 0)[0] == []
     assert page.title != "ran"
     page.refresh()
 

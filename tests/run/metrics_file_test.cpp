@@ -125,6 +125,30 @@ TEST(MetricsFile, ReadsTheSameLinesInEitherDirection) {
   }));
 }
 
+TEST(MetricsFile, ATrainingLineReadsAsTheJsonLibraryReadsIt) {
+  const testing::TemporaryFolder run;
+  const auto name = rc::gen::element<std::string>("loss", "a\":1,\"b", "a,b}", "é", "\\", "", "x:");
+  EXPECT_TRUE(rc::check([&](double real, int64_t whole, uint8_t torn) {
+    fs::remove(run / "metrics.jsonl");
+    const MetricFields fields = {
+        {*name, real}, {*name, double{NAN}}, {*name, whole}, {"z", 1e-300}};
+    MetricsFile(run.path()).append("train", whole, fields);
+    const std::string text = read_file(run / "metrics.jsonl");
+    append_to_file(run / "metrics.jsonl", text.substr(0, 1 + (torn % (text.size() - 1))) + text);
+    std::vector<MetricLine> lines;
+    read_metrics(run.path(), [&](const MetricLine& line) {
+      lines.push_back(line);
+      return true;
+    });
+    auto expected = nlohmann::ordered_json::parse(text);
+    RC_ASSERT(lines.size() == size_t{1});
+    RC_ASSERT(lines[0].step == whole && lines[0].time == expected["time"].get<double>());
+    expected.erase("kind");
+    expected.erase("time");
+    RC_ASSERT(lines[0].fields.dump() == expected.dump());
+  }));
+}
+
 TEST(MetricsFile, RewindingMendsATearAmongTheKeptLines) {
   const testing::TemporaryFolder run;
   std::string last = training_lines(3, 4);
