@@ -1,10 +1,31 @@
 #include <algorithm>
+#include <array>
+#include <cmath>
+#include <numbers>
 
-#include "core/tensor/noise.h"
 #include "loader/augment/augmentation.h"
 
 namespace lockstep {
 namespace {
+
+/// Draws one of 4,096 quantiles of the standard normal distribution. A box needs tens of thousands
+/// of draws, which by logarithms and cosines would cost as much as decoding the picture.
+float tabled_normal(Random& random) {
+  static const auto quantiles = [] {
+    std::array<float, 4096> values{};
+    double x = -3.7;
+    for (size_t i = 0; i < values.size(); ++i) {
+      const double share = (static_cast<double>(i) + 0.5) / static_cast<double>(values.size());
+      for (int step = 0; step < 6; ++step) {  // Newton's method starts from the last quantile.
+        const double density = std::exp(-x * x / 2) / std::sqrt(2 * std::numbers::pi);
+        x -= ((std::erfc(-x / std::numbers::sqrt2) / 2) - share) / density;
+      }
+      values[i] = static_cast<float>(x);
+    }
+    return values;
+  }();
+  return quantiles[random.bits() % quantiles.size()];
+}
 
 /// What fills an erased box: numbers, or "random".
 struct ErasedValue {
@@ -57,20 +78,18 @@ class RandomErasing : public Augmentation {
       if (height >= sample.size.height || width >= sample.size.width) continue;
       const PixelWindow box{draws.integer(0, sample.size.height - height),
                             draws.integer(0, sample.size.width - width), height, width};
-      return erase(sample, box, Key(static_cast<int64_t>(draws.bits())));
+      return erase(sample, box, draws);
     }
   }
 
  private:
-  void erase(const FloatSample& sample, const PixelWindow& box, Key key) const {
+  void erase(const FloatSample& sample, const PixelWindow& box, Random& random) const {
     for (int64_t c = 0; c < sample.channels; ++c) {
       const auto value = static_cast<float>(value_.numbers[c % std::ssize(value_.numbers)]);
-      at::Tensor noise;
-      if (value_.is_random) noise = normal_noise(key.fold(c), {box.height, box.width}, at::kFloat);
       for (int64_t y = 0; y < box.height; ++y) {
         float* row = sample.channel(c).data() + ((box.top + y) * sample.size.width) + box.left;
         if (value_.is_random) {
-          std::copy_n(noise.const_data_ptr<float>() + (y * box.width), box.width, row);
+          std::generate_n(row, box.width, [&] { return tabled_normal(random); });
         } else {
           std::fill_n(row, box.width, value);
         }
