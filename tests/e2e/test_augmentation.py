@@ -262,5 +262,8 @@ def test_a_resume_draws_the_same_and_needs_the_same_noises(folder, store, tmp_pa
     train("parted", folder / "hiss", 3, stop_at=3)
     with pytest.raises(lockstep.InputError, match=r"data\.sound"):
         train("parted", folder / "room", 3)
+    command("pack", "audio", folder / "hiss-files", tmp_path / "fast", "--sample-rate", 2 * RATE)
+    with pytest.raises(lockstep.InputError, match="holds 16000 Hz; pack it again with --sample-"):
+        train("unlike", tmp_path / "fast", 0)
     moved = shutil.copytree(folder / "hiss", tmp_path / "moved")
     torch.testing.assert_close(train("parted", moved, 3), whole, rtol=0, atol=0)

@@ -250,6 +250,23 @@ TEST_F(Augmented, ACropAtAnotherSpeedIsAWindowOfTheWholeAndIsFull) {
       crops("crop = 486, short_items = 'repeat'")[0].allclose(whole.repeat({1, 2}), 0, 1e-5));
 }
 
+TEST_F(Augmented, BucketsSortByTheLengthAtTheDrawnSpeed) {
+  write_clips("s", std::vector<int64_t>(512, 200));
+  DataTables all = tables(
+      "a = { store = 's', bucket_by_length = true, augment = { type = 'speed', range = [0.5, 2] } "
+      "}");
+  all.at("a").step_samples = 16;
+  const Dataset data(all);
+  double filled = 0;
+  double padded = 0;
+  for (int64_t first = 0; first < 512; first += 16) {
+    const MicroBatch batch = data.training(3, first, 16);
+    filled += tensor(batch, "a_length").sum().item<double>();
+    padded += static_cast<double>(tensor(batch, "a").numel());
+  }
+  EXPECT_GT(filled / padded, 0.95);  // Unsorted, it is about a half.
+}
+
 TEST_F(Augmented, NoiseMeetsItsRatioFromAnyStartAndGoesRound) {
   const at::Tensor stereo = keyed_floats(1, {2, 50});
   const at::Tensor brief = keyed_floats(2, {1, 7});
