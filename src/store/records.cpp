@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "core/checksum.h"
+#include "core/error.h"
 #include "core/random.h"
 #include "core/text_hash.h"
 #include "store/order.h"
