@@ -50,6 +50,7 @@ def with_lockstep(pair: list[Path], context: Context) -> Measurement:
     settings = [f"networks.{name}.weights=random" for name in ("netE", "netS", "netG")]
     command = [str(BINARY), "infer", str(ROOT / "configs" / "aesfa.toml"), f"--out={context.work}"]
     command += ["--input", f"content={pair[0]}", "--input", f"style={pair[1]}"]
+    command += ["--overwrite"]  # A later round would otherwise find its result there.
     for setting in (*settings, f"run.threads={THREADS}", f"run.device={context.device}"):
         command += ["--set", setting]
     start = time.perf_counter()

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -20,10 +21,16 @@ struct InferRequest {
   int64_t count = 1;
   bool ema = false;
   bool raw = false;
+  bool overwrite = false;  ///< Whether results that are already there are made again.
+  // Unless they are empty, these replace the keys `size`, `overlap` and `align` of `window`.
+  std::string window;
+  std::string overlap;
+  std::optional<int64_t> align;
 };
 
-/// Runs a task on every combination of its inputs' files. A file that fails is reported and the
-/// others go on. It is collective if `comm` is given, and the ranks then divide the files.
+/// Runs a task on every combination of its inputs' files that has no result from it yet. A file
+/// that fails is reported and the others go on. It is collective if `comm` is given, and the ranks
+/// then divide the files.
 ExitCode infer(const InferRequest& request, Communicator* comm);
 
 }  // namespace lockstep

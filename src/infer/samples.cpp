@@ -47,7 +47,9 @@ void encode_sample(const SampleSpec& sample, const Shown& shown, const std::stri
           encode_output(sample, {shown.tensor.narrow(0, i, 1), shown.sample_rate});
     }
   }
-  files[stem + ending_of(whole)] = encode_output(whole, shown, sample.columns, true);
+  // The channels of audio are drawn one below another, as its samples are.
+  const Shown drawn = sample.kind == "audio" ? Shown{shown.tensor.flatten(0, -2)} : shown;
+  files[stem + ending_of(whole)] = encode_output(whole, drawn, sample.columns, true);
 }
 
 }  // namespace

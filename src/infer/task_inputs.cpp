@@ -19,6 +19,7 @@ InputPreparation preparation_by_table(const Recipe& recipe, const TableRecords& 
   preparation.sample_rate = preparation.options.sample_rate;
   if (!preparation.sample_rate && record.sample_rate > 0)
     preparation.sample_rate = record.sample_rate;
+  preparation.channels = std::max<int64_t>(record.channels, 1);
   if (whole || kind == StoreKind::kAudio) return preparation;
   PictureCrop crop(recipe.data, table, record.short_side);
   const bool changes_size =
@@ -78,12 +79,14 @@ TableRecords adopt_trained_tables(Recipe& recipe) {
 
 std::map<std::string, InputPreparation> prepare_inputs(const Recipe& recipe, const TaskSpec& task,
                                                        const TableRecords& records) {
-  const bool writes_picture = std::ranges::any_of(
-      task.outputs, [](const auto& output) { return output.second.kind == "image"; });
+  const bool writes_picture = std::ranges::any_of(task.outputs, [](const auto& output) {
+    return output.second.kind == "image" || output.second.kind == "mask";
+  });
   std::map<std::string, InputPreparation> preparations;
   for (const auto& [key, input] : task.inputs) {
     const StoreKind kind = store_kind_named(input.kind).value();
-    const bool whole = input.whole.value_or(writes_picture);
+    const bool whole = input.whole.value_or(writes_picture ||
+                                            (task.has_windows() && key == task.windowed_input()));
     const std::string& table = input.like.empty() ? key : input.like;
     InputPreparation& preparation = preparations[key] = {kind};
     if (recipe.data.contains(table)) {
@@ -91,6 +94,7 @@ std::map<std::string, InputPreparation> prepare_inputs(const Recipe& recipe, con
     } else if (input.like.empty()) {
       refuse_unnamed_table(recipe, records, task, key, whole);
     }
+    if (input.channels) preparation.channels = *input.channels;
     if (input.sample_rate) preparation.sample_rate = input.sample_rate;
     if (!preparation.sample_rate) preparation.sample_rate = recipe.sample_rate();
     if (kind == StoreKind::kAudio && !preparation.sample_rate && !recipe.data.empty() &&

@@ -17,6 +17,7 @@ struct InputPreparation {
   std::optional<int64_t> sample_rate;
   std::optional<PictureCrop> crop;
   std::string table;  ///< The data table that `options` come from, if any.
+  int64_t channels = 1;
 };
 
 /// Readies a recipe for inference, and returns the records of the runs and exports that its

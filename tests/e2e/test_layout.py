@@ -7,7 +7,6 @@ from harness import ROOT
 
 # A folder with no C++ tests of its own names a file of tests/e2e that covers it.
 TESTED_END_TO_END = {
-    "infer": "test_delivery.py",
     "train": "test_train.py",
     "cli": "test_check.py",
     "python": "test_python_training.py",
