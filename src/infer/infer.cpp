@@ -163,7 +163,12 @@ ExitCode infer(const InferRequest& request, Communicator* comm) {
   if (request.count < 1) fail_input("--count must be at least 1, but is {}", request.count);
   std::optional<Checkpoint> checkpoint;
   if (names_a_run(request.source)) checkpoint = find_checkpoint(request.source);
-  Recipe recipe = recipe_of_source(request, checkpoint);
+  // A --set of a window's other keys makes sense only beside the size that --window will give.
+  InferRequest first_look = request;
+  std::erase_if(first_look.overrides, [&](const std::string& setting) {
+    return !request.window.empty() && matches_pattern("infer.*.window*=*", setting);
+  });
+  Recipe recipe = recipe_of_source(first_look, checkpoint);
   const std::string task = choose_task(recipe, request.task);
   if (const auto overrides = window_overrides(request, recipe, task); !overrides.empty()) {
     InferRequest windowed = request;

@@ -185,8 +185,8 @@ def test_frames_fixed_sizes_and_text_in_windows(local):
 
     spell = "infer local.toml spell --input sound=a.wav --out out"
     assert "join" in lockstep(f"{spell} --window 1000", code=2).stderr
-    for settings in ([], ["infer.spell.window={size=1000,align=20,join='frames'}"]):
-        assert "Wrote" in lockstep(spell, *settings).stderr
+    for words in ("", "--window 1000 --align 20 --set infer.spell.window.join=frames"):
+        assert "Wrote" in lockstep(f"{spell} {words}").stderr
         assert Path("out/text/a.txt").read_text() == local.spell(frames)[0] + "\n"
     Path("out/text/a.txt").write_text("corrected by hand")
     assert "not replaced" in lockstep(spell, code=2).stderr

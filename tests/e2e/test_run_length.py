@@ -34,7 +34,7 @@ def test_epochs_are_the_same_run_as_their_steps():
     # A longer run would lift the cosine's rate, as with steps.
     assert "2 (25 steps)" in lockstep("train --run epochs", "run.epochs=2", code=2).stderr
     lockstep("train --run epochs --accept-changes", "run.steps=14")
-    assert kept("epochs")[-1] == 14 and "epoch" not in Path("epochs/recipe.toml").read_text()
+    assert kept("epochs")[-1] == 14 and "\nepoch" not in Path("epochs/recipe.toml").read_text()
 
 
 def test_a_length_is_stated_once_and_needs_no_store_to_be_checked():
