@@ -22,7 +22,7 @@ struct MetricLine {
 /// Takes a line, which it may move from, and returns whether to go on.
 using MetricLineVisitor = std::function<bool(MetricLine&)>;
 
-// These skip torn lines. A missing metrics.jsonl counts as empty.
+// These three skip torn lines. A missing metrics.jsonl counts as empty.
 
 /// Visits the lines in order.
 void read_metrics(const fs::path& run, const MetricLineVisitor& visit);
