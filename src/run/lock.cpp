@@ -17,6 +17,7 @@
 #include "core/host.h"
 #include "core/log.h"
 #include "run/clock.h"
+#include "supervisor/attempt.h"
 
 namespace lockstep {
 namespace {
@@ -41,6 +42,7 @@ std::string process_start(int64_t pid) {
 
 nlohmann::json describe_this_process() {
   std::error_code unknown;
+  const Attempt attempt = Attempt::of_this_process().value_or(Attempt());
   return {{"host", host_name()},
           {"pid", ::getpid()},
           {"started", process_start(::getpid())},
@@ -48,7 +50,9 @@ nlohmann::json describe_this_process() {
           {"pid_namespace", fs::read_symlink("/proc/self/ns/pid", unknown).string()},
           {"user", ::getuid()},
           {"job", environment_text("SLURM_JOB_ID")},
-          {"restart", environment_text("SLURM_RESTART_COUNT")}};
+          {"restart", environment_text("SLURM_RESTART_COUNT")},
+          {"supervisor", attempt.supervisor},
+          {"attempt", attempt.restart}};
 }
 
 struct SeenLock {
@@ -103,12 +107,19 @@ std::optional<bool> runs_here(nlohmann::json& holder) {
   return holder["started"] == process_start(holder["pid"]);
 }
 
+// A supervisor ends the ranks of one attempt before it launches the next. Those that it cannot
+// reach find within a heartbeat that they have lost the lock.
+bool is_replaced_attempt(nlohmann::json& holder) {
+  const std::optional<Attempt> own = Attempt::of_this_process();
+  return own && holder["supervisor"] == own->supervisor && holder["attempt"] < own->restart;
+}
+
 void refuse_if_held(const fs::path& file, const SeenLock& seen, double stale_seconds) {
   nlohmann::json holder = holder_of(seen);
   const std::string own_job = environment_text("SLURM_JOB_ID");
   const bool is_requeued = !own_job.empty() && holder["job"] == own_job &&
                            holder["restart"] != environment_text("SLURM_RESTART_COUNT");
-  if (is_requeued) return;
+  if (is_requeued || is_replaced_attempt(holder)) return;
   const std::optional<bool> known = runs_here(holder);
   if (!(known ? *known : shows_life(file, seen, stale_seconds))) return;
   const std::string job = holder["job"].is_string() ? holder["job"].get<std::string>() : "";

@@ -12,8 +12,9 @@ namespace lockstep {
 /// Keeps a second job out of a run folder, since flock is unreliable on cluster file systems.
 ///
 /// The file `lock` names the job, host and process, and a thread renews its time every two seconds.
-/// A holder on this host that has died, or an earlier attempt of the same Slurm job, yields at
-/// once. One on another host is watched until it shows life or has been silent for `stale_seconds`.
+/// A holder on this host that has died, or an earlier attempt of the same supervisor or Slurm job,
+/// yields at once. One on another host is watched until it shows life or has been silent for
+/// `stale_seconds`.
 class RunLock {
  public:
   static constexpr double kStaleSeconds = 30;
