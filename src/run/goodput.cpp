@@ -13,7 +13,6 @@
 #include "core/json.h"
 #include "core/log.h"
 #include "core/text.h"
-#include "run/metrics_file.h"
 #include "supervisor/attempt.h"
 
 namespace lockstep {
@@ -66,7 +65,7 @@ struct RecordedStart {
 
 std::vector<RecordedStart> read_starts(const fs::path& file) {
   std::vector<RecordedStart> starts;
-  std::ifstream lines = open_lines(file);
+  std::ifstream lines(file);
   for (std::string text; std::getline(lines, text);) {
     if (json_nests_too_deeply(text)) continue;
     try {
@@ -187,18 +186,21 @@ nlohmann::ordered_json goodput_fields(const std::optional<Goodput>& goodput) {
   return {{"goodput", goodput->share()}, {"restarts", goodput->restarts}, {"wall_time", time}};
 }
 
-std::string describe_goodput(const Goodput& goodput) {
+std::string describe_goodput(const nlohmann::ordered_json& fields) {
+  const nlohmann::ordered_json& time = fields.at("wall_time");
   std::vector<std::string> losses;
-  for (const auto& [key, seconds] : losses_of(goodput)) {
+  for (const auto& [key, unused] : losses_of({})) {
+    const double seconds = time.at(key);
     std::string name = key;
     std::ranges::replace(name, '_', name == "start_up" ? '-' : ' ');
     if (seconds >= 0.05) losses.push_back(fmt::format("{} {}", name, format_duration(seconds)));
   }
+  const int64_t since = time.at("since_step");
+  const int64_t restarts = fields.at("restarts");
   return fmt::format(
-      "{:.1f}% of {}{}, with {} restart{}{}{}", 100 * goodput.share(),
-      format_duration(goodput.wall()),
-      goodput.since_step > 0 ? fmt::format(" since step {}", goodput.since_step) : "",
-      goodput.restarts, goodput.restarts == 1 ? "" : "s",
+      "{:.1f}% of {}{}, with {} restart{}{}{}", 100 * fields.at("goodput").get<double>(),
+      format_duration(time.at("total").get<double>()),
+      since > 0 ? fmt::format(" since step {}", since) : "", restarts, restarts == 1 ? "" : "s",
       losses.empty() ? "" : "; lost: ", fmt::join(losses, ", "));
 }
 

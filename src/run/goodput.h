@@ -80,7 +80,8 @@ std::optional<Goodput> read_goodput(const fs::path& run, std::optional<int64_t> 
 /// Gives `goodput`, `restarts` and `wall_time` for `inspect --json`; each is null with no record.
 nlohmann::ordered_json goodput_fields(const std::optional<Goodput>& goodput);
 
-/// Returns a text such as "97.1% of 3h05m, with 2 restarts; lost: start-up 12s, saving 4m10s".
-std::string describe_goodput(const Goodput& goodput);
+/// Puts the `goodput_fields` of a record into words, such as "97.1% of 3h05m, with 2 restarts;
+/// lost: start-up 12s, saving 4m10s".
+std::string describe_goodput(const nlohmann::ordered_json& fields);
 
 }  // namespace lockstep

@@ -7,6 +7,7 @@
 #include "core/file_system.h"
 #include "recipe/run_length.h"
 #include "run/folder.h"
+#include "run/goodput.h"
 #include "run/history.h"
 #include "run/lock.h"
 #include "tools/summary_text.h"
@@ -101,6 +102,9 @@ Summary summary_of_run(const fs::path& run, bool verify, History& history,
   for (const MetricLine& line : history.last) summary["last_" + line.kind] = line.fields;
   if (history.best_validation) summary["best_validation"] = history.best_validation->fields;
   add_status(run, summary);
+  const int64_t saved_step = summary["step"].get<int64_t>();
+  summary.update(goodput_fields(
+      read_goodput(run, summary.contains("job") ? std::nullopt : std::optional(saved_step))));
   for (const MetricLine& line : history.last)
     summary["step"] = std::max(summary["step"].get<int64_t>(), line.step);
   add_pace(history, run_setting(recipe, "batch"), summary);

@@ -7,6 +7,7 @@
 
 #include "core/text.h"
 #include "run/clock.h"
+#include "run/goodput.h"
 
 namespace lockstep {
 namespace {
@@ -128,6 +129,7 @@ std::string run_text(const fs::path& run, const Facts& summary, const History& h
     const double time = std::ranges::max(history.last, {}, &MetricLine::time).time;
     line("last logged", format_duration(std::max(unix_time() - time, 0.0)) + " ago");
   }
+  if (summary.value("goodput", Facts()).is_number()) line("goodput", describe_goodput(summary));
   if (summary.contains("networks")) {
     line("networks", plain_value(summary.at("networks")) +
                          (summary.value("exact", false) ? " (exact mode)" : ""));
