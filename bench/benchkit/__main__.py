@@ -49,6 +49,9 @@ def main() -> int:
     )
     parser.add_argument("--rounds", type=positive, metavar="N", help="how often each side runs")
     parser.add_argument(
+        "--seconds", type=positive, metavar="N", help="how long a round of goodput lasts"
+    )
+    parser.add_argument(
         "--device", choices=("cpu", "cuda"), default="cpu", help="where both sides compute"
     )
     parser.add_argument(
@@ -72,7 +75,9 @@ def main() -> int:
         # A benchmark lists the flags that it honours in FLAGS.
         given = {"--device": arguments.device != "cpu", "--compile": arguments.compile}
         honoured = getattr(benchmark, "FLAGS", ())
-        for flag, value in (given | {"--blas": arguments.blas}).items():
+        for flag, value in (
+            given | {"--blas": arguments.blas, "--seconds": arguments.seconds}
+        ).items():
             if value and flag not in honoured:
                 raise BenchError(f"the benchmark {arguments.name} takes no {flag}; leave it out")
         gpus = gpu_names() if arguments.device == "cuda" else []
@@ -81,6 +86,7 @@ def main() -> int:
         with tempfile.TemporaryDirectory(prefix="bench-", dir=ROOT / "build") as work:
             data, rounds = arguments.data, arguments.rounds
             context = Context(data, Path(work), rounds, len(gpus), arguments.compile)
+            context = replace(context, seconds=arguments.seconds)
             if gpus or "--blas" not in honoured:
                 result = benchmark.run(context)
             else:

@@ -45,6 +45,7 @@ class Context:
     gpus: int = 0  # The number of GPUs, if the benchmark is to run on them.
     compile_limit: int | None = None  # Seconds for a further peer under torch.compile, if wanted.
     blas: str = "mkl"  # The peer's BLAS library, as benchkit.blas names it.
+    seconds: int | None = None  # The length of a round. None leaves it to the benchmark.
 
     @property
     def device(self) -> str:
@@ -108,7 +109,7 @@ def say(text: str) -> None:
 
 def lockstep(*arguments: object, ranks: int | None = None) -> str:
     """Runs a command, under the launcher if `ranks` is given, and returns its output."""
-    start: list[object] = [BINARY] if ranks is None else [LAUNCHER, "-n", ranks]
+    start: list[object] = [BINARY] if ranks is None else [LAUNCHER, "-n", ranks, "--restarts", 0]
     command = [str(word) for word in (*start, *arguments)]
     done = subprocess.run(
         command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
