@@ -23,7 +23,7 @@ include(cmake/Targets.cmake)
 include(cmake/Embed.cmake)
 
 # Each folder uses only those before it; tests/e2e/test_layout.py checks that.
-set(LOCKSTEP_FOLDERS core config device comm media signal store loader kernels nn models
+set(LOCKSTEP_FOLDERS core config device comm supervisor media signal store loader kernels nn models
   optim pipeline run recipe engine infer train tools cli python)
 foreach(folder IN LISTS LOCKSTEP_FOLDERS)
   add_subdirectory(src/${folder})

@@ -7,7 +7,7 @@ set_target_properties(lockstep PROPERTIES
   BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH_USE_LINK_PATH ON)
 set_property(TARGET lockstep PROPERTY INSTALL_RPATH "$ORIGIN/../lib" ${CMAKE_INSTALL_RPATH})
 install(TARGETS lockstep DESTINATION bin)
-install(PROGRAMS launch/run DESTINATION bin RENAME lockstep-run)
+install(TARGETS lockstep-run DESTINATION bin)
 
 install(DIRECTORY configs DESTINATION share/lockstep)
 set(share share)

@@ -4,7 +4,8 @@
 #   sbatch [OPTIONS] slurm/train.sbatch RECIPE RUN [ARGS...]
 #   sbatch [OPTIONS] --array=0-N slurm/train.sbatch RECIPE RUNS --sweep FILE [ARGS...]
 #
-# ARGS go to `lockstep train`. Each line of a sweep is "NAME KEY=VALUE...", and trains RUNS/NAME.
+# ARGS go to `lockstep train`, but --restarts, --spares, --min-ranks and --host-timeout go to the
+# supervisor, lockstep-run. Each line of a sweep is "NAME KEY=VALUE...", and trains RUNS/NAME.
 #
 # LOCKSTEP_SITE names a file to source first (modules, variables), LOCKSTEP_WRAPPER a command to
 # put before the program (a container), and LOCKSTEP_BINARY the program, if it is not found.
@@ -16,6 +17,7 @@
 #SBATCH --output=train-%j.log
 #SBATCH --open-mode=append
 #SBATCH --requeue
+#SBATCH --no-kill
 
 say() {
   local text=$*
@@ -38,10 +40,17 @@ read_arguments() {
   (($# >= 2)) && [[ $1 != -* && -n $2 && $2 != -* ]] ||
     refuse "usage: sbatch [OPTIONS] train.sbatch RECIPE RUN [--sweep FILE] [ARGS...]"
   recipe=$1 run=$2 sweep='' stop_at='' arguments=()
+  declare -gA supervision=([--spares]=0 [--host-timeout]=20)
   shift 2
   while (($#)); do
     case $1 in
-      --sweep=* | --stop-at=*) set -- "${1%%=*}" "${1#*=}" "${@:2}" && continue ;;
+      --sweep=* | --stop-at=* | --restarts=* | --spares=* | --min-ranks=* | --host-timeout=*)
+        set -- "${1%%=*}" "${1#*=}" "${@:2}" && continue
+        ;;
+      --restarts | --spares | --min-ranks | --host-timeout)
+        [[ ${2:-} =~ ^(0|[1-9][0-9]{0,8})$ ]] || refuse "$1 needs a whole number, not '${2:-}'"
+        supervision[$1]=$2 && shift
+        ;;
       --sweep) [[ -n ${2:-} ]] || refuse "--sweep needs a file" && sweep=$2 && shift ;;
       --stop-at) stop_at=${2:-} ;&
       *) arguments+=("$1") ;;
@@ -76,16 +85,28 @@ read_sweep() {
     refuse "$sweep has $count runs, numbered from 0, so there is none for task $SLURM_ARRAY_TASK_ID"
 }
 
-# Slurm runs a copy of this script, but remembers where the original is.
-find_binary() {
+# find_program NAME. Slurm runs a copy of this script, but remembers where the original is.
+find_program() {
   local script candidate
-  [[ -z ${LOCKSTEP_BINARY:-} ]] || { printf '%s\n' "$LOCKSTEP_BINARY" && return; }
   script=$(ask_slurm %o)
-  type -P -- "${script%%/share/lockstep/slurm/train.sbatch*}/bin/lockstep" && return
+  type -P -- "${script%%/share/lockstep/slurm/train.sbatch*}/bin/$1" && return
   for candidate in "${script%%/slurm/train.sbatch*}" "$PWD"; do
-    type -P -- "$candidate/build/bin/lockstep" && return
+    type -P -- "$candidate/build/bin/$1" && return
   done
-  type -P lockstep
+  type -P "$1"
+}
+
+# Sets `supervisor`. One that is only in the container is copied out, to where every node sees it.
+find_supervisor() {
+  local place
+  place=$(dirname -- "$(realpath -m -- "$(type -P -- "$binary" || echo "$binary")")")
+  supervisor=$(type -P -- "$place/lockstep-run" || find_program lockstep-run) && return
+  ((${#wrapper[@]})) || refuse "lockstep-run is not found beside $binary, nor on the PATH"
+  supervisor=$(realpath -m -- "$run/.supervisor-$job") copied=$supervisor
+  mkdir -p -- "$run" && rm -f -- "$copied" &&
+    "${wrapper[@]}" "${binary%"${binary##*/}"}lockstep-run" --copy-self >"$copied" &&
+    chmod +x -- "$copied" && "$copied" --help >/dev/null && return
+  refuse "lockstep-run is not on this host, and cannot be copied from the wrapper and run in $run"
 }
 
 # --gpus-per-task hides a node's other GPUs from each task, and NCCL must see them to reach them.
@@ -97,35 +118,39 @@ check_gpu_binding() {
   say "warning: with more than one task a node, $text"
 }
 
-# Sets `start` to the words that start the program on every rank.
+# A job that is requeued on fewer nodes still has the SLURM_NTASKS of its submission.
+measure_job() {
+  nodes_at_start=$SLURM_JOB_NUM_NODES nodes_asked=$SLURM_JOB_NUM_NODES
+  tasks_per_node=${SLURM_NTASKS_PER_NODE:-} cores=${SLURM_CPUS_PER_TASK:-1}
+  [[ -n $tasks_per_node ]] && ((${SLURM_NTASKS:-0} > nodes_at_start * tasks_per_node)) || return 0
+  nodes_asked=$(((SLURM_NTASKS + tasks_per_node - 1) / tasks_per_node))
+  export SLURM_NTASKS=$((nodes_at_start * tasks_per_node))
+  export SLURM_NPROCS=$SLURM_NTASKS
+}
+
+# Sets `start` to the words that start the program on every rank, and restart it after a failure.
 choose_launcher() {
-  local launcher=${LOCKSTEP_LAUNCHER:-} options place
-  local ranks=${SLURM_NTASKS:-$((SLURM_JOB_NUM_NODES * ${SLURM_NTASKS_PER_NODE:-1}))}
-  ((${SLURM_GPUS_ON_NODE:-0} * SLURM_JOB_NUM_NODES <= ranks)) ||
+  local launcher=${LOCKSTEP_LAUNCHER:-} option nodes=$SLURM_JOB_NUM_NODES
+  local ranks=${SLURM_NTASKS:-$((nodes * ${SLURM_NTASKS_PER_NODE:-1}))}
+  ((${SLURM_GPUS_ON_NODE:-0} * nodes <= ranks)) ||
     say "warning: the job has more GPUs than tasks; use --ntasks-per-node=$SLURM_GPUS_ON_NODE"
   check_gpu_binding "$ranks"
   if [[ -z $launcher ]]; then
     [[ $(srun --mpi=list 2>&1) == *pmix* ]] && launcher=srun || launcher=mpirun
   fi
-  case $launcher in
-    srun)
-      read -ra options <<<"${LOCKSTEP_SRUN_OPTIONS:-}"
-      # Slurm offers munge, and a PMIx built without it complains on every rank before going on.
-      export PMIX_MCA_psec=${PMIX_MCA_psec:-^munge}
-      # Ranks agree on their exit code. Killing the slower ones at once would make it 137.
-      start=(srun --mpi=pmix --kill-on-bad-exit=0 --wait=30
-        ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} "${options[@]}")
-      ;;
-    mpirun)
-      place=$(dirname -- "$(realpath -m -- "$(type -P -- "$binary" || echo "$binary")")")
-      launcher=$(type -P -- "$place/lockstep-run" || type -P -- "$place/../../launch/run" ||
-        type -P lockstep-run) || refuse "neither launch/run nor lockstep-run is found for $binary"
-      # With env in front, launch/run takes none of the wrapper's options for its own.
-      start=("$launcher" -n "$ranks" --program ${wrapper[0]:+env})
-      ;;
-    *) refuse "LOCKSTEP_LAUNCHER must be srun or mpirun, not '$launcher'" ;;
-  esac
-  start+=("${wrapper[@]}" "$binary")
+  [[ $launcher == srun || $launcher == mpirun ]] ||
+    refuse "LOCKSTEP_LAUNCHER must be srun or mpirun, not '$launcher'"
+  ((supervision[--spares] < nodes)) ||
+    refuse "--spares ${supervision[--spares]} leaves none of the job's $nodes node(s) to train on"
+  ranks=$((ranks * (nodes - supervision[--spares]) / nodes))
+  : "${supervision[--min-ranks]:=$(((ranks + 1) / 2))}"
+  [[ -z ${LOCKSTEP_MAX_TRIES:-} ]] || : "${supervision[--restarts]:=$((max_attempts - 1))}"
+
+  find_supervisor
+  start=("$supervisor" --launcher "$launcher" -n "$ranks" --outcome "$outcome")
+  for option in "${!supervision[@]}"; do start+=("$option" "${supervision[$option]}"); done
+  # With env in front, the supervisor takes none of the wrapper's options for its own.
+  start+=(--program ${wrapper[0]:+env} "${wrapper[@]}" "$binary")
 }
 
 newest_step() {
@@ -141,10 +166,8 @@ train() {
   local child code signalled
   "${start[@]}" train "$recipe" --run "$run" "${arguments[@]}" </dev/null &
   child=$!
-  # USR1 is the signal that either launcher passes on to the ranks.
   trap 'signalled=yes; kill -USR1 "$child" 2>/dev/null' USR1
-  # Slurm's TERM reaches mpirun too, and a signal just then would hasten its killing of the ranks.
-  trap 'signalled=yes; sleep 1; kill -USR1 "$child" 2>/dev/null' TERM
+  trap 'signalled=yes; kill -TERM "$child" 2>/dev/null' TERM
   while
     signalled=''
     wait "$child"
@@ -174,9 +197,81 @@ count_attempt() {
   fi
 }
 
+# resize NODES_TO_AVOID: asks for as many nodes as at first, but for no more than the partition has
+# in working order, since the job would wait for ever. It never asks for less than half.
+resize() {
+  local nodes size=()
+  # A job that asked for a number of tasks would crowd them onto too few GPUs.
+  [[ -n $tasks_per_node || -z ${SLURM_GPUS_ON_NODE:-} ]] || return 0
+  nodes=$(sinfo --noheader --Node --partition="$SLURM_JOB_PARTITION" --format='%N %t') || return
+  nodes=$(awk '$2 !~ /down|drain|drng|fail|\*/ { print $1 }' <<<"$nodes" | sort -u |
+    grep -cvxFf <(scontrol show hostnames "$1"))
+  ((nodes < nodes_asked)) || nodes=$nodes_asked
+  ((2 * nodes >= nodes_asked)) || nodes=$(((nodes_asked + 1) / 2))
+  ((nodes != nodes_at_start)) || return 0
+  [[ -z $tasks_per_node ]] ||
+    size=(NumTasks=$((nodes * tasks_per_node)) NumCPUs=$((nodes * tasks_per_node * cores)))
+  scontrol update JobId="$job" NumNodes="$nodes-$nodes" "${size[@]}" &&
+    say "the job now asks for $nodes node(s)"
+}
+
+# requeue LOST_NODES FAULTY_NODES: each is a list with commas, and may be empty.
+requeue() {
+  local excluded
+  trap '' TERM # Slurm sends it as soon as the job is requeued.
+  excluded=$(ask_slurm %x)
+  scontrol requeue "$job" || return
+  if [[ -n $1$2 ]] || ((nodes_at_start < nodes_asked)); then resize "$1,$2,$excluded"; fi
+  [[ -z $2 ]] || scontrol update JobId="$job" ExcNodeList="${excluded:+$excluded,}$2" || {
+    say "Slurm will not keep the job off $2, so it is cancelled; submit it with --exclude=$2"
+    scancel "$job"
+  }
+}
+
+# Runs on each node but the first, and requeues the job when the script's heartbeat has ceased.
+# With --no-kill, Slurm would keep the job until its time is up, with no script to start any ranks.
+# shellcheck disable=SC2329  # start_standby passes it on as text.
+stand_by() {
+  local silent=0 state
+  trap '' USR1 USR2
+  while :; do
+    if read -r -t 1; then silent=0; elif (($? <= 128)); then sleep 1; fi
+    ((++silent > patience + SLURM_PROCID)) || continue
+    if ! state=$(ask_slurm %T); then
+      silent=-120 # It is this node that is cut off, and the heartbeat may be slow to return.
+    elif [[ $state == RUNNING ]]; then
+      break
+    else
+      silent=0
+    fi
+  done
+  exec 2>>"$log"
+  say "the job's first node, $first_node, does not answer; requeuing job $job"
+  scancel --signal=USR2 "$job" # The ranks that are left save what they hold.
+  requeue "$first_node" '' && return
+  say "Slurm refused; submit the job again"
+  scancel "$job"
+}
+
+# shellcheck disable=SC2034  # stand_by reads these.
+start_standby() {
+  local others=$((nodes_at_start - 1)) first_node=$SLURMD_NODENAME log
+  local patience=$((2 * supervision[--host-timeout]))
+  ((others > 0)) || return 0
+  log=$(realpath "/proc/$$/fd/2")
+  (
+    trap '' USR1
+    while kill -0 $$ && echo; do sleep 0.5; done |
+      srun --job-name=standby --overlap --no-kill --kill-on-bad-exit=0 --wait=0 --mpi=none \
+        --nodes="$others" --ntasks="$others" --ntasks-per-node=1 --exclude="$first_node" bash -c \
+        "$(declare -p job log first_node patience nodes_at_start nodes_asked tasks_per_node cores
+        declare -f say ask_slurm resize requeue stand_by); stand_by"
+  ) &>/dev/null &
+}
+
 # scontrol would bring even a cancelled job back, and only Slurm can tell scancel from a time limit.
 requeue_if_wanted() {
-  local state pause
+  local state pause lost faulty
   for pause in 1 2 4 8 16 32 0; do
     state=$(ask_slurm '%T %r') && break
     sleep "$pause"
@@ -188,7 +283,9 @@ requeue_if_wanted() {
   esac
   count_attempt
   say "exit code $code at checkpoint $step; requeuing job $job"
-  scontrol requeue "$job" || finish "Slurm refused; submit the job again"
+  lost=$(sed -n 's/^lost //p' "$outcome" | paste -sd,)
+  faulty=$(sed -n 's/^faulty //p' "$outcome" | paste -sd,)
+  requeue "$lost" "$faulty" || finish "Slurm refused; submit the job again"
 }
 
 [[ -n ${SLURM_JOB_ID:-} ]] || refuse "submit this script with sbatch"
@@ -213,9 +310,13 @@ max_attempts=${LOCKSTEP_MAX_TRIES:-3}
 [[ $max_attempts =~ ^[1-9][0-9]*$ ]] ||
   refuse "LOCKSTEP_MAX_TRIES must be a positive number, not '$max_attempts'"
 read -ra wrapper <<<"${LOCKSTEP_WRAPPER:-}"
-binary=$(find_binary) ||
+binary=${LOCKSTEP_BINARY:-$(find_program lockstep)}
+[[ -n $binary ]] ||
   refuse "lockstep is not found; submit an installed script or a built checkout's, or set LOCKSTEP_BINARY"
 type -P -- "${wrapper[0]:-$binary}" >/dev/null || refuse "cannot run '${wrapper[0]:-$binary}'"
+measure_job
+outcome=$(mktemp) copied='' || exit
+trap 'rm -f -- "$outcome" "$copied"' EXIT
 choose_launcher
 
 # Slurm before 23.02 does not set this, and a job submitted from another inherits that one's.
@@ -225,6 +326,7 @@ end=$(ask_slurm %e)
 attempts_file=$run/.tries-$job
 first_step=$(newest_step)
 say "job $job, attempt $((${SLURM_RESTART_COUNT:-0} + 1)), on $SLURM_JOB_NODELIST: $run"
+start_standby
 train
 code=$?
 step=$(newest_step)
@@ -236,5 +338,6 @@ case $code in
 esac
 [[ ! -e $run/STOP ]] || finish "$run/STOP exists"
 [[ ! $stop_at =~ ^[0-9]+$ ]] || ((step < 10#$stop_at)) || finish "--stop-at is reached"
+! grep -qx gave-up "$outcome" || finish "restarts in place made no progress"
 requeue_if_wanted
 exit "$code"

@@ -36,7 +36,7 @@ endfunction()
 
 function(lockstep_ranks_test folder ranks)
   lockstep_test(${folder}_on_${ranks}_ranks ${folder}
-    ${PROJECT_SOURCE_DIR}/launch/run -n ${ranks} --program $<TARGET_FILE:${folder}_ranks_test>)
+    $<TARGET_FILE:lockstep-run> -n ${ranks} --program $<TARGET_FILE:${folder}_ranks_test>)
 endfunction()
 
 foreach(folder IN LISTS LOCKSTEP_FOLDERS)
@@ -56,6 +56,7 @@ foreach(folder IN LISTS LOCKSTEP_FOLDERS)
     lockstep_test_program(${folder}_ranks_test lockstep_${folder}
       ${ranks_tests} ${helpers} support/ranks_main.cpp)
     add_dependencies(${folder}_tests ${folder}_ranks_test)
+    add_dependencies(${folder}_ranks_test lockstep-run)
     foreach(ranks 1 2 3 4)
       lockstep_ranks_test(${folder} ${ranks})
     endforeach()

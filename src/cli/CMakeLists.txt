@@ -9,6 +9,7 @@ target_include_directories(lockstep_api PUBLIC ${PROJECT_SOURCE_DIR}/include)
 add_executable(lockstep main.cpp)
 target_link_libraries(lockstep PRIVATE lockstep_cli)
 # So that the one target builds everything that is installed.
+add_dependencies(lockstep lockstep-run)
 if(NOT LOCKSTEP_TORCH)
   add_dependencies(lockstep lockstep_api lockstep_api_plain)
 endif()

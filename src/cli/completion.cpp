@@ -308,7 +308,13 @@ std::string completion_script(const std::string& shell, const std::string& progr
   if (program == "lockstep") {
     outline.launcher = {{"-n", "The number of ranks."},
                         {"--hostfile", "The hosts, in lines of NAME slots=RANKS.", true, true},
-                        {"--program", "Runs this instead of lockstep.", true, true}};
+                        {"--program", "Runs this instead of lockstep.", true, true},
+                        {"--restarts", "Restarts in a row with no new checkpoint."},
+                        {"--spares", "The number of hosts to keep idle."},
+                        {"--min-ranks", "The fewest ranks to restart on."},
+                        {"--host-timeout", "Seconds of silence after which a host is lost."},
+                        {"--launcher", "mpirun or srun."},
+                        {"--outcome", "Lists the hosts that were left out.", true, true}};
   }
   const Command whole{.subcommands = commands};
   add_levels(whole, {}, suggestions, outline.levels);

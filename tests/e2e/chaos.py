@@ -1,99 +1,90 @@
-"""Signals the ranks of an exact run at random, and compares the result with a clean run's.
+"""Strikes the ranks of one command at random, and compares its result with a clean run's.
 
     .envs/tools/bin/python tests/e2e/chaos.py --faults 200 --seed 1
+    .envs/tools/bin/python tests/e2e/chaos.py --faults 50 --seed 1 --python
 
-The seed fixes the faults, the rank counts and the damage. The instruction at which a signal lands
-is up to the scheduler.
+The seed fixes the faults and the damage. The instruction at which a signal lands is up to the
+scheduler.
 """
 
 import argparse
 import contextlib
 import ctypes
-import itertools
+import json
 import os
 import random
 import shutil
-import signal
 import subprocess
 import tempfile
 import time
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTERM, SIGUSR1
+from signal import SIGKILL, SIGSTOP
 
-from continuity import ENDLESS, EXACT, assert_as_if_uninterrupted, last_line, wait_for
-from harness import BINARY, command, sets
-from vocoder import checkpoints, make_speech, newest, train
+from continuity import ENDLESS, EXACT, assert_as_if_uninterrupted, extend, last_line, wait_for
+from harness import LAUNCHER, lockstep, sets
+from vocoder import checkpoints, make_speech, newest
 
-SIGNALS = (SIGKILL, SIGTERM, SIGUSR1, SIGSTOP)
 MOMENTS = ("start-up", "step", "save", "validation")
+# Each eight faults hold all of these.
+KINDS = ("kill",) * 4 + ("kill two", "stop", "damage", "damage")
 VALIDATION_EVERY = 3
-# Five micro-batches fall unevenly on 2, 3 and 4 ranks.
-RECIPE = ("run.batch=5", "checkpoint.every=2", f"validation.every={VALIDATION_EVERY}")
+SETTINGS = ("checkpoint.every=2", f"validation.every={VALIDATION_EVERY}")
 
 
 @dataclass
 class Fault:
-    number: signal.Signals
+    kind: str
     moment: str
-    ranks: int
     victim: int
     delay: float  # From 0 to 1, as a share of the moment's length.
-    then_kill: int | None  # A rank to kill while the run obeys TERM or USR1.
-    damage: int | None  # Seeds the damage done to the newest checkpoint afterwards.
-
-    @property
-    def is_pause(self):
-        """Start-up has a timeout of minutes, so a rank stopped there is let go on."""
-        return self.number == SIGSTOP and self.moment == "start-up"
+    seed: int  # For the second victim, or the damage.
 
     def __str__(self):
-        return f"{self.number.name[3:]} to rank {self.victim} of {self.ranks} in {self.moment}"
+        return f"{self.kind} at rank {self.victim} in {self.moment}"
 
 
-def plan(seed):
-    """Each four faults hold every signal and every moment, and each sixteen every pair."""
+def plan(seed, ranks):
     draw = random.Random(seed)
     while True:
-        signals, moments = draw.sample(SIGNALS, 4), draw.sample(MOMENTS, 4)
-        for shift, i in itertools.product(range(4), range(4)):
-            number = signals[i]
-            # One rank waits for nobody, so it has no timeout.
-            ranks = draw.randint(2 if number == SIGSTOP else 1, 4)
+        for kind, moment in zip(draw.sample(KINDS, 8), draw.sample(MOMENTS * 2, 8), strict=True):
+            # Start-up has a timeout of minutes, and reads the checkpoint that would be damaged.
+            if moment == "start-up" and kind in ("stop", "damage"):
+                moment = draw.choice(MOMENTS[1:])
             # Rank 0 does all the writing, so it gets more than its share.
             victim = draw.choice([0, *range(ranks)])
-            second = number in (SIGTERM, SIGUSR1) and draw.random() < 0.25
-            yield Fault(
-                number,
-                moments[(i + shift) % 4],
-                ranks,
-                victim,
-                delay=draw.random(),
-                then_kill=draw.randrange(ranks) if second else None,
-                damage=draw.getrandbits(32) if draw.random() < 0.25 else None,
-            )
+            yield Fault(kind, moment, victim, draw.random(), draw.getrandbits(32))
 
 
 def descendants(process="self"):
+    """Returns pairs of a parent and a child."""
     found = []
-    for file in Path(f"/proc/{process}/task").glob("*/children"):
-        with contextlib.suppress(OSError):
-            for child in map(int, file.read_text().split()):
-                found += [child, *descendants(child)]
+    with contextlib.suppress(OSError):
+        for file in list(Path(f"/proc/{process}/task").glob("*/children")):
+            with contextlib.suppress(OSError):
+                for child in map(int, file.read_text().split()):
+                    found += [(process, child), *descendants(child)]
     return found
 
 
-def send(rank, number):
-    """Whether the rank was there."""
-    for process in descendants():
-        with contextlib.suppress(OSError):
-            if Path(f"/proc/{process}/exe").samefile(BINARY):
-                variables = Path(f"/proc/{process}/environ").read_bytes().split(b"\0")
-                if f"OMPI_COMM_WORLD_RANK={rank}".encode() in variables:
-                    os.kill(process, number)
-                    return True
-    return False
+def living_ranks():
+    """Returns the restart that they belong to, and their process ids by rank."""
+    restarts, ranks = set(), {}
+    for parent, process in descendants():
+        with contextlib.suppress(OSError, KeyError):
+            text = Path(f"/proc/{process}/environ").read_text(errors="replace")
+            variables = dict(pair.partition("=")[::2] for pair in text.split("\0"))
+            restarts.add(int(variables["LOCKSTEP_ATTEMPT"].split(":")[1]))
+            if b"\0--warden\0" in Path(f"/proc/{parent}/cmdline").read_bytes():
+                ranks[int(variables["OMPI_COMM_WORLD_RANK"])] = process
+    assert len(restarts) <= 1, f"processes of the restarts {restarts} live side by side"
+    return max(restarts, default=-1), ranks
+
+
+def send(process, number):
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(process, number)
 
 
 def no_process_is_left():
@@ -106,92 +97,99 @@ def no_process_is_left():
 
 
 class Chaos:
-    def __init__(self, folder):
-        self.recipe = make_speech(folder) / "tiny.toml"
-        self.run = folder / "run"
-        self.log = folder / "last-try.log"
+    def __init__(self, folder, python):
+        if python:
+            from own_code import pack_rows, write_project  # It imports torch, which is slow.
+
+            self.recipe, self.ranks = write_project(folder, pack_rows(folder)), 2
+            self.settings = SETTINGS
+        else:
+            # Five micro-batches fall unevenly on three ranks.
+            self.recipe, self.ranks = make_speech(folder) / "tiny.toml", 3
+            self.settings = (*SETTINGS, "run.batch=5")
+        self.own_recipe, self.run, self.log = folder / "own.toml", folder / "run", folder / "log"
         self.staging = self.run / "checkpoints" / ".writing-checkpoint"
+        self.restart = -1  # The last one that was struck.
+        self.furthest = 0
         self.start_up_seconds = 1.0
         self.counts = Counter()
 
-    def await_moment(self, fault, job):
-        """Returns at the fault's moment, or when the job has ended."""
-        began = time.time()
+        extend(self.own_recipe, self.recipe, ENDLESS)
+        words = [LAUNCHER, "-n", self.ranks, "--restarts", 10, "train", self.own_recipe]
+        words += ["--run", self.run, *sets(EXACT, *self.settings, f"run.timeout={1 + python}s")]
+        with self.log.open("w") as log:
+            self.job = subprocess.Popen(
+                [str(word) for word in words], stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
 
-        def until(condition, what, pause=0.002):
-            wait_for(lambda: job.poll() is not None or condition(), what, pause=pause)
+    def until(self, condition, what, pause=0.002):
+        def holds():
+            assert self.job.poll() is None, f"exit {self.job.returncode}\n{self.log.read_text()}"
+            return condition()
 
-        def validating():
+        return wait_for(holds, what, pause=pause)
+
+    def await_ranks(self):
+        """Returns the ranks of a start that has not been struck."""
+
+        def are_new():
+            restart, ranks = living_ranks()
+            return restart > self.restart and len(ranks) == self.ranks and (restart, ranks)
+
+        return self.until(are_new, "a restart", pause=0.03)
+
+    def await_moment(self, fault):
+        def is_validating():
             line = last_line(self.run)
             return line.get("kind") == "train" and line["step"] % VALIDATION_EVERY == 0
 
+        def has_begun():
+            return last_line(self.run).get("time", 0) > began
+
+        self.await_ranks()
+        began = time.time()
         if fault.moment == "start-up":
-            until(lambda: send(fault.victim, 0), "the rank to start", pause=0.01)
-            latest = time.time() + fault.delay * self.start_up_seconds
-            until(lambda: time.time() > latest or self.has_begun(began), "the moment")
+            latest = began + fault.delay * self.start_up_seconds
+            self.until(lambda: time.time() > latest or has_begun(), "the moment", pause=0.01)
             return
-        until(lambda: self.has_begun(began), "start-up to end", pause=0.01)
+        self.until(has_begun, "start-up to end", pause=0.01)
         self.start_up_seconds = time.time() - began
-        # Every job adds to the run, or damage would undo most of what the faults had touched.
-        saved = max(checkpoints(self.run), default=0)
-        until(lambda: max(checkpoints(self.run), default=0) > saved, "a checkpoint", pause=0.01)
+        # Each start adds to the run, or damage would undo most of what the faults had touched.
+        self.furthest = max([self.furthest, *checkpoints(self.run)])
+        self.until(lambda: max([0, *checkpoints(self.run)]) > self.furthest, "progress", 0.01)
         if fault.moment == "step":
             time.sleep(0.1 * fault.delay)
         else:
-            until(self.staging.exists if fault.moment == "save" else validating, fault.moment)
+            self.until(self.staging.exists if fault.moment == "save" else is_validating, "it")
             time.sleep(0.01 * fault.delay)
 
-    def has_begun(self, since):
-        return last_line(self.run).get("time", 0) > since
-
     def strike(self, fault):
-        """Runs one job and ends it with the fault. Returns whether the job lasted until then."""
-        freeze = fault.number == SIGSTOP and not fault.is_pause
-        settings = sets(EXACT, ENDLESS, *RECIPE, f"run.timeout={2 if freeze else 120}s")
-        words = command("train", self.recipe, "--run", self.run, *settings, ranks=fault.ranks)
-        with self.log.open("w") as log:
-            job = subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-        began = time.time()
-        self.await_moment(fault, job)
-        struck = send(fault.victim, fault.number)
-        if fault.is_pause:
-            time.sleep(fault.delay)
-            send(fault.victim, SIGCONT)
-            wait_for(lambda: self.has_begun(began) or job.poll(), "the paused rank to go on")
-            job.send_signal(SIGTERM)
-        if fault.then_kill is not None:
+        # On a busy machine the short timeout may end a start with no help.
+        self.await_moment(fault)
+        self.restart, ranks = self.await_ranks()
+        if fault.kind == "damage":
+            for process in ranks.values():
+                send(process, SIGSTOP)
+            time.sleep(0.05)
+            self.damage(random.Random(fault.seed))
+            for process in ranks.values():
+                send(process, SIGKILL)
+        else:
+            send(ranks[fault.victim], SIGSTOP if fault.kind == "stop" else SIGKILL)
+        if fault.kind == "kill two":  # The second dies while the survivors save.
             time.sleep(0.1 * fault.delay)
-            self.counts["kills during a stop"] += send(fault.then_kill, SIGKILL)
-        code = job.wait(timeout=180)
-        wait_for(no_process_is_left, "the job's processes to end", seconds=30)
-
-        if fault.number == SIGKILL or freeze:
-            allowed = {1}
-        elif fault.then_kill is not None or (fault.moment == "start-up" and not fault.is_pause):
-            allowed = {1, 75}  # Until main begins, TERM and USR1 kill.
-        else:
-            allowed = {75}
-        output = self.log.read_text()
-        assert code in allowed, f"exit {code} after {fault}\n{output}"
-        # On a busy machine the short timeout may pass with no help.
-        assert struck or (freeze and "error:" in output), f"ended before {fault}\n{output}"
-        if code == 75:
-            saved = checkpoints(self.run)[-1]
-            assert saved == last_line(self.run)["step"], f"{fault} lost steps\n{output}"
-        else:
-            assert "error: " in output, f"no message after {fault}\n{output}"
-        self.counts[f"exits with {code}"] += 1
-        self.counts["saves cut short"] += self.has_begun(began) and self.staging.exists()
-        return struck
+            send(ranks[(fault.victim + 1 + fault.seed % (self.ranks - 1)) % self.ranks], SIGKILL)
+        self.counts["stopped ranks" if fault.kind == "stop" else "kills"] += 1
+        self.counts["faults in start-up"] += fault.moment == "start-up"
 
     def set_aside(self):
         return len(list(self.run.glob("checkpoints/damaged-*")))
 
-    def damage(self, seed):
+    def damage(self, draw):
         """Spoils the newest checkpoint, provided that a sound one remains."""
-        if self.set_aside() < self.counts["damaged checkpoints"] or len(checkpoints(self.run)) < 2:
+        if len(checkpoints(self.run)) < 2:
             return
-        draw = random.Random(seed)
+        self.furthest = max([self.furthest, *checkpoints(self.run)])
         file = draw.choice(sorted(newest(self.run).iterdir()))
         data = bytearray(file.read_bytes())
         place = int(draw.random() * (len(data) - 1))
@@ -206,18 +204,28 @@ class Chaos:
         self.counts["damaged checkpoints"] += 1
 
     def finish(self):
-        steps = last_line(self.run).get("step", 0) + 5
-        train(self.recipe, self.run, EXACT, *RECIPE, f"run.steps={steps}", ranks=3)
+        """A last kill makes the command read that the run is to end."""
+        self.await_moment(Fault("kill", "step", 0, 0, 0))
+        ranks = self.await_ranks()[1]
+        send(ranks[0], SIGSTOP)
+        steps = last_line(self.run)["step"] + 5
+        extend(self.own_recipe, self.recipe, f"run.steps={steps}")
+        send(ranks[0], SIGKILL)
+        assert self.job.wait(timeout=180) == 0, self.log.read_text()
         wait_for(no_process_is_left, "the job's processes to end", seconds=30)
         assert self.set_aside() == self.counts["damaged checkpoints"], "some damage went unnoticed"
-        assert_as_if_uninterrupted(self.run, self.recipe, steps, *RECIPE)
+        assert_as_if_uninterrupted(self.run, self.recipe, steps, *self.settings)
+        summary = json.loads(lockstep("inspect", self.run, "--json").stdout)
+        self.counts["restarts"] = self.log.read_text().count("\nRestart ")
+        assert summary["restarts"] == self.counts["restarts"] and 0 < summary["goodput"] < 1
         return steps
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--faults", type=int, default=12)
+    parser.add_argument("--faults", type=int, default=8)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--python", action="store_true", help="train a network written in Python")
     options = parser.parse_args()
     # Orphans then become children of this process, where they can be seen.
     set_child_subreaper = 36
@@ -225,18 +233,16 @@ def main():
 
     folder = Path(tempfile.mkdtemp(prefix="lockstep-chaos-"))
     print(f"Working in {folder}, which a failure leaves in place", flush=True)
-    chaos = Chaos(folder)
     try:
-        for number, fault in zip(range(options.faults), plan(options.seed), strict=False):
-            assert any(chaos.strike(fault) for _ in range(10)), f"no job lasted until {fault}"
+        chaos = Chaos(folder, options.python)
+        faults = plan(options.seed, chaos.ranks)
+        for number, fault in zip(range(options.faults), faults, strict=False):
+            chaos.strike(fault)
             print(f"{number + 1}: {fault}, at step {last_line(chaos.run).get('step')}", flush=True)
-            if fault.damage is not None:
-                chaos.damage(fault.damage)
         steps = chaos.finish()
     finally:
-        for process in descendants():
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(process, SIGKILL)
+        for _, process in descendants():
+            send(process, SIGKILL)
     shutil.rmtree(folder)
     print(", ".join(f"{count} {what}" for what, count in sorted(chaos.counts.items())))
     print(f"After {options.faults} faults in {steps} steps, the run is byte-identical")

@@ -32,6 +32,13 @@ class Cluster:
         assert result.returncode == 0, result.stderr
         return result.stdout.strip()
 
+    def crash(self, node):
+        subprocess.run([LOCAL_CLUSTER, "crash", self.folder, node], check=True)
+
+    def mark_down(self, node):
+        """Spares a test the five minutes after which Slurm does this to a silent node."""
+        self.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=silent")
+
     def submit(self, cwd, *arguments, options=(), script="train.sbatch", **variables):
         words = ["sbatch", "--parsable", "--output=%j.log", *options, ROOT / "slurm" / script]
         return Job(self, self.run(*words, *arguments, cwd=cwd, **variables), cwd)

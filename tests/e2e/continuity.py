@@ -19,6 +19,11 @@ def wait_for(condition, what, seconds=180, pause=0.05):
     return value
 
 
+def extend(file, recipe, *settings):
+    """Writes a recipe that a test can change under a running command: each start reads it anew."""
+    file.write_text("\n".join([f"extends = {json.dumps(str(recipe))}", *settings]))
+
+
 def last_line(run):
     """The last whole line of a metrics file that is being written, or {}."""
     try:

@@ -28,7 +28,8 @@ needs_shared = pytest.mark.skipif(
 
 
 def command(*args, ranks=None):
-    start = [BINARY] if ranks is None else [LAUNCHER, "-n", ranks]
+    """The ranks are not restarted, so that a test sees its faults and meets no others."""
+    start = [BINARY] if ranks is None else [LAUNCHER, "-n", ranks, "--restarts", 0]
     return [str(word) for word in (*start, *args)]
 
 

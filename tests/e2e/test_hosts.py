@@ -9,12 +9,22 @@ import time
 from pathlib import Path
 
 import pytest
-from benchkit.hosts import Hosts, why_no_hosts
-from continuity import ENDLESS, EXACT, assert_as_if_uninterrupted, await_training, wait_for
-from harness import metrics, sets
+from actor import hosts_by_start, write_actor
+from benchkit.hosts import ADDRESSES, Hosts, why_no_hosts
+from continuity import (
+    ENDLESS,
+    EXACT,
+    assert_as_if_uninterrupted,
+    await_training,
+    events,
+    extend,
+    last_line,
+    wait_for,
+)
+from harness import sets
 from vocoder import checkpoints
 
-TIMEOUT = 10
+TIMEOUT = 5
 
 
 class Cluster(Hosts):
@@ -31,8 +41,8 @@ class Cluster(Hosts):
         return {key: found[key] for key in found.keys() - {"unshare", "bash", "sleep"}}
 
     @contextlib.contextmanager
-    def training(self, recipe, run, *overrides):
-        arguments = ["train", recipe, "--run", run, *sets(EXACT, *overrides)]
+    def training(self, recipe, run, *overrides, options=()):
+        arguments = [*options, "train", recipe, "--run", run, *sets(EXACT, *overrides)]
         with subprocess.Popen(
             self.launcher({"alpha": 1, "beta": 2}, *arguments), stderr=subprocess.PIPE, text=True
         ) as job:
@@ -59,8 +69,8 @@ def test_two_hosts_train_and_a_cut_link_ends_the_job(hosts, speech, tmp_path):
         output = job.communicate(timeout=120)[1]
     assert job.returncode == 75 and "3 rank(s)" in output, output
 
-    saved = checkpoints(run)[-1]
-    with hosts.training(recipe, run, ENDLESS, f"run.timeout={TIMEOUT}s") as job:
+    saved, patient = checkpoints(run)[-1], ["--restarts", 0, "--host-timeout", 600]
+    with hosts.training(recipe, run, ENDLESS, f"run.timeout={TIMEOUT}s", options=patient) as job:
         wait_for(lambda: checkpoints(run)[-1] > saved, "a new checkpoint")
         hosts.configure("beta", "ip", "link", "set", "eth0", "down")
         cut = time.monotonic()
@@ -74,17 +84,66 @@ def test_two_hosts_train_and_a_cut_link_ends_the_job(hosts, speech, tmp_path):
     wait_for(lambda: "lockstep" not in hosts.programs("beta"), "beta's ranks to give up")
     wait_for(lambda: not hosts.programs("alpha"), "alpha's processes to end")
 
-    hosts.configure("beta", "ip", "link", "set", "eth0", "up")
-    steps = metrics(run, "train")[-1]["step"] + 3
-    with hosts.training(recipe, run, f"run.steps={steps}") as job:
+
+def test_one_command_outlives_a_rank_a_daemon_and_then_a_host(hosts, speech, tmp_path):
+    own, run = tmp_path / "own.toml", tmp_path / "run"
+
+    def await_start(number):
+        wait_for(lambda: job.poll() or len(events(run, "start", "resume")) >= number, "a start")
+        await_training(run, since=time.time())
+
+    extend(own, speech / "tiny.toml", ENDLESS)
+    rare_saves = ("checkpoint.every=0", "checkpoint.interval=1h")
+    with hosts.training(own, run, *rare_saves, options=["--host-timeout", 8]) as job:
+        await_training(run)
+        os.kill(hosts.programs("beta")["lockstep"], signal.SIGKILL)
+        await_start(2)
+        os.kill(hosts.programs("beta")["prted"], signal.SIGKILL)  # mpirun then exits with 0.
+        await_start(3)
+        hosts.configure("beta", "ip", "link", "set", "eth0", "down")
+        steps = last_line(run)["step"] + 5
+        extend(own, speech / "tiny.toml", f"run.steps={steps}")
         output = job.communicate(timeout=120)[1]
-    assert job.returncode == 0, output
-    assert_as_if_uninterrupted(run, recipe, steps)
+    assert job.returncode == 0 and "beta does not answer, and is left out" in output, output
+    # Only survivors can have saved.
+    starts = events(run, "start", "resume")
+    assert [(start["ranks"], start["step"] > 0) for start in starts] == [
+        (3, False),
+        (3, True),
+        (3, True),
+        (1, True),
+    ], output
+    assert_as_if_uninterrupted(run, speech / "tiny.toml", steps)
 
 
-def test_a_lost_host_is_a_failure_though_mpirun_exits_with_0(hosts, speech, tmp_path):
-    with hosts.training(speech / "tiny.toml", tmp_path / "run", ENDLESS) as job:
-        await_training(tmp_path / "run")
-        os.kill(hosts.programs("beta")["prted"], signal.SIGKILL)
-        output = job.communicate(timeout=120)[1]
-    assert job.returncode == 1 and re.search("error: .*beta", output), output
+BLAME_BETA = "begin 0; status blame beta; status ended 1; exit 1"
+BOTH = ["alpha", "beta"]
+# What each start does, the options, and then the exit code and the hosts of each start.
+RULES = {
+    "a blamed host": ([BLAME_BETA, "exit 0"], [], 0, [BOTH, ["alpha"]]),
+    "too little left": ([BLAME_BETA], ["--min-ranks", 2], 1, [BOTH]),
+    "a spare": (
+        [BLAME_BETA.replace("beta", "alpha"), "exit 0"],
+        ["--spares", 1],
+        0,
+        [["alpha"], ["beta"]],
+    ),
+    "a host that fails again and again": (
+        [*["begin 0; save $((start + 1)); die_if $HOSTNAME = beta"] * 3, "exit 0"],
+        [],
+        0,
+        [BOTH, BOTH, BOTH, ["alpha"]],
+    ),
+}
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_which_hosts_are_left_out(hosts, tmp_path, rule):
+    lines, options, code, starts = RULES[rule]
+    program, arguments = write_actor(tmp_path, lines)
+    words = hosts.launcher({"alpha": 1, "beta": 1}, *options, "--program", program, *arguments)
+    # The ranks know beta by its name, and the hostfile by its address.
+    (tmp_path / "slots").write_text(f"alpha slots=1\n{ADDRESSES['beta']} slots=1\n")
+    (tmp_path / f"{ADDRESSES['beta']}.process").write_text(hosts.processes["beta"])
+    result = subprocess.run(words, capture_output=True, text=True, timeout=120)
+    assert (result.returncode, hosts_by_start(tmp_path)) == (code, starts), result.stderr

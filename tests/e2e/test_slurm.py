@@ -6,12 +6,22 @@ import time
 
 import pytest
 from cluster import local_cluster
-from continuity import ENDLESS, EXACT, assert_as_if_uninterrupted, await_training, events, wait_for
-from harness import lockstep, metrics, sets
+from continuity import (
+    ENDLESS,
+    EXACT,
+    assert_as_if_uninterrupted,
+    await_training,
+    events,
+    extend,
+    last_line,
+    wait_for,
+)
+from harness import lockstep, sets
 from own_code import pack_rows, saved_bytes, write_project
 from vocoder import checkpoints
 
 TWO_NODES = ["--nodes=2"]
+RARE_SAVES = ("checkpoint.every=0", "checkpoint.interval=1h")
 AWKWARD = """a run's "$(folder)" *"""
 
 # Each rank notes its process id, and then becomes lockstep.
@@ -38,47 +48,68 @@ def recipe(speech):
     return speech / "tiny.toml"
 
 
+def await_start(run, number):
+    wait_for((run / "metrics.jsonl").exists, "the first start")
+    wait_for(lambda: len(events(run, "start", "resume")) >= number, f"start {number}")
+    await_training(run, since=time.time())
+
+
 @pytest.mark.parametrize("launcher", ["srun", "mpirun"])
 def test_one_submission_survives_its_cuts(cluster, recipe, tmp_path, launcher):
-    """A deadline, a signal, a killed rank and, under srun, a lost node."""
+    """A deadline and a signal requeue the job. A killed rank and a failed node do not."""
     run, own = tmp_path / AWKWARD, tmp_path / "own.toml"
-
-    def prepare(settings):  # The job reads its recipe anew at each try.
-        own.write_text(f"extends = {json.dumps(str(recipe))}\nrun = {{ {settings} }}\n")
-
-    def interrupt(number, *words):
-        job.await_try(number)
-        await_training(run, since=time.time())
-        cluster.run(*words, cwd=tmp_path)
-
     (tmp_path / "wrapper").write_text(WRAPPER)
     site = f"LOCKSTEP_LAUNCHER={launcher} LOCKSTEP_WRAPPER='sh wrapper' LOCKSTEP_MAX_TRIES=5"
-    (tmp_path / "site.sh").write_text(f"{site} LOCKSTEP_SRUN_OPTIONS=--wait=5")
-    prepare("steps = 1000000, time_limit = '1s'")
-    options = [*TWO_NODES, "--ntasks=3"]
+    (tmp_path / "site.sh").write_text(site)
+    extend(own, recipe, ENDLESS, "run.time_limit='1s'")
+    options, settings = [*TWO_NODES, "--ntasks=3"], sets(EXACT, *RARE_SAVES)
     job = cluster.submit(
-        tmp_path, own.name, AWKWARD, *sets(EXACT), options=options, LOCKSTEP_SITE="site.sh"
+        tmp_path, own.name, AWKWARD, *settings, options=options, LOCKSTEP_SITE="site.sh"
     )
     wait_for((run / "metrics.jsonl").exists, "the first try")
-    prepare("steps = 1000000")
-    interrupt(2, "scancel", "--batch", "--signal=USR1", job.name)
+    extend(own, recipe, ENDLESS)
+    job.await_try(2)
+    await_start(run, 2)
+    cluster.run("scancel", "--batch", "--signal=USR1", job.name)
+    job.await_try(3)
+    await_start(run, 3)
     kill = "kill -KILL $(cat process-2)"
-    interrupt(3, "srun", "--nodes=1", "--nodelist=node2", "--mem=1", "sh", "-c", kill)
-    requeues = 3
-    if launcher == "srun":
-        interrupt(4, "scontrol", "update", "NodeName=node2", "State=DOWN", "Reason=test")
-        requeues += 1
-    wait_for(lambda: job.ask("State") == ["PENDING"], "the last requeue", pause=0.3)
-    steps = metrics(run, "train")[-1]["step"] + 3
-    prepare(f"steps = {steps}")
-    if launcher == "srun":
+    cluster.run("srun", "--nodes=1", "--nodelist=node2", "--mem=1", "sh", "-c", kill, cwd=tmp_path)
+    await_start(run, 4)
+    steps = last_line(run)["step"] + 60
+    extend(own, recipe, f"run.steps={steps}")
+    cluster.mark_down("node2")
+    try:
+        assert job.end() == ("COMPLETED", 0, 2), job.log()
+    finally:
         cluster.run("scontrol", "update", "NodeName=node2", "State=RESUME")
 
-    assert job.end() == ("COMPLETED", 0, requeues), job.log()
     reasons = [event["reason"] for event in events(run, "stop")]
     assert reasons[:2] == ["the time limit is near", "signal USR1"]
-    assert {event["ranks"] for event in events(run, "start", "resume")} == {3}
-    assert job.log().count("on node[1-2]") == requeues + 1
+    starts = events(run, "start", "resume")
+    assert [start["ranks"] for start in starts] == [3, 3, 3, 3, 2], job.log()
+    assert starts[3]["step"] > starts[2]["step"], "the survivors saved nothing"
+    assert_as_if_uninterrupted(run, recipe, steps)
+
+
+@pytest.mark.parametrize(("node", "requeues"), [("node2", 0), ("node1", 1)])
+def test_a_job_finishes_though_a_node_falls_silent(recipe, tmp_path, node, requeues):
+    """The script runs on node1. The job is an array's task, whose id is easy to get wrong."""
+    run, own = tmp_path / "runs" / "only", tmp_path / "own.toml"
+    extend(own, recipe, ENDLESS)
+    (tmp_path / "sweep").write_text("only")
+    arguments = [own, "runs", "--sweep=sweep", "--host-timeout=4", *sets(EXACT)]
+    options = [*TWO_NODES, "--ntasks-per-node=1", "--array=0"]
+    with local_cluster(tmp_path / "cluster") as cluster:
+        job = cluster.submit(tmp_path, *arguments, options=options).task(0)
+        wait_for(lambda: checkpoints(run), "a checkpoint")
+        cluster.crash(node)
+        steps = last_line(run)["step"] + 5
+        extend(own, recipe, f"run.steps={steps}")
+        wait_for(lambda: job.ask("State") != ["RUNNING"], "the job to move by itself", pause=0.3)
+        cluster.mark_down(node)
+        assert job.end() == ("COMPLETED", 0, requeues), job.log()
+    assert [start["ranks"] for start in events(run, "start", "resume")] == [2, 1]
     assert_as_if_uninterrupted(run, recipe, steps)
 
 

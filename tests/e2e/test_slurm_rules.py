@@ -2,13 +2,15 @@
 
 import contextlib
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
+from actor import hosts_by_start, write_actor
 from cluster import LOCAL_CLUSTER, local_cluster
 from continuity import wait_for
-from harness import LAUNCHER
+from harness import BINARY, ROOT
 
 # Called as `train RECIPE --run RUN ...`. Line N of RECIPE is what try N does.
 ACTOR = """#!/bin/bash
@@ -29,7 +31,7 @@ RULES = {
     "stop file and failure": (['touch "$run/STOP"; exit 1'], [], 1),
     "stop-at": (["save 4; exit 75", "save 8; exit 75"], ["--stop-at=8"], 75),
     "progress is never capped": (["save 8; exit 75", "save 9; exit 1", "exit 0"], [], 0),
-    "killed": (["kill -KILL $$", "exit 0"], [], 0),
+    "killed, with no restarts": (["kill -KILL $$", "exit 0"], ["--restarts", 0], 0),
     "no progress": (["exit 1", "exit 75"], [], 75),
     "progress resets the count": (["exit 1", "save 1; exit 1", "exit 1", "exit 1"], [], 1),
 }
@@ -68,6 +70,65 @@ def test_requeue_rule(jobs, rule):
     assert not list(job.cwd.glob("run/.tries-*"))
 
 
+BLAME = "begin 0; status blame {}; status ended 1; exit 1"
+BOTH, TWO_NODES = ["node1", "node2"], ["--nodes=2"]
+# What each start does, the arguments and sbatch's options. Then the exit code, the number of
+# requeues, and the hosts of each start.
+RESTARTS = {
+    "a death": (["begin 0; die_if $rank = 1", "exit 0"], [], TWO_NODES, 0, 0, [BOTH, BOTH]),
+    "giving up": (["begin 0; exit 1"], ["--restarts=1"], TWO_NODES, 1, 0, [BOTH, BOTH]),
+    "a spare": (
+        [BLAME.format("node1"), "exit 0"],
+        ["--spares", 1],
+        TWO_NODES,
+        0,
+        0,
+        [["node1"], ["node2"]],
+    ),
+    "too little left": (
+        [BLAME.format("node1"), "exit 0"],
+        ["--min-ranks", 2],
+        [*TWO_NODES, "--ntasks-per-node=1"],
+        0,
+        1,
+        [BOTH, ["node2"]],
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def supervised_jobs(cluster, tmp_path_factory):
+    jobs = {}
+    for rule, (lines, arguments, options, *_) in RESTARTS.items():
+        folder = tmp_path_factory.mktemp("restart")
+        program, _ = write_actor(folder, lines)
+        words = ["script", "run", *arguments]
+        jobs[rule] = cluster.submit(folder, *words, options=options, LOCKSTEP_BINARY=program)
+    return jobs
+
+
+@pytest.mark.parametrize("rule", RESTARTS)
+def test_restart_rule(supervised_jobs, rule):
+    *_, code, requeues, starts = RESTARTS[rule]
+    job = supervised_jobs[rule]
+    assert job.end()[1:] == (code, requeues), job.log()
+    assert hosts_by_start(job.cwd) == starts, job.log()
+
+
+def test_a_supervisor_that_is_only_in_the_container_is_copied_out(cluster, tmp_path):
+    program, _ = write_actor(tmp_path, ["begin 0; die_if $rank = 1", "exit 0"])
+    (tmp_path / "image").mkdir()
+    (tmp_path / "image" / "lockstep").symlink_to(program)
+    (tmp_path / "image" / "lockstep-run").symlink_to(BINARY.with_name("lockstep-run"))
+    (tmp_path / "container").write_text('exec "image/${1#/opt/image/}" "${@:2}"')
+    script = shutil.copy(ROOT / "slurm" / "train.sbatch", tmp_path)
+    site = {"LOCKSTEP_WRAPPER": "bash container", "LOCKSTEP_BINARY": "/opt/image/lockstep"}
+    job = cluster.submit(tmp_path, "script", "run", options=TWO_NODES, script=script, **site)
+    assert job.end() == ("COMPLETED", 0, 0), job.log()
+    assert hosts_by_start(tmp_path) == [BOTH, BOTH]
+    assert not list(tmp_path.glob("run/.*"))
+
+
 @pytest.mark.parametrize("how", [["--signal=USR1"], ["--batch", "--signal=TERM"]])
 def test_a_signal_reaches_the_ranks_and_requeues(cluster, tmp_path, how):
     job = submit(cluster, tmp_path, [WAIT, "exit 0"])
@@ -86,7 +147,6 @@ def test_the_program_learns_when_the_job_ends(cluster, tmp_path):
 @pytest.mark.parametrize("launcher", ["srun", "mpirun"])
 def test_each_task_becomes_a_rank_on_its_node(cluster, tmp_path, launcher):
     options = ["--nodes=2", "--ntasks-per-node=2", "--cpus-per-task=3"]
-    (tmp_path / "lockstep-run").symlink_to(LAUNCHER)
     tries = ["hostname >> hosts"]
     job = submit(cluster, tmp_path, tries, options=options, LOCKSTEP_LAUNCHER=launcher)
     assert job.end() == ("COMPLETED", 0, 0), job.log()

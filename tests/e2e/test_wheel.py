@@ -34,7 +34,8 @@ class Environment:
         (self.site,) = prefix.glob("lib/python3.*[0-9][0-9]/site-packages")
         self.engine = self.site / "lockstep" / "_engine"
         shutil.copytree(ROOT / "python" / "lockstep", self.engine.parent)
-        write_script(self.engine / "bin" / "lockstep-run", (ROOT / "launch" / "run").read_text())
+        (self.engine / "bin").mkdir(parents=True, exist_ok=True)
+        shutil.copy(BINARY.with_name("lockstep-run"), self.engine / "bin")
         (self.engine / "pytorch.txt").write_text(f"{BUILT_FOR}\n")
         for name, target in PROJECT["scripts"].items():
             module, function = target.split(":")
@@ -115,7 +116,8 @@ def test_libraries_come_from_pytorch_and_one_mpi(environment, tmp_path):
 
     write_script(site / "bin" / "mpirun", '#!/bin/sh\necho "$@"')
     started = call(environment.bin / "lockstep-run", "-n", 3, "doctor", LOCKSTEP_MPI=site)
-    assert "-x LOCKSTEP_MPI" in started and f"-n 3 {environment.bin}/lockstep doctor" in started
+    assert "-x LOCKSTEP_MPI" in started and f"-n 3 {environment.engine}/bin/lockstep-run" in started
+    assert started.endswith(f" {environment.bin}/lockstep doctor\n")
 
 
 def test_a_conda_pytorch_is_found_in_its_environment():
