@@ -135,4 +135,18 @@ std::vector<MeasuredSet> MetricGatherer::gather(Communicator& comm) {
   return sets;
 }
 
+void try_metrics(const Recipe& recipe, const Runner& runner, const State& state,
+                 const MicroBatch& batch, const Pass& pass) {
+  for (const auto& entry : recipe.metrics) {
+    const MetricSpec& spec = entry.second;
+    if (!spec.condition.holds_at(pass.when)) continue;
+    State own = state;
+    runner.inject("metrics", spec.injectors, own, pass);
+    with_error_place(spec.where, [&] {
+      const std::vector<MetricSample> samples = spec.metric->samples(own, batch.samples);
+      if (!batch.origins.empty()) spec.metric->measure({std::span(samples).first(1)});
+    });
+  }
+}
+
 }  // namespace lockstep

@@ -61,4 +61,9 @@ class MetricGatherer {
   std::vector<Entry> entries_;
 };
 
+/// Runs the metrics on the state that the phases left of one micro-batch, to throw what a
+/// validation would. Its values are tried only if they come from stores, and are not noise.
+void try_metrics(const Recipe& recipe, const Runner& runner, const State& state,
+                 const MicroBatch& batch, const Pass& pass);
+
 }  // namespace lockstep

@@ -63,10 +63,13 @@ Value unpack_value(const Packed& packed) {
 
 Packed pack_item(const SampleOrigin& origin, const ItemResult& item) {
   const auto optional = [](std::optional<double> x) { return x ? Packed(*x) : Packed(); };
+  const auto shown = [](const ShownValue& value) {
+    return std::visit([](const auto& x) { return Packed(x); }, value);
+  };
   std::vector<int64_t> cells;
   for (const ClassCell& cell : item.cells)
     cells.insert(cells.end(), {cell.target, cell.predicted, cell.count});
-  return Packed::array({origin.name, origin.item, item.prediction, item.target,
+  return Packed::array({origin.name, origin.item, shown(item.prediction), shown(item.target),
                         optional(item.score), optional(item.loss), item.has_nan, item.sum,
                         item.count, item.classes, item.multi_label, item.lone_score, cells,
                         pack_value(item.kept)});
@@ -77,7 +80,11 @@ std::pair<SampleOrigin, ItemResult> unpack_item(const Packed& packed) {
   const auto read = [&next](auto&... members) { ((next++)->get_to(members), ...); };
   SampleOrigin origin;
   ItemResult item;
-  read(origin.name, origin.item, item.prediction, item.target);
+  read(origin.name, origin.item);
+  for (ShownValue* member : {&item.prediction, &item.target}) {
+    *member = next->is_string() ? ShownValue(next->get<std::string>()) : next->get<double>();
+    ++next;
+  }
   for (std::optional<double>* member : {&item.score, &item.loss}) {
     if (!next->is_null()) *member = next->get<double>();
     ++next;

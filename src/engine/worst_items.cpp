@@ -11,7 +11,8 @@ namespace {
 constexpr size_t kWorstItemsKept = 32;
 constexpr size_t kWorstTextBytes = 500;
 
-std::string cut_short(const std::string& text) {
+std::string cut_short(const ShownValue& value) {
+  std::string text = std::visit([](const auto& x) { return fmt::to_string(x); }, value);
   if (text.size() <= kWorstTextBytes) return text;
   size_t end = kWorstTextBytes - 3;
   while (end > 0 && (static_cast<unsigned char>(text[end]) & 0xC0U) == 0x80U) --end;

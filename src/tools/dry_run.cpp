@@ -8,6 +8,7 @@
 #include "comm/backward_pass.h"
 #include "core/text.h"
 #include "engine/fault_origin.h"
+#include "engine/metric_gatherer.h"
 #include "tools/allocation_meter.h"
 
 namespace lockstep {
@@ -82,6 +83,7 @@ DryRun dry_run(const Recipe& recipe, Networks& networks, const Runner& runner,
       const std::vector<std::string> keys = state.keys();
       keep_detached(state, {keys.begin(), keys.end()});
     }
+    if (!when.training) try_metrics(recipe, runner, state, batch, pass);
   }
   for (const auto& [pair, learned] : learns) {
     if (learned) continue;

@@ -37,6 +37,7 @@ bool reads_as_number_or_date(const std::string& lower) {
       "july",    "august",   "september", "october", "november", "december"};
   static constexpr std::array<std::string_view, 6> kMarks = {"e", "t", "a", "p", "am", "pm"};
   if (lower.find_first_of("0123456789") == std::string::npos) return false;
+  if (lower.find(';') != std::string::npos) return false;  // It is a list of labels.
   constexpr std::string_view kLetters = "abcdefghijklmnopqrstuvwxyz_";
   for (size_t start = lower.find_first_of(kLetters); start != std::string::npos;) {
     const size_t end = lower.find_first_not_of(kLetters, start);
@@ -73,12 +74,13 @@ std::string table_cell(const PredictionCell& cell) {
 struct PredictionColumn {
   std::string title;
   const MeasuredSet* set;
-  std::string ItemResult::* text = nullptr;
+  ShownValue ItemResult::* text = nullptr;
   std::optional<double> ItemResult::* number = nullptr;
 
   PredictionCell cell(size_t item) const {
     const ItemResult& result = set->results[item];
-    if (text != nullptr) return result.*text;
+    if (text != nullptr)
+      return std::visit([](const auto& x) { return PredictionCell(x); }, result.*text);
     if (result.has_nan) return NAN;
     return result.*number ? PredictionCell(*(result.*number)) : PredictionCell();
   }
@@ -96,7 +98,8 @@ std::vector<PredictionColumn> columns_of(const std::vector<MeasuredSet>& sets) {
         return other.text == text && other.set->table == set.table &&
                std::ranges::equal(other.set->results, set.results, {}, text, text);
       };
-      if (std::ranges::all_of(set.results, &std::string::empty, text) ||
+      if (std::ranges::all_of(
+              set.results, [](const ShownValue& x) { return x == ShownValue(); }, text) ||
           std::ranges::any_of(columns, repeats))
         continue;
       columns.push_back({columns.size() == first ? title : name_of(set) + '/' + title, &set, text});

@@ -118,6 +118,16 @@ def test_the_text_has_the_figures_the_classes_and_the_matrix(run):
     assert ["dog", *(str(count or ".") for count in matrix[1])] in lines
 
 
+def test_each_validation_keeps_its_worst_items(run, tmp_path):
+    lockstep(f"eval run@4 --predictions {tmp_path}/all.jsonl")
+    rows = [json.loads(line) for line in (tmp_path / "all.jsonl").open()]
+    rows.sort(key=lambda row: (row["errors/score"], -row["cross_entropy"]))
+    kept = json.loads(Path("run/worst/step-000000004.json").read_text())["metrics"]
+    assert [(item["name"], item["prediction"]) for item in kept["validation/errors"]["worst"]] == [
+        (row["item"], row["prediction"]) for row in rows[:32]
+    ]
+
+
 def test_a_metric_takes_a_name_from_a_loss_aloud(classifier):
     top3 = F1.replace("errors", "accuracy").replace('"f1"', '"accuracy", top_k = 3')
     log = lockstep("train recipe.toml --run run", top3, "run.steps=1").stderr
@@ -145,6 +155,7 @@ def test_a_metric_takes_a_name_from_a_loss_aloud(classifier):
         ("eval recipe.toml", [], "'net' has no weights"),
         ("eval run", ["metrics.auc.prediction=score"], "did you mean 'scores'"),
         ("check recipe.toml", [F1, "metrics.errors.target=y"], "metrics.errors: reads 'y'"),
+        ("check recipe.toml", [F1, "metrics.errors.type=wer"], "must be a list of texts"),
         ("train recipe.toml --run new", [F1, "metrics.errors.target=y"], "reads 'y'"),
     ],
 )

@@ -136,7 +136,7 @@ TEST(Bootstrap, CoversTheTrueAccuracyAboutAsOftenAsItSays) {
     std::vector<ItemResult> items;
     for (int i = 0; i < 150; ++i)
       items.push_back({.sum = random.uniform() < 0.7 ? 1.0 : 0.0, .count = 1});
-    const auto interval = bootstrap_interval(*metric, items, Key(set).fold("resamples"), 256);
+    const auto interval = bootstrap_interval(*metric, items, Key(set).fold(1), 256);
     ASSERT_TRUE(interval);
     if (interval->low <= 0.7 && 0.7 <= interval->high) ++covered;
   }

@@ -11,8 +11,8 @@ TEST(Predictions, ASpreadsheetReadsTextAsText) {
        {"=1+1", " @SUM(A1)", "+49", "-x", "\tx", "＝A1", "'tis", "#N/A", "007", "1e5", "1.50",
         "3/4", "12:30 PM", "50%", "SEPT2", "1-Mar", "True", "123456789012345678"})
     EXPECT_EQ(as_spreadsheet_text(text), "'" + text);
-  for (const std::string text :
-       {"", "0", "17", "cat", "007.wav", "LJ001-0002", "a/1", "may", "1_2", "x = 1", "日本"})
+  for (const std::string text : {"", "0", "17", "cat", "007.wav", "LJ001-0002", "a/1", "may", "1_2",
+                                 "2; 4", "x = 1", "日本"})
     EXPECT_EQ(as_spreadsheet_text(text), text);
 }
 

@@ -67,15 +67,16 @@ class ErrorRateMetric final : public Metric {
     const bool share_target = std::ranges::all_of(item.parts, [&](const MetricSample& part) {
       return text_of(part.target, target()) == first;
     });
-    ItemResult result{.prediction = text_of(item.parts[0].prediction, prediction()),
-                      .target = first};
+    std::string heard = text_of(item.parts[0].prediction, prediction());
+    std::string said = first;
     for (const MetricSample& part : item.parts.subspan(1)) {
-      result.prediction += ' ' + text_of(part.prediction, prediction());
-      if (!share_target) result.target += ' ' + part.target.string();
+      heard += ' ' + text_of(part.prediction, prediction());
+      if (!share_target) said += ' ' + text_of(part.target, target());
     }
     std::map<Tokens, int32_t> vocabulary;
-    const Tokens given = tokens_of(result.prediction, prediction(), vocabulary);
-    const Tokens wanted = tokens_of(result.target, target(), vocabulary);
+    const Tokens given = tokens_of(heard, prediction(), vocabulary);
+    const Tokens wanted = tokens_of(said, target(), vocabulary);
+    ItemResult result{.prediction = std::move(heard), .target = std::move(said)};
     result.sum = static_cast<double>(edit_distance(given, wanted));
     result.count = static_cast<double>(wanted.size());
     result.score = result.sum / std::max(result.count, 1.0);

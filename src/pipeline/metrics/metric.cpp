@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 
 namespace lockstep {
 namespace {
@@ -34,6 +35,12 @@ Values split_key(const State& state, const std::string& key, int64_t count) {
 }
 
 }  // namespace
+
+ShownValue shown_number(double number) {
+  const auto narrow = static_cast<float>(number);
+  if (narrow != number || number == std::round(number)) return number;
+  return std::strtod(fmt::format("{}", narrow).c_str(), nullptr);
+}
 
 void Metric::declare(Options& options) {
   options.add("prediction", prediction_, "The key of what the model gives.").required();

@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "config/registry.h"
@@ -35,12 +36,18 @@ struct ClassCell {
   int64_t count = 0;
 };
 
+/// A prediction or a target as the user sees it. The text is empty for one that is too large.
+using ShownValue = std::variant<std::string, double>;
+
+/// Shows a number that came from float32 with no more digits than that has.
+ShownValue shown_number(double number);
+
 /// All that is kept of one item until the set is complete. Its tensors are on the CPU, and share no
 /// memory with a batch.
 struct ItemResult {
   // The user sees these.
-  std::string prediction;
-  std::string target;
+  ShownValue prediction;
+  ShownValue target;
   std::optional<double> score;  ///< The item's own, which is better in the metric's direction.
   std::optional<double> loss;   ///< A classifier's cross-entropy, which ranks equal scores.
 

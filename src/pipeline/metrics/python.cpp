@@ -13,13 +13,13 @@
 namespace lockstep {
 namespace {
 
-std::string shown_if_short(const Value& value) {
+ShownValue shown_if_short(const Value& value) {
   if (value.is_string()) return value.string();
-  if (value.is_number()) return fmt::format("{}", value.number());
-  if (!value.is_tensor() || value.tensor().numel() != 1) return "";
+  if (value.is_number()) return value.number();
+  if (!value.is_tensor() || value.tensor().numel() != 1) return {};
   const at::Tensor& x = value.tensor();
-  return x.is_floating_point() ? fmt::format("{:.9g}", x.item<double>())
-                               : std::to_string(x.item<int64_t>());
+  if (x.is_floating_point()) return shown_number(x.item<double>());
+  return static_cast<double>(x.item<int64_t>());
 }
 
 class PythonMetric final : public Metric {

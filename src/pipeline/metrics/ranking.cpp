@@ -107,7 +107,7 @@ class RankingMetric final : public ClassMetric {
     const std::span<const int64_t> targets = host_values(item.target);
     result.target = result.multi_label ? label_list(names, targets) : class_name(names, targets[0]);
     result.prediction = result.lone_score
-                            ? fmt::format("{:.9g}", row[0])
+                            ? shown_number(row[0])
                             : class_name(names, std::ranges::max_element(row) - row.begin());
     if (result.lone_score || result.count == 0) return;
     std::vector<ClassRanking::Position> labels;
