@@ -54,10 +54,10 @@ Format container_format(std::string_view head) {
   if (outer == "FORM" && is_one_of(inner, {"AIFF", "AIFC"})) return Format::kOtherAudio;
   if (outer == "OggS") return Format::kOgg;
   if (outer == "RIFF" && inner == "AVI ") return Format::kAvi;
-  // QuickTime's older files do not name their type.
-  if (head[0] == '\0' && is_one_of(head.substr(4, 4), {"moov", "mdat", "wide"}))
-    return Format::kMp4;
-  if (head[0] != '\0' || !has_text_at(head, 4, "ftyp") || inner == "crx ") return Format::kUnknown;
+  // QuickTime's older files do not name their type. Text has no zero in front of such words.
+  const std::string_view box = head.substr(4, 4);
+  if (box == "mdat" || (head[0] == '\0' && is_one_of(box, {"moov", "wide"}))) return Format::kMp4;
+  if (head[0] != '\0' || box != "ftyp" || inner == "crx ") return Format::kUnknown;
   const bool is_picture =
       is_one_of(inner, {"heic", "heix", "hevc", "mif1", "msf1", "avif", "avis"});
   return is_picture ? Format::kHeif : Format::kMp4;

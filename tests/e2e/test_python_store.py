@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from harness import SHARED_DATA, lockstep, needs_shared
+from harness import ROOT, SHARED_DATA, lockstep, needs_shared
 from lockstep import InputError, StoreDataset
 from lockstep.store.pictures import decode_picture
 from odd_files import audio_of_every_encoding, audio_that_libsndfile_misreads, odd_bmps, whole_mp3s
@@ -169,6 +169,31 @@ def test_arrays_keep_their_type_shape_and_values(tmp_path):
         np.testing.assert_array_equal(store[store.index(name)][0].numpy(), array, strict=True)
     found = store[store.index("float16.npy")][0].numpy()
     np.testing.assert_array_equal(found, extracted(store.path, "float16.npy", tmp_path))
+
+
+def test_fields_are_read_as_they_were_written(tmp_path):
+    texts = ["", 'café, "au lait"\nnext', "007", "é" * 80]
+    rows = [{"file_name": f"{n}.png", "text": t, "long": texts[-1]} for n, t in enumerate(texts)]
+    files = {row["file_name"]: png(np.ones((1, 1, 1)), 8, 0) for row in rows}
+    (table := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    source = write_files(tmp_path / "in", files)
+    lockstep("pack", "images", source, tmp_path / "store", "--metadata", table, "--shard-size", 130)
+    store = StoreDataset(tmp_path / "store")
+    assert [store.fields(item)["text"] for item in range(len(store))] == texts
+    report = lockstep("inspect", store.path).stdout
+    assert 'text, such as "café' in report and f'long, such as "{"é" * 35}..."' in report
+
+
+def test_format_one_opens_and_may_be_followed_by_format_two(tmp_path):
+    old = StoreDataset(ROOT / "tests" / "fixtures" / "version-1" / "audio")
+    assert (old.field_names, old.fields(0)) == ([], {})
+    shutil.copytree(old.path, tmp_path / "store")
+    (tmp_path / "more").mkdir()
+    soundfile.write(tmp_path / "more" / "new.wav", [0.5, -0.25], old.sample_rate)
+    lockstep("pack", "audio", tmp_path / "more", tmp_path / "store", "--append")
+    *before, (added, _) = StoreDataset(tmp_path / "store")
+    assert added.tolist() == [[0.5, -0.25]]
+    assert all(torch.equal(a[0], b[0]) for a, b in zip(before, old, strict=True))
 
 
 @pytest.fixture(scope="module")

@@ -57,6 +57,17 @@ std::optional<PixelSize> shrunk_size(PixelSize size, const PackOptions& options)
   return with_short_side(size, options.short_side);
 }
 
+// Scans are often grey, and then need only one channel.
+std::string smallest_png(const Image& image) {
+  Raster grey{image.width, image.height};
+  for (size_t at = 0; at < image.pixels.size(); at += 3) {
+    const uint8_t* pixel = &image.pixels[at];
+    if (pixel[0] != pixel[1] || pixel[0] != pixel[2]) return encode_png(image);
+    grey.samples.push_back(pixel[0]);
+  }
+  return encode_raster_png(grey);
+}
+
 // A TIFF file is stored as PNG, so that readers need not know its many forms.
 Converted convert_image(std::string bytes, Format format, const PackOptions& options) {
   PackedItem item{.encoding = encoding_of_picture(format), .bytes = std::move(bytes)};
@@ -72,7 +83,7 @@ Converted convert_image(std::string bytes, Format format, const PackOptions& opt
         is_photograph ? encode_jpeg(image, static_cast<int>(options.quality)) : encode_png(image);
     tallies.emplace_back("resized");
   } else if (format == Format::kTiff) {
-    item.bytes = encode_png(image);
+    item.bytes = smallest_png(image);
   }
   item.shape = {3, image.height, image.width};
   measure_pixels(item, image.pixels);
