@@ -253,7 +253,7 @@ def test_a_flipped_bit_anywhere_in_a_shard_is_found(copy):
     anywhere = np.random.default_rng(0).integers(0, len(sound), 20)
     for at in [0, 4064, 4072, 4080, 4088, 4096, checksums - 1, checksums, -1, *anywhere]:
         damaged = bytearray(sound)
-        damaged[at] ^= 1
+        damaged[at] ^= 2  # The lowest bit would turn the version into a newer one.
         shard.write_bytes(damaged)
         with pytest.raises(InputError, match="shard-00001.h5 is damaged"):
             list(StoreDataset(copy))
