@@ -39,11 +39,13 @@ PackArguments pack_arguments(const Value& options) {
                                   .empty_label = text("empty_label"),
                                   .key = text("key"),
                                   .max_rejects = integer("max_rejects"),
-                                  .overwrite = field_of(options, "overwrite").flag()},
+                                  .overwrite = field_of(options, "overwrite").flag(),
+                                  .append = field_of(options, "append").flag()},
                       .shard_size = text("shard_size"),
                       .max_item_size = text("max_item_size"),
                       .items = "files",
                       .sample_rate = integer("sample_rate"),
+                      .channels = integer("channels"),
                       .short_side = integer("short_side"),
                       .quality = integer("quality"),
                       .threads = integer("threads")};
@@ -59,6 +61,9 @@ PackArguments pack_arguments(const Value& options) {
 GivenItem given_item(const Value& item) {
   GivenItem given{.name = text_of(item, "name")};
   if (const Value& label = field_of(item, "label"); !label.is_none()) given.label = label.string();
+  for (const auto& [column, text] : field_of(item, "fields").dict()) {
+    given.fields.emplace_back(column, text.string());
+  }
   if (const Value& problem = field_of(item, "problem"); !problem.is_none()) {
     given.media = Reject{.reason = problem.string()};
   } else if (const Value& path = field_of(item, "path"); !path.is_none()) {

@@ -19,6 +19,7 @@ class Item:
     label: int
     peak: float
     data: bytes
+    fields: dict[str, str]
 
     @property
     def array(self) -> np.ndarray:
@@ -27,6 +28,11 @@ class Item:
     @property
     def sound(self) -> np.ndarray:
         return self.array[0] / np.float32(32768 if self.encoding == "int16" else 1)
+
+
+def read_texts(group):
+    text, ends = group["text"][:].tobytes(), group["end"][:].tolist()
+    return [text[start:end].decode() for start, end in zip([0, *ends], ends, strict=False)]
 
 
 class Store:
@@ -39,7 +45,11 @@ class Store:
         for shard in self.manifest["shards"]:
             with h5py.File(self.folder / shard["file"]) as file:
                 data = file["bytes"][:].tobytes()
-                index = {name: column[:] for name, column in file["index"].items()}
+                index = {k: v[:] for k, v in file["index"].items() if isinstance(v, h5py.Dataset)}
+                fields = {
+                    title: read_texts(file[f"index/fields/{number}"])
+                    for number, title in enumerate(self.manifest.get("fields", []))
+                }
             for i, name in enumerate(index["name"]):
                 start = int(index["offset"][i])
                 self.items[name.decode(errors="surrogateescape")] = Item(
@@ -48,6 +58,7 @@ class Store:
                     int(index["label"][i]),
                     float(index["peak"][i]),
                     data[start : start + int(index["size"][i])],
+                    {title: texts[i] for title, texts in fields.items()},
                 )
 
     @property

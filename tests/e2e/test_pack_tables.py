@@ -146,7 +146,6 @@ class Packing:
         (["a", "A", "b"], {2, 3}),
         (["Ärmel", "hat", "ärmel"], {2, 4}),
         (["sea lion", "sea_lion"], {2, 3}),
-        (["café", "cafe\u0301"], {2, 3}),
         (["2", "10", "unknown"], {3, 4}),
         (["EU", "NA"], {3}),
         (["none", "mild"], {2}),

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 from types import SimpleNamespace
 
 import lockstep
@@ -275,7 +276,9 @@ def test_damaged_pictures_and_arrays_are_rejects(tmp_path):
         ("images", {"image": pixels(0)}, {"layout": "channels_first"}, "not that of one item"),
         ("images", {"image": pixels(0, (1, 3, 8, 8))}, {}, "two or three axes"),
         ("images", {"image": Image.new("F", (4, 4))}, {}, "mode F"),
-        ("arrays", {"array": [1], "text": "hi"}, {}, "ignore=['text']"),
+        ("arrays", {"array": [1], "blob": b"hi"}, {}, "ignore=['blob']"),
+        ("masks", {"mask": np.full((2, 2), -100)}, {}, "from 0 to 65535"),
+        ("masks", {"mask": pixels(0)}, {}, "a class for each pixel"),
         ("arrays", {"array": [1], "label": [1, 2]}, {}, "one whole number or one word"),
         ("arrays", {"array": [1], "label": 0.5}, {}, "one whole number or one word"),
         ("arrays", {"array": [1j]}, {}, "complex128"),
@@ -319,7 +322,58 @@ def test_a_wrong_data_set_or_argument_is_refused(store, data, options, cause):
 
 
 def test_ignored_keys_are_left_out(store):
-    assert len(pack(clips(2, text="hi", speaker=3), store, ignore=["text", "speaker"]).items) == 2
+    made = pack(clips(2, text="hi", speaker=3), store, ignore=["speaker"])
+    assert [item.fields for item in made.items.values()] == [{"text": "hi"}] * 2
+
+
+def test_further_keys_are_kept_as_fields(store):
+    rows = [
+        {"text": 'é "a"\n', "tags": ["x", "é"], "score": np.float32(0.1), "box": torch.arange(2)},
+        {"score": float("nan"), "good": np.True_, "text": None},
+    ]
+    made = pack([{"array": [i], **row} for i, row in enumerate(rows)], store, "arrays")
+    assert made.manifest["fields"] == ["text", "tags", "score", "box", "good"]
+    assert [list(item.fields.values()) for item in made.items.values()] == [
+        ['é "a"\n', '["x", "é"]', "0.1", "[0, 1]", ""],
+        ["", "", "", "", "true"],
+    ]
+
+
+def test_masks_and_channels_are_kept(tmp_path):
+    classes = np.array([[0, 3], [255, 700]])
+    palette = Image.fromarray(np.uint8(classes))
+    palette.putpalette(pixels(0, 768).tobytes())
+    forms = [torch.from_numpy(classes)[None], Image.fromarray(np.int32(classes)), palette]
+    lockstep.pack([{"mask": form} for form in forms], tmp_path / "masks", "masks")
+    tallies = Store(tmp_path / "masks").manifest["tallies"]
+    assert (tallies["class 255"], tallies["class 700"], tallies["class 188"]) == (3, 2, 1)
+    stereo = {"audio": wave(0, (2, 400)), "sample_rate": 8000}
+    assert pack([stereo], tmp_path / "stereo", channels=2).items["0"].shape == (2, 400)
+
+
+def test_items_without_names_are_appended_once(store):
+    pack(labelled(["b", "a"]), store, "arrays")
+    more = [{"array": [7], "label": "c"}, {"array": [8], "label": "a"}]
+    for data in (more, more, labelled(["b", "a"])):
+        result = lockstep.pack(data, store, "arrays", append=True)
+        assert (result.items, result.label_names) == (4, ["a", "b", "c"])
+    assert list(Store(store).labels.values()) == [1, 0, 2, 0]
+
+
+def test_the_manuals_listing_packs_parquet(tmp_path, monkeypatch):
+    pyarrow = pytest.importorskip("pyarrow")
+    parquet = pytest.importorskip("pyarrow.parquet")
+    clip = (write_clips(tmp_path / "clips", 1, rate=16000) / "clip000.wav").read_bytes()
+    (tmp_path / "data").mkdir()
+    for part in range(2):
+        row = {"audio": {"bytes": clip, "path": "a.wav"}, "text": f"t{part}", "id": f"u{part}"}
+        parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / f"data/train-{part}.parquet")
+    page = (Path(__file__).parents[2] / "docs/datasets.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    exec(page.split("## Parquet")[1].split("```python")[1].split("```")[0], {})
+    items = Store(tmp_path / "stores/speech").items
+    assert {name: item.fields["text"] for name, item in items.items()} == {"u0": "t0", "u1": "t1"}
+    assert np.array_equal(items["u1"].array[0], wave(0))
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 option(LOCKSTEP_FUZZ "Build the libFuzzer program, which needs Clang" OFF)
 
 file(GLOB targets CONFIGURE_DEPENDS target.cpp *_target.cpp)
-add_library(lockstep_fuzz_targets STATIC ${targets} ../support/files.cpp)
+add_library(lockstep_fuzz_targets STATIC ${targets} ../support/files.cpp ../store/made_tars.cpp)
 target_include_directories(lockstep_fuzz_targets PUBLIC ..)
 target_link_libraries(lockstep_fuzz_targets PUBLIC lockstep_config_plain lockstep_store_plain GTest::gmock)
 set_target_properties(lockstep_fuzz_targets PROPERTIES UNITY_BUILD_BATCH_SIZE 0)

@@ -31,6 +31,10 @@ Target npy_target();
 Target idx_target();
 Target exif_target();
 Target labels_target();
+Target metadata_target();
+Target json_lines_target();
+Target transcripts_target();
+Target tar_target();
 Target set_target();
 Target audio_target();
 

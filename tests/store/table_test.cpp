@@ -170,7 +170,6 @@ TEST_F(Tables, WhatIsUnclearIsNamed) {
   EXPECT_INPUT_ERROR(labels("clip07,x\n\nclip07.jpg,y\n"), "table.csv:3: clip07.jpg has the label");
   EXPECT_INPUT_ERROR(labels("clip07.jpg\n"), "no column of labels");
   EXPECT_INPUT_ERROR(labels("path\tsentence\nclip07\tHello.\n"), "free text");
-  EXPECT_INPUT_ERROR(labels("clip07,x\na/e\u0301.jpg,y\n"), "accents as separate characters");
   EXPECT_INPUT_ERROR(labels("z.png,1\n"), "no row names an item");
   EXPECT_INPUT_ERROR(labels("PK\x03\x04"), "save it as CSV");
 }
@@ -179,11 +178,21 @@ TEST_F(Tables, AMisspeltNameIsNotTakenForATitle) {
   EXPECT_THAT(listed("Held out\n# why\nb, c.jpg\nb, c\n"), ElementsAre(1));
   EXPECT_THAT(listed("\r\n"), ElementsAre());
   EXPECT_INPUT_ERROR(listed("clip07\na/è.jpg\n"), ":2: no item is named 'a/è.jpg'; did you mean");
-  EXPECT_INPUT_ERROR(listed("clip07\na/e\u0301.jpg\n"), "accents as separate characters");
   EXPECT_INPUT_ERROR(listed("gone.jpg\nclip07\n"), ":1: no item is named");
   EXPECT_INPUT_ERROR(listed("clpi07\nb, c\n"), ":1: no item is named");
   EXPECT_THAT(listed("# old/clip07.jpg\nb, c.jpg\n"), ElementsAre(1));
   EXPECT_INPUT_ERROR(listed("clip06\nclip07\n"), ":1: no item is named");
+}
+
+TEST_F(Tables, AccentsMatchWhetherComposedOrApart) {
+  EXPECT_THAT(labels("clip07,x\na/e\u0301.jpg,y\n"), ElementsAre("y", "", "x"));
+  const NameIndex apart({"the\u0301/\u1112\u1161\u11ab.jpg", "\xff.jpg"});
+  EXPECT_EQ(apart.find("th\u00e9/\ud55c.jpg"), 0);
+  EXPECT_EQ(apart.find("\u1112\u1161\u11ab"), 0);
+  EXPECT_EQ(apart.find("\xff"), 1);
+  const NameIndex both({"e\u0301.jpg", "\u00e9.jpg"});
+  EXPECT_EQ(both.find("e\u0301.jpg"), 0);
+  EXPECT_EQ(both.find("\u00e9.jpg"), 1);
 }
 
 TEST(NameIndex, FindsShortenedNamesOnlyWhereTheyAreClear) {

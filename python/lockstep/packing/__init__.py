@@ -31,17 +31,19 @@ class PackResult:
     label_names: list[str]
     sample_rate: int
     rejected: dict[str, str]
+    fields: list[str]
 
 
 def pack(
     data: Iterable[Mapping[str, Any]] | _Indexed,
     store: str | os.PathLike[str],
-    kind: Literal["audio", "image", "images", "array", "arrays"] = "audio",
+    kind: Literal["audio", "image", "images", "mask", "masks", "array", "arrays"] = "audio",
     *,
     ignore: Collection[str] = (),
     layout: Literal["channels_first", "channels_last"] | None = None,
     pixel_range: tuple[float, float] | None = None,
     sample_rate: int | None = None,
+    channels: int | None = None,
     short_side: int | None = None,
     quality: int | None = None,
     max_megapixels: float | None = None,
@@ -53,24 +55,27 @@ def pack(
     max_item_size: int | str | None = None,
     max_rejects: int | None = None,
     overwrite: bool = False,
+    append: bool = False,
     threads: int | None = None,
 ) -> PackResult:
     """Packs `data` into the folder `store`, as `lockstep pack` does a folder of files.
 
     `data` is any iterable of dicts, or has `__len__` and `__getitem__`. Each dict holds its media
-    under "audio", "image" or "array", as `kind` says, and may have a "name" (by default its
+    under "audio", "image", "mask" or "array", as `kind` says, and may have a "name" (by default its
     position) and a "label". The media is a path, a file's bytes, an array or tensor, a PIL image,
-    or a Hugging Face column's value. An array of audio needs a "sample_rate" beside it.
+    or a Hugging Face column's value. An array of audio needs a "sample_rate" beside it. Any further
+    key is kept as a field: text as it is, and numbers and lists as JSON.
 
     Items wait on disk, inside `store`, until all have been read. The same call again reads them
     again, and keeps the shards that match. Under a launcher every rank makes the call, with the
     same data. See docs/packing.md#from-python.
 
     Args:
-        ignore: Keys of the items to leave out. Any other unknown key is refused.
+        ignore: Keys of the items that are not kept as fields.
         layout: Which axis holds the channels, where an array's shape does not say.
-        pixel_range: The values of black and white, for pictures whose type is not uint8.
+        pixel_range: The values of black and white, for pictures whose type does not say.
         sample_rate: Resamples audio to this rate. Without it, all items must have one rate.
+        channels: The channels of audio to keep; by default they are averaged into one.
         short_side: Shrinks pictures whose short side is longer than this.
         quality: The quality of JPEG files that are shrunk.
         max_megapixels: Rejects larger pictures.
@@ -82,6 +87,7 @@ def pack(
         max_item_size: Rejects larger items; bytes, or a size such as "2GB".
         max_rejects: Fails if more items are rejected; by default 1% of them, and at least 10.
         overwrite: Replaces a finished store that does not match. It stays whole meanwhile.
+        append: Adds the items to a finished store, with its settings.
         threads: The threads that decode, in each process.
 
     Raises:
@@ -114,5 +120,5 @@ def pack(
     manifest = json.loads(result)
     rejected = {entry["name"]: entry["reason"] for entry in manifest["rejected"]}
     return PackResult(
-        folder, manifest["items"], manifest["label_names"], manifest["sample_rate"], rejected
+        folder, manifest["items"], manifest["label_names"], manifest["sample_rate"], rejected, manifest.get("fields", []),
     )

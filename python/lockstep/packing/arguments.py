@@ -16,12 +16,15 @@ _KINDS = {
     "audio": "audio",
     "image": "image",
     "images": "image",
+    "mask": "mask",
+    "masks": "mask",
     "array": "array",
     "arrays": "array",
 }
 _OPTIONS_OF_KIND = {
-    "audio": ("sample_rate", "layout"),
+    "audio": ("sample_rate", "channels", "layout"),
     "image": ("short_side", "quality", "max_megapixels", "layout", "pixel_range"),
+    "mask": ("short_side", "max_megapixels"),
     "array": ("key",),
 }
 SPOOL = ".lockstep-spool"
@@ -31,14 +34,14 @@ def checked_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments in plain types. The engine checks their ranges, as for the command."""
     options = dict(arguments)
     if (kind := _KINDS.get(options["kind"])) is None:
-        raise InputError(f"kind must be 'audio', 'images' or 'arrays', but is {options['kind']!r}")
+        raise InputError(f"kind must be 'audio', 'images', 'masks' or 'arrays', but is {options['kind']!r}")
     for name in itertools.chain(*_OPTIONS_OF_KIND.values()):
         if options[name] is not None and name not in _OPTIONS_OF_KIND[kind]:
             raise InputError(f"{name} does not apply to kind={options['kind']!r}")
     if not os.fspath(options["store"]):
         raise InputError("store is empty text; name the folder to make")
     folder = Path(options["store"]).absolute()
-    for name in ("sample_rate", "short_side", "quality", "max_rejects", "threads"):
+    for name in ("sample_rate", "channels", "short_side", "quality", "max_rejects", "threads"):
         options[name] = whole_number(name, options[name])
     for name, convert in (("shard_size", str), ("max_item_size", str), ("max_megapixels", float)):
         options[name] = None if options[name] is None else convert(options[name])
@@ -51,6 +54,7 @@ def checked_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
         "empty_label": label_text(options["empty_label"]),
         "verbatim_labels": bool(options["verbatim_labels"]),
         "overwrite": bool(options["overwrite"]),
+        "append": bool(options["append"]),
     }
 
 

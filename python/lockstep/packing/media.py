@@ -56,14 +56,17 @@ class Media:
                 )
             return self._file(media)
         if isinstance(media, Image.Image):
-            if self.kind != "image":
+            if self.kind not in ("image", "mask"):
                 raise InputError("it is a PIL image; give kind='images', or use numpy.asarray")
-            return _picture(media)
+            if self.kind == "image" or media.mode not in ("I", "F"):
+                return _picture(media)
         array = _as_array(media)
         if array.size == 0:
             return {"problem": "empty: its array has no elements"}
         if self.kind == "audio":
             return _wav(self._frames(array), _one_rate(rate, None))
+        if self.kind == "mask":
+            return _mask(array)
         return self._pixels(array) if self.kind == "image" else _numbers(array)
 
     def _unwrapped(self, media: Mapping[str, Any], rate: Any) -> tuple[Any, Any]:
@@ -132,6 +135,8 @@ class Media:
         array = array[..., None] if array.ndim == 2 else self._channels_last(array, (1, 3, 4))
         if array.dtype.kind == "f" and not np.isfinite(array).all():
             return {"problem": "not finite: it has a pixel that is NaN or infinite"}
+        if array.dtype == np.uint16 and array.shape[2] == 1 and self.pixel_range is None:
+            return {"picture": Image.fromarray(np.array(array[..., 0], order="C"))}
         if array.dtype == bool:
             array = array * np.uint8(255)
         elif array.dtype != np.uint8 or self.pixel_range is not None:
@@ -166,6 +171,20 @@ def _as_array(media: Any) -> NDArray[Any]:
             + (f"an array of {array.dtype}" if array.ndim else a_kind(media))
         )
     return array.astype(array.dtype.newbyteorder("<"), copy=False)
+
+
+def _mask(array: NDArray[Any]) -> Prepared:
+    if array.ndim == 3 and 1 in (array.shape[0], array.shape[2]):
+        array = array[0] if array.shape[0] == 1 else array[..., 0]
+    if array.ndim != 2:
+        raise InputError(f"a mask has a class for each pixel, but its shape is {array.shape}")
+    if array.dtype.kind == "f" or array.min() < 0 or array.max() > 0xFFFF:
+        raise InputError(
+            f"a mask holds integers from 0 to 65535, but its {array.dtype} values run from "
+            f"{array.min():g} to {array.max():g}; give the pixels to ignore a class such as 255"
+        )
+    classes = np.array(array, np.uint8 if array.max() <= 0xFF else np.uint16, order="C")
+    return {"picture": Image.fromarray(classes)}
 
 
 def _numbers(array: NDArray[Any]) -> Prepared:

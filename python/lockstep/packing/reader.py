@@ -19,16 +19,18 @@ import xxhash
 from lockstep.errors import InputError
 from lockstep.packing.arguments import check_data, checked_arguments, is_indexed
 from lockstep.packing.media import Media, Prepared, encode_png
-from lockstep.packing.values import a_kind, label_text, name_text
+from lockstep.packing.values import a_kind, field_text, label_text, name_text
 
 _ADVICE = {
-    r"--(overwrite)\b": r"\1=True",
+    r"--(overwrite|append)\b": r"\1=True",
     r"--verbatim-labels\b": "verbatim_labels=True",
     r"--missing-label=('.*?')(?=;|$)": r"missing_labels=[\1]",
+    r"--sample-rate (\d+)": r"sample_rate=\1",
+    r"\(--metadata\)": "(any key but 'label')",
     r"--max-rejects (\d+)": r"max_rejects=\1",
     r"--(sample|short|shard|max)-(rate|side|size|rejects|megapixels)\b": r"\1_\2",
     r"--max-item-size\b": "max_item_size",
-    r"--(quality|threads|key)\b": r"\1",
+    r"--(quality|threads|key|channels)\b": r"\1",
 }
 _PROBES = 16
 
@@ -146,23 +148,34 @@ class Reader:
                     f"({{'{kind}': x, 'label': y}} for x, y in data)"
                 )
             known = [kind, "name", "label", *(["sample_rate"] if kind == "audio" else [])]
-            unknown = [key for key in item if key not in known and key not in ignore]
+            further = {key: item[key] for key in item if key not in known and key not in ignore}
             item = {key: item[key] for key in known if key in item and key not in ignore}
             prepared: Prepared = {"name": name_text(item.get("name", position))}
             if prepared["name"] != str(position):
                 where += f" ({prepared['name']})"
             if kind not in item:
-                raise InputError(f"it needs the key {kind!r}, but has {[*item, *unknown]}")
-            if unknown:
-                raise InputError(
-                    f"a store keeps only {known}, so {unknown} would be lost; rename them, or "
-                    f"give ignore={[*ignore, *unknown]}"
-                )
+                raise InputError(f"it needs the key {kind!r}, but has {[*item, *further]}")
+            prepared["fields"] = _field_texts(further, ignore)
             if "label" in item:
                 prepared["label"] = label_text(item["label"])
             return prepared | self._media.prepare(item[kind], item.get("sample_rate"))
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
+
+
+def _field_texts(values: Mapping[Any, Any], ignore: list[Any]) -> dict[str, str]:
+    texts = {}
+    for key, value in values.items():
+        try:
+            if not isinstance(key, str) or not key.isprintable() or not key:
+                raise InputError("a field's name is some text")
+            texts[key] = field_text(value)
+        except InputError as error:
+            raise InputError(
+                f"its key {key!r} cannot be kept: {error}; convert it, or give "
+                f"ignore={[*ignore, key]}"
+            ) from None
+    return texts
 
 
 @contextlib.contextmanager
@@ -199,7 +212,7 @@ def _noting(position: int) -> Iterator[None]:
 def _digest(prepared: Prepared) -> str:
     """A file counts by its contents, since each host may keep its copy in another place."""
     digest = xxhash.xxh3_64(prepared.get("bytes", b""))
-    digest.update(ascii([prepared.get(key) for key in ("name", "label", "type", "shape")]).encode())
+    digest.update(ascii([prepared.get(key) for key in ("name", "label", "fields", "type", "shape")]).encode())
     if os.path.isfile(path := prepared.get("path", "")):
         with contextlib.suppress(OSError), open(path, "rb") as file:
             while block := file.read(1 << 20):

@@ -34,15 +34,26 @@ ExitCode run_pack(const PackArguments& given) {
 }
 
 std::vector<Argument> arguments_of_kind(PackArguments& given) {
+  const Argument member = {"--member", &given.options.member,
+                           "The ending of the members of tars to pack, such as jpg or seg.png."};
   switch (given.options.kind) {
     case StoreKind::kAudio:
       return {{"--sample-rate", &given.sample_rate,
-               "Resample to this rate, in Hz. Without it, all files must have one rate."}};
+               "Resample to this rate, in Hz. Without it, all files must have one rate."},
+              {"--channels", &given.channels,
+               "The channels to keep (default 1, which averages them)."},
+              member};
+    case StoreKind::kMask:
+      return {{"--short-side", &given.short_side,
+               "Shrink masks whose short side is longer than this many pixels."},
+              {"--max-megapixels", &given.max_megapixels, "Reject larger masks (default 120)."},
+              member};
     case StoreKind::kImage:
       return {{"--short-side", &given.short_side,
                "Shrink pictures whose short side is longer than this many pixels."},
               {"--quality", &given.quality, "JPEG quality of shrunk JPEG files (default 95)."},
-              {"--max-megapixels", &given.max_megapixels, "Reject larger pictures (default 120)."}};
+              {"--max-megapixels", &given.max_megapixels, "Reject larger pictures (default 120)."},
+              member};
     default:
       return {{"--items",
                &given.items,
@@ -84,8 +95,15 @@ Command pack_kind_command(StoreKind kind, std::string name, std::string summary)
   PackOptions& options = given->options;
   options.kind = kind;
   std::vector<Argument> arguments = {
-      {"SOURCE", &options.source, "A folder, searched at every depth, or one file.", true},
+      {"SOURCE", &options.source, "A folder, searched at every depth, or one file; it may hold tars.", true},
       {"STORE", &options.store, "The folder to make, or to finish.", true},
+      {"--metadata", &options.metadata,
+       "A CSV, TSV or JSON Lines file whose rows choose the items, and whose columns are kept as "
+       "fields; or 'none' to read no table that lies in the source."},
+      {"--columns", &given->columns,
+       "The titles for a --metadata table that has no header, such as name,raw,text."},
+      {"--append", &options.append,
+       "Add the new items to a finished store, with its settings. Its shards are not touched."},
       {"--shard-size", &given->shard_size,
        "The source in one shard: a size with its unit (default 256MB), or a count of files or "
        "rows."},
@@ -101,7 +119,7 @@ Command pack_kind_command(StoreKind kind, std::string name, std::string summary)
       {"--task", &given->task, "Which task of a job array this is, from 0."},
       {"--tasks", &given->tasks, "How many tasks of a job array share the work."}};
   for (const auto& more : {arguments_of_labels(options), arguments_of_kind(*given)}) {
-    arguments.insert(arguments.begin() + 2, more.begin(), more.end());
+    arguments.insert(arguments.begin() + 4, more.begin(), more.end());
   }
   return {std::move(name), std::move(summary), std::move(arguments),
           [given] { return run_pack(*given); }};
@@ -112,11 +130,12 @@ Command pack_kind_command(StoreKind kind, std::string name, std::string summary)
 Command pack_command() {
   return {
       .name = "pack",
-      .summary = "Makes a store from audio, pictures or arrays.",
+      .summary = "Makes a store from audio, pictures, masks or arrays.",
       .subcommands = {
           pack_kind_command(StoreKind::kAudio, "audio",
-                            "Packs WAV, FLAC, MP3, Vorbis and Opus files."),
-          pack_kind_command(StoreKind::kImage, "images", "Packs JPEG, PNG, WebP and BMP files."),
+                            "Packs WAV, FLAC, MP3, Vorbis and Opus files, and others through ffmpeg."),
+          pack_kind_command(StoreKind::kImage, "images", "Packs JPEG, PNG, WebP, BMP and TIFF files."),
+          pack_kind_command(StoreKind::kMask, "masks", "Packs pictures whose pixels are class numbers."),
           pack_kind_command(StoreKind::kArray, "arrays", "Packs NPY, NPZ, HDF5 and IDX files.")}};
 }
 

@@ -8,6 +8,8 @@
 
 #include "core/file_system.h"
 #include "core/host.h"
+#include "store/manifest.h"
+#include "store/table/csv.h"
 
 namespace lockstep {
 namespace {
@@ -48,11 +50,69 @@ int64_t default_pack_threads(int ranks_on_host) {
   return std::clamp(std::min(cores, all / ranks_on_host), 1, kMost);
 }
 
+std::vector<std::string> parse_columns(const std::string& text) {
+  const std::vector<CsvRow> rows = parse_csv(text, ',');
+  if (rows.size() == 1 && std::ranges::count(rows[0].cells, "") == 0) return rows[0].cells;
+  fail_input("--columns must be titles with commas between them, such as name,text, but is '{}'",
+             text);
+}
+
+template <class Number>
+void inherit(std::optional<Number>& given, const StoreSettings& store, const std::string& option) {
+  const auto found = store.options.find(option);
+  if (given || found == store.options.end()) return;
+  const std::string& text = found->second;
+  std::from_chars(text.data(), text.data() + text.size(), given.emplace());
+}
+
+// Fills in the options that shaped the store, and refuses any that would shape new items otherwise.
+void inherit_settings(PackArguments& given) {
+  PackOptions& options = given.options;
+  if (options.overwrite) fail_input("--append keeps the store's items; leave out --overwrite");
+  const StoreSettings store = read_manifest(options.store).settings;
+  if (store.kind != options.kind) {
+    fail_input(R"({} is a store of kind "{}", so items of kind "{}" cannot be added to it)",
+               options.store.string(), name_of(store.kind), name_of(options.kind));
+  }
+  const auto agree = [&](std::optional<int64_t>& value, const std::string& option,
+                         std::optional<int64_t> otherwise) {
+    std::optional<int64_t> stored;
+    inherit(stored, store, option);
+    inherit(value, store, option);
+    if (!stored) stored = otherwise;
+    if (!value || value == stored) return;
+    fail_input("--{} is {}, but {} has {}; leave it out, or name a new folder", option, *value,
+               options.store.string(), stored ? std::to_string(*stored) : "none");
+  };
+  agree(given.sample_rate, "sample-rate", store.sample_rate);
+  agree(given.channels, "channels", 1);
+  agree(given.short_side, "short-side", std::nullopt);
+  agree(given.quality, "quality", std::nullopt);
+  inherit(given.max_megapixels, store, "max-megapixels");
+  for (const auto& [text, option] : {std::pair{&given.max_item_size, "max-item-size"},
+                                     {&given.items, "items"},
+                                     {&options.key, "key"}}) {
+    if (text->empty() && store.options.contains(option)) *text = store.options.at(option);
+  }
+}
+
 }  // namespace
 
-PackOptions checked_options(const PackArguments& given, int ranks_on_host) {
+PackOptions checked_options(PackArguments given, int ranks_on_host) {
+  if (given.options.source.empty() || given.options.store.empty()) {
+    fail_input("SOURCE or STORE is empty text");
+  }
+  if (given.options.append) inherit_settings(given);
   PackOptions options = given.options;
-  if (options.source.empty() || options.store.empty()) fail_input("SOURCE or STORE is empty text");
+  if (!given.columns.empty()) {
+    if (!options.has_metadata_file()) fail_input("--columns needs --metadata FILE");
+    options.columns = parse_columns(given.columns);
+  }
+  if (options.member.starts_with('.')) options.member.erase(0, 1);
+  if (!options.member.empty() && options.has_metadata_file()) {
+    fail_input("--member is for tars, which hold their own fields; leave out --metadata");
+  }
+  if (given.channels) options.channels = within("--channels", *given.channels, 1, 64);
   if (!given.shard_size.empty()) options.shard_size = parse_shard_size(given.shard_size);
   if (!given.max_item_size.empty()) {
     options.limits.max_bytes = parse_size("--max-item-size", given.max_item_size);

@@ -13,6 +13,7 @@ struct PackArguments {
   std::string shard_size;
   std::string max_item_size;
   std::string items;
+  std::string columns;
   std::optional<double> max_megapixels;
   std::optional<int64_t> sample_rate;
   std::optional<int64_t> channels;
@@ -23,8 +24,9 @@ struct PackArguments {
   std::optional<int64_t> tasks;
 };
 
-/// An argument that is out of range is an `InputError`.
-PackOptions checked_options(const PackArguments& given, int ranks_on_host);
+/// An argument that is out of range is an `InputError`. With `append`, the options that are not
+/// given are the store's.
+PackOptions checked_options(PackArguments given, int ranks_on_host);
 
 /// The group that this process forms alone, or with the other tasks of its job array.
 PackGroup group_of_tasks(const PackArguments& given);

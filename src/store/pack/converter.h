@@ -17,6 +17,7 @@ class Converter {
   Converter(const PackOptions& options, const Source& source)
       : options_(options), source_(source) {}
 
+  /// Returns a result for each entry that is not left out.
   /// Throws only for what no reject could describe: a file that has changed since it was listed,
   /// damage amid an array's rows, a failing disk.
   std::vector<Converted> convert(EntryRange range);
@@ -24,6 +25,7 @@ class Converter {
  private:
   Converted convert_file(const SourceFile& file) const;
   Converted convert_spooled(int64_t entry) const;
+  void convert_parts(const SourceFile& file, EntryRange parts, std::vector<Converted>& out) const;
   void convert_rows(const SourceFile& file, EntryRange rows, std::vector<Converted>& out);
   void finish(const SourceFile& file, int64_t row, Converted& entry) const;
 

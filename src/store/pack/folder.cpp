@@ -9,6 +9,7 @@
 
 #include "core/file_system.h"
 #include "core/log.h"
+#include "store/pack/additions.h"
 #include "store/shard.h"
 
 namespace lockstep {
@@ -103,22 +104,6 @@ void begin_staging(const fs::path& folder, const std::string& record) {
   write_file(folder / kStagedRecordName, record);
 }
 
-// Some file systems have no hard links.
-void link_or_copy(const fs::path& from, const fs::path& to) {
-  if (::link(from.c_str(), to.c_str()) == 0) return;
-  const InputFile input(from);
-  std::string buffer(size_t{1} << 20U, '\0');
-  with_retries([&] {
-    AtomicFile output(to);
-    for (uint64_t offset = 0; offset < input.size(); offset += buffer.size()) {
-      const size_t size = std::min<uint64_t>(buffer.size(), input.size() - offset);
-      input.read(offset, buffer.data(), size);
-      output.write(buffer.data(), size);
-    }
-    output.commit();
-  });
-}
-
 // Gives the staged shards their usual names too, in the folder and in `manifest`. It touches no
 // file that `manifest` lists, and may be run again after a kill.
 void place_staged_shards(const fs::path& folder, Manifest& manifest) {
@@ -146,6 +131,13 @@ void complete_replacement(const fs::path& folder, Manifest& manifest) {
   remove_staged(folder);
 }
 
+[[noreturn]] void refuse_to_drop_additions(const fs::path& folder, std::string_view change) {
+  fail_input(
+      "{} does not match this pack: {}. Packing it anew would drop the items that --append has "
+      "added; give --append to add more, or name a new folder",
+      folder.string(), change);
+}
+
 [[noreturn]] void refuse_in_job_array(const fs::path& folder, std::string_view change) {
   fail_input(
       "{} does not match this pack: {}. The tasks of a job array cannot replace shards; name a new "
@@ -155,15 +147,32 @@ void complete_replacement(const fs::path& folder, Manifest& manifest) {
 
 }  // namespace
 
+// Some file systems have no hard links.
+void link_or_copy(const fs::path& from, const fs::path& to) {
+  if (::link(from.c_str(), to.c_str()) == 0) return;
+  const InputFile input(from);
+  std::string buffer(size_t{1} << 20U, '\0');
+  with_retries([&] {
+    AtomicFile output(to);
+    for (uint64_t offset = 0; offset < input.size(); offset += buffer.size()) {
+      const size_t size = std::min<uint64_t>(buffer.size(), input.size() - offset);
+      input.read(offset, buffer.data(), size);
+      output.write(buffer.data(), size);
+    }
+    output.commit();
+  });
+}
+
 StoreFolder::StoreFolder(const PackOptions& options, const PackGroup& group, const Source& source,
                          const PackPlan& plan)
     : folder_(options.store) {
   if (group.leads()) prepare(options, group, source_record(source, plan));
   const std::string state =
-      group.broadcast(fmt::format("{:d}{:d}{}", was_finished_, is_staging_, is_current_));
+      group.broadcast(fmt::format("{:d}{:d}{:d}{}", was_finished_, is_staging_, has_additions_, is_current_));
   was_finished_ = state[0] == '1';
   is_staging_ = state[1] == '1';
-  is_current_ = state.substr(2);
+  has_additions_ = state[2] == '1';
+  is_current_ = state.substr(3);
 }
 
 void StoreFolder::prepare(const PackOptions& options, const PackGroup& group,
@@ -179,6 +188,8 @@ void StoreFolder::prepare(const PackOptions& options, const PackGroup& group,
     if (group.independent) refuse_in_job_array(folder_, "its last --overwrite was interrupted");
     complete_replacement(folder_, *manifest);
   }
+  has_additions_ = manifest ? !manifest->editions.empty() : !noted_additions(folder_).empty();
+  if (!has_additions_) forget_additions(folder_);  // An append that was killed may have left a note.
 
   // Shards are looked for first: another task writes the record before any.
   const std::set<int64_t> shards = shard_numbers(folder_);
@@ -196,18 +207,19 @@ void StoreFolder::prepare(const PackOptions& options, const PackGroup& group,
   if (before != record && has_shards) {
     const std::string change = before.empty() ? fmt::format("its {} file is missing", kRecordName)
                                               : describe_change(before, record);
+    if (has_additions_) refuse_to_drop_additions(folder_, change);
     if (group.independent) refuse_in_job_array(folder_, change);
     if (!options.overwrite && (was_finished_ || before.empty())) {
       fail_input(
           "{} does not match this pack: {}. Add --overwrite to bring it up to date, or name a new "
-          "folder",
+          "folder; --append adds new items to it",
           folder_.string(), change);
     }
     log::info("since {} was packed, {}; the shards that no longer match are made again",
               folder_.string(), change);
   }
   // An overwrite also tries unreadable files again, which may change a shard whose source has not.
-  is_staging_ = has_shards &&
+  is_staging_ = has_shards && !has_additions_ &&
                 (before != record || (was_finished_ && options.overwrite && !group.independent));
   if (is_staging_) {
     is_current_ = matching_shards(before, record);

@@ -26,6 +26,9 @@ class StoreFolder {
   /// Whether the folder had a manifest when the pack began.
   bool was_finished() const { return was_finished_; }
 
+  /// Whether `--append` has added to the store. Its shards are then only repaired, never replaced.
+  bool has_additions() const { return has_additions_; }
+
   // The rest is for the leader, once every shard is durable.
 
   /// In an unfinished store, puts the staged shards that `manifest` lists in their places.
@@ -41,9 +44,13 @@ class StoreFolder {
   fs::path folder_;
   bool is_new_ = false;
   bool was_finished_ = false;
+  bool has_additions_ = false;
   bool is_staging_ = false;
   /// While staging, it has a '1' for each shard in place that was made from the present source.
   std::string is_current_;
 };
+
+/// Gives a file a second name, which must be free.
+void link_or_copy(const fs::path& from, const fs::path& to);
 
 }  // namespace lockstep

@@ -5,6 +5,8 @@
 #include <set>
 
 #include "core/error.h"
+#include "core/utf8.h"
+#include "store/pack/tag_lists.h"
 #include "store/table/spelling.h"
 
 namespace lockstep {
@@ -35,29 +37,7 @@ bool may_mark_a_gap(std::string_view text) {
 }
 
 void drop_declared_gaps(LabelPlaces& labels, const PackOptions& options) {
-  for (const std::string& text : options.missing_labels) labels.erase(text);
-}
-
-void refuse_twins(const LabelPlaces& labels) {
-  const auto refuse = [](const auto& a, const auto& b, std::string_view difference) {
-    fail_input(
-        "{}: the label '{}' differs from '{}' ({}) only in {}. If they are one class, spell them "
-        "alike; if they are two, {}",
-        b.second, b.first, a.first, a.second, difference, kVerbatimAdvice);
-  };
-  using Entry = const LabelPlaces::value_type*;
-  std::map<std::string, Entry> by_spelling;
-  std::map<std::string, Entry> with_separate_accents;
-  for (const auto& label : labels) {
-    const auto [twin, is_new] = by_spelling.emplace(spelling_key(label.first), &label);
-    if (!is_new) refuse(*twin->second, label, "letter case, spacing or punctuation");
-    if (has_separate_accents(label.first)) with_separate_accents[accent_key(label.first)] = &label;
-  }
-  for (const auto& label : labels) {
-    const auto twin = with_separate_accents.find(accent_key(label.first));
-    if (twin == with_separate_accents.end() || has_separate_accents(label.first)) continue;
-    refuse(*twin->second, label, "its accents, which one has as separate characters");
-  }
+  for (const std::string& text : options.missing_labels) labels.erase(to_nfc(text));
 }
 
 LabelClasses number_by_name(const LabelPlaces& labels) {
@@ -91,6 +71,18 @@ LabelClasses keep_numbers(const LabelPlaces& labels) {
 
 }  // namespace
 
+void refuse_twins(const LabelPlaces& labels) {
+  std::map<std::string, const LabelPlaces::value_type*> by_spelling;
+  for (const auto& label : labels) {
+    const auto [twin, is_new] = by_spelling.emplace(spelling_key(label.first), &label);
+    if (is_new) continue;
+    fail_input(
+        "{}: the label '{}' differs from '{}' ({}) only in letter case, spacing or punctuation. If "
+        "they are one class, spell them alike; if they are two, {}",
+        label.second, label.first, twin->second->first, twin->second->second, kVerbatimAdvice);
+  }
+}
+
 LabelClasses classes_of_table(LabelPlaces labels, const PackOptions& options) {
   drop_declared_gaps(labels, options);
   if (options.verbatim_labels) {
@@ -107,6 +99,7 @@ LabelClasses classes_of_table(LabelPlaces labels, const PackOptions& options) {
   std::erase_if(labels, [&](const auto& label) {
     return label.first != options.empty_label && surely_marks_a_gap(label.first);
   });
+  refuse_tag_lists(labels);
   const auto word = std::ranges::find_if(
       labels, [&](const auto& label) { return !is_number(label) && !may_be_gap(label); });
   if (word == labels.end()) {

@@ -9,7 +9,7 @@
 
 namespace lockstep {
 
-/// Where each label was first written, such as "labels.csv:7", by its text.
+/// Where each label was first written, such as "labels.csv:7", by its text in NFC.
 using LabelPlaces = std::map<std::string, std::string>;
 
 struct LabelClasses {
@@ -17,7 +17,10 @@ struct LabelClasses {
   std::vector<std::string> names;          ///< The names by label; empty for bare numbers.
 };
 
-// The next two throw an `InputError` that names the two readings of a doubtful label.
+// The next three throw an `InputError` that names the two readings of a doubtful label.
+
+/// Refuses two labels that differ only in letter case, spacing or punctuation.
+void refuse_twins(const LabelPlaces& labels);
 
 /// Numbers a table's labels: whole numbers are kept, and words are numbered in order.
 LabelClasses classes_of_table(LabelPlaces labels, const PackOptions& options);

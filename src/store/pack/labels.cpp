@@ -5,6 +5,7 @@
 
 #include "core/file_system.h"
 #include "core/text.h"
+#include "core/utf8.h"
 #include "store/pack/label_classes.h"
 #include "store/pack/source.h"
 #include "store/table/spelling.h"
@@ -31,10 +32,12 @@ void label_from_table(const PackOptions& options, Source& source) {
     for (int64_t row = 0; row < file.entries(); ++row) names.push_back(source.name_of(file, row));
   }
   const NameIndex index({names.begin(), names.end()}, media_kind_of(options.kind));
-  std::vector<TableLabel> labels = read_label_table(options.labels, index, table_options(options));
+  TableOptions how = table_options(options);
+  if (name_key_is_for_metadata(options)) how.name_key.clear();
+  std::vector<TableLabel> labels = read_label_table(options.labels, index, how);
   LabelPlaces places;
   for (auto& [text, line] : labels) {
-    if (text.empty() && line > 0) text = options.empty_label;
+    text = to_nfc(text.empty() && line > 0 ? options.empty_label : text);
     if (!text.empty() && !places.contains(text)) {
       places[text] = fmt::format("{}:{}", options.labels, line);
     }
@@ -44,9 +47,42 @@ void label_from_table(const PackOptions& options, Source& source) {
   source.label_names = classes.names;
 }
 
+void label_from_column(const PackOptions& options, size_t column, Source& source) {
+  std::vector<std::string> texts;
+  for (int64_t entry = 0; entry < source.entries; ++entry) {
+    texts.emplace_back(source.records.cell(entry, column));
+  }
+  attach_label_texts(options, std::move(texts), source);
+}
+
+// The metadata has been read already, and may be JSON or have several rows for one file.
+void label_from_metadata(const PackOptions& options, Source& source) {
+  const std::vector<std::string>& titles = source.records.columns();
+  const std::string& key = options.label_key;
+  std::vector<size_t> fitting;
+  for (size_t column = 0; column < titles.size(); ++column) {
+    const auto is_titled = [&](std::string_view title) {
+      return spelling_key(title) == spelling_key(titles[column]);
+    };
+    if (key.empty() ? is_titled("label") || is_titled("class")
+                    : is_titled(key) || key == std::to_string(column + 1)) {
+      fitting.push_back(column);
+    }
+  }
+  if (fitting.size() == 1) return label_from_column(options, fitting[0], source);
+  fail_input("{}: choose the column of labels with --label-key, from {}", options.labels,
+             fmt::join(titles, ", "));
+}
+
+bool is_item_or_holds_items(const SourceFile& file, const PackOptions& options,
+                            const Source& source) {
+  return file.rows > 0 || file.is_tar || file.is_chosen ||
+         is_meant_as_item(source.path_of(file), options.kind);
+}
+
 std::string class_folder_of(const SourceFile& file) {
   const size_t slash = file.name.find('/');
-  return slash == std::string::npos ? "" : file.name.substr(0, slash);
+  return slash == std::string::npos ? "" : to_nfc(file.name.substr(0, slash));
 }
 
 // A folder of nothing but strays is no class.
@@ -54,8 +90,8 @@ void label_from_folders(const PackOptions& options, Source& source) {
   LabelPlaces places;
   for (const SourceFile& file : source.files) {
     const std::string folder = class_folder_of(file);
-    if (!folder.empty() && !places.contains(folder) &&
-        is_meant_as_item(source.folder / file.name, options.kind)) {
+    if (!folder.empty() && !places.contains(folder) && file.problem != kMissingFile &&
+        is_item_or_holds_items(file, options, source)) {
       places[folder] = (source.folder / folder).string();
     }
   }
@@ -113,13 +149,21 @@ std::vector<int64_t> labels_by_entry(const std::vector<double>& values, const Fi
   return labels;
 }
 
+bool has_list(const PackOptions& options) {
+  return !options.files.empty() || options.has_metadata_file();
+}
+
 // An array labels the items by position. A damaged file keeps its place; a stray has none.
 void label_from_array(const PackOptions& options, Source& source) {
   const std::vector<double> values = read_label_array(options);
   FileOrder files;
   int64_t items = 0;
   for (const SourceFile& file : source.files) {
-    if (file.rows == 0 && !is_meant_as_item(source.folder / file.name, options.kind)) continue;
+    if (!is_item_or_holds_items(file, options, source)) continue;
+    if (file.has_segments()) {
+      fail_input("{} holds labels by position, which segments do not have; put the labels in {}",
+                 options.labels, options.metadata);
+    }
     files.push_back(&file);
     items += file.entries();
   }
@@ -130,7 +174,7 @@ void label_from_array(const PackOptions& options, Source& source) {
   source.labels =
       labels_by_entry(values, in_label_order(files, options.label_order), source.entries);
   for (const std::string_view order : {"numbers", "list"}) {
-    if (!options.label_order.empty() || (order == "list" && options.files.empty())) continue;
+    if (!options.label_order.empty() || (order == "list" && !has_list(options))) continue;
     const FileOrder other = in_label_order(files, order);
     if (labels_by_entry(values, other, source.entries) == source.labels) continue;
     const auto [by_name, by_other] = std::ranges::mismatch(files, other);
@@ -139,7 +183,7 @@ void label_from_array(const PackOptions& options, Source& source) {
         "their names as text, and after it by {3}. Give --label-order names or --label-order {4}, "
         "or a table of names and labels",
         options.labels, (*by_name)->name, (*by_other)->name,
-        order == "list" ? "--files" : "their numbers", order);
+        order == "list" ? (options.files.empty() ? "--metadata" : "--files") : "their numbers", order);
   }
 }
 
@@ -161,7 +205,7 @@ void attach_label_texts(const PackOptions& options, std::vector<std::string> tex
   LabelPlaces places;
   for (size_t entry = 0; entry < texts.size(); ++entry) {
     std::string& text = texts[entry];
-    if (text.empty()) text = options.empty_label;
+    text = to_nfc(text.empty() ? options.empty_label : text);
     if (!text.empty() && !places.contains(text)) places[text] = source.describe_item(entry);
   }
   const LabelClasses classes = classes_of_table(std::move(places), options);
@@ -184,8 +228,12 @@ void attach_labels(const PackOptions& options, Source& source) {
                     "a table, or an NPZ or HDF5 file, as --labels");
   }
 
-  const bool reads_text = is_table || !options.files.empty();
-  const bool has_words = is_table || is_folders;
+  const bool has_tars = std::ranges::any_of(source.files, &SourceFile::is_tar);
+  const auto own_labels = has_tars && options.labels.empty()
+                              ? source.records.find_column(kTarLabelColumn)
+                              : std::nullopt;
+  const bool reads_text = is_table || !options.files.empty() || source.records.rows() > 0;
+  const bool has_words = is_table || is_folders || own_labels;
   refuse_if_given(!reads_text && !options.encoding.empty(), "--encoding", "a table or --files");
   refuse_if_given(!reads_text && !options.name_key.empty(), "--name-key", "a table or --files");
   refuse_if_given(!is_file && !options.label_key.empty(), "--label-key", "--labels FILE");
@@ -193,16 +241,23 @@ void attach_labels(const PackOptions& options, Source& source) {
                   "a table or folders as --labels");
   refuse_if_given(!has_words && !options.missing_labels.empty(), "--missing-label",
                   "a table or folders as --labels");
-  refuse_if_given(!is_table && !options.empty_label.empty(), "--empty-label",
+  refuse_if_given(!is_table && !own_labels && !options.empty_label.empty(), "--empty-label",
                   "a table as --labels");
   refuse_if_given(!is_array && !options.label_order.empty(), "--label-order",
                   "an array as --labels");
-  refuse_if_given(options.files.empty() && options.label_order == "list", "--label-order list",
+  refuse_if_given(!has_list(options) && options.label_order == "list", "--label-order list",
                   "--files");
 
   if (is_folders) label_from_folders(options, source);
   if (is_array) label_from_array(options, source);
-  if (is_table) label_from_table(options, source);
+  if (is_table && is_same_file(options.labels, options.metadata)) {
+    label_from_metadata(options, source);
+  } else if (is_table) {
+    label_from_table(options, source);
+  } else if (own_labels) {
+    label_from_column(options, *own_labels, source);
+    std::erase(source.fields, kTarLabelColumn);
+  }
 }
 
 }  // namespace lockstep

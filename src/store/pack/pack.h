@@ -19,6 +19,8 @@ struct ShardSize {
 
 /// Labels come from the names of the source's first-level folders.
 inline constexpr std::string_view kLabelsFromFolders = "folders";
+/// The tables and transcripts that lie in the source are not read.
+inline constexpr std::string_view kNoMetadata = "none";
 
 struct PackOptions {
   StoreKind kind = StoreKind::kAudio;
@@ -26,6 +28,9 @@ struct PackOptions {
   fs::path store;
   fs::path files;      ///< A list of the only files to pack, or empty.
   std::string labels;  ///< A file of labels, `kLabelsFromFolders`, or empty.
+  std::string metadata;  ///< A table of fields, `kNoMetadata`, or empty for the source's own.
+  std::vector<std::string> columns;  ///< The titles for a `metadata` that has no header.
+  std::string member;  ///< The ending of the members of tars to pack, or empty for their only one.
   std::string label_key;
   std::string name_key;  ///< The column of names in a table or list; empty leaves it to the rule.
   std::string encoding;  ///< The encoding of a table or list; empty for UTF-8.
@@ -47,6 +52,9 @@ struct PackOptions {
   std::optional<int64_t> max_rejects;
   int64_t threads = 1;
   bool overwrite = false;
+  bool append = false;  ///< Whether the items are added to a finished store.
+
+  bool has_metadata_file() const { return !metadata.empty() && metadata != kNoMetadata; }
 };
 
 /// The processes that pack one store. Member `rank` makes the shards whose number, modulo `size`,

@@ -15,16 +15,18 @@ constexpr std::string_view kRecordVersion = "1";
 
 StoreSettings settings_for(const PackOptions& options, const Source& source) {
   StoreSettings settings{options.kind, options.sample_rate, source.label_names};
+  settings.fields = source.fields;
   auto& noted = settings.options;
   noted["max-item-size"] = std::to_string(options.limits.max_bytes);
   if (options.sample_rate > 0) noted["sample-rate"] = std::to_string(options.sample_rate);
-  if (options.kind == StoreKind::kImage) {
+  if (options.channels != 1) noted["channels"] = std::to_string(options.channels);
+  if (media_kind_of(options.kind) == MediaKind::kImage) {
     noted["max-megapixels"] =
         fmt::format("{}", static_cast<double>(options.limits.max_pixels) / 1e6);
   }
   if (options.short_side > 0) {
     noted["short-side"] = std::to_string(options.short_side);
-    noted["quality"] = std::to_string(options.quality);
+    if (options.kind == StoreKind::kImage) noted["quality"] = std::to_string(options.quality);
   }
   if (options.kind == StoreKind::kArray) noted["items"] = options.rows ? "rows" : "files";
   if (!options.key.empty()) noted["key"] = printable(options.key);
@@ -35,10 +37,30 @@ std::string settings_section(const StoreSettings& settings) {
   std::string text = fmt::format("the record's version\t{}\nthe kind of store\t{}\n",
                                  kRecordVersion, name_of(settings.kind));
   for (const auto& [name, value] : settings.options) text += fmt::format("--{}\t{}\n", name, value);
-  if (settings.label_names.empty()) return text;
-  Checksum names;
-  for (const std::string& name : settings.label_names) names.add(name + '\0');
-  return text + fmt::format("the set of labels\t{}\n", to_hex(names.value()));
+  for (const auto& [what, names] :
+       {std::pair{"labels", &settings.label_names}, {"fields", &settings.fields}}) {
+    Checksum sum;
+    for (const std::string& name : *names) sum.add(name + '\0');
+    if (!names->empty()) text += fmt::format("the set of {}\t{}\n", what, to_hex(sum.value()));
+  }
+  return text;
+}
+
+// Hashes what tables, tars and an append say of some entries of one file.
+std::string description_hash(const Source& source, const SourceFile& file, EntryRange range) {
+  std::string text;
+  for (int64_t entry = range.first; entry < range.end(); ++entry) {
+    text += source.is_left_out(entry) ? '-' : '+';
+    if (!file.parts.empty()) {
+      const FilePart& part = file.parts[entry - file.first_entry];
+      fmt::format_to(std::back_inserter(text), "{} {} {} {} {} {}\n", part.name, part.offset,
+                     part.duration.value_or(0), part.start, part.size, part.problem);
+    }
+    for (const std::string& field : source.records.texts(entry, source.fields)) {
+      fmt::format_to(std::back_inserter(text), "{} {}", field.size(), field);
+    }
+  }
+  return to_hex(checksum(text.data(), text.size()));
 }
 
 std::string shard_section(const Source& source, EntryRange range, bool with_times) {
@@ -56,6 +78,9 @@ std::string shard_section(const Source& source, EntryRange range, bool with_time
     }
     if (file.rows > 0) text += fmt::format(" rows {}+{}", row, count);
     if (!file.problem.empty()) text += " unreadable";
+    if (!source.fields.empty() || !file.parts.empty() || !source.left_out.empty()) {
+      text += " described " + description_hash(source, file, {entry, count});
+    }
     if (!source.labels.empty()) {
       text += " labels " + to_hex(checksum(&source.labels[entry], count * sizeof(int64_t)));
     }
@@ -80,35 +105,49 @@ std::vector<std::string_view> split_record(std::string_view text, std::string_vi
 std::vector<EntryRange> cut_entries(const Source& source, EntryRange range, ShardSize size) {
   std::vector<EntryRange> runs;
   int64_t room = 0;  // The bytes that the last run still takes.
+  int64_t places = 0;  // The entries that it still takes.
   for (int64_t entry = range.first; entry < range.end();) {
-    if (room <= 0 || runs.back().count == size.entries) {
-      runs.push_back({entry, 0});
-      room = size.bytes;
+    if (source.is_left_out(entry)) {
+      ++entry;
+      continue;
     }
     const SourceFile& file = source.file_of(entry);
+    const bool stays_with_last = file.has_segments() && !runs.empty() &&
+                                 runs.back().end() > file.first_entry;
+    if ((room <= 0 || places <= 0) && !stays_with_last) {
+      runs.push_back({entry, 0});
+      room = size.bytes;
+      places = size.entries;
+    }
     const int64_t filling = ((room - 1) / std::max<int64_t>(1, file.entry_bytes())) + 1;
-    const int64_t count = std::min({filling, size.entries - runs.back().count, range.end() - entry,
-                                    file.first_entry + file.entries() - entry});
-    runs.back().count += count;
-    room -= count * file.entry_bytes();
+    const int64_t count = file.has_segments() || !source.left_out.empty()
+                              ? 1
+                              : std::min({filling, places, range.end() - entry,
+                                          file.first_entry + file.entries() - entry});
     entry += count;
+    runs.back().count = entry - runs.back().first;
+    room -= count * file.entry_bytes();
+    places -= count;
   }
   return runs;
 }
 
-PackPlan plan_store(const PackOptions& options, const Source& source) {
+PackPlan plan_store(const PackOptions& options, const Source& source, std::string_view added_to) {
   PackPlan plan{settings_for(options, source),
                 cut_entries(source, {0, source.entries}, options.shard_size)};
-  const std::string settings = settings_section(plan.settings);
+  plan.heading = settings_section(plan.settings);
+  if (!added_to.empty()) {
+    plan.heading += fmt::format("the store\t{} {}\n", added_to, printable(source.number_prefix));
+  }
   for (const EntryRange shard : plan.shards) {
-    const std::string text = settings + shard_section(source, shard, /*with_times=*/false);
+    const std::string text = plan.heading + shard_section(source, shard, /*with_times=*/false);
     plan.fingerprints.push_back(to_hex(checksum(text.data(), text.size())));
   }
   return plan;
 }
 
 std::string source_record(const Source& source, const PackPlan& plan) {
-  std::string record = settings_section(plan.settings) + '\n';
+  std::string record = plan.heading + '\n';
   for (const EntryRange shard : plan.shards) {
     record += shard_section(source, shard, /*with_times=*/true) + '\n';
   }

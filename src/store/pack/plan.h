@@ -16,7 +16,12 @@ struct EntryRange {
   int64_t end() const { return first + count; }
 };
 
-/// Cuts `range` into consecutive runs, each ending once it has reached `size`.
+/// A batch is large enough to hide the hand-over between threads, yet keeps them all busy.
+inline constexpr ShardSize kBatchSize = {.bytes = 1'000'000, .entries = 64};
+
+/// Cuts `range` into consecutive runs, each ending once it has reached `size`. A recording's
+/// segments stay together, so that it is decoded once. Entries that are left out count for nothing,
+/// and no run starts with one.
 std::vector<EntryRange> cut_entries(const Source& source, EntryRange range, ShardSize size);
 
 /// What the store will be, known before anything is decoded.
@@ -27,9 +32,12 @@ struct PackPlan {
   /// left out, so that a copy of the source gives the same bytes. A spool's items count with
   /// their checksums.
   std::vector<std::string> fingerprints;
+  std::string heading;  ///< The settings, as the source record has them.
 };
 
-PackPlan plan_store(const PackOptions& options, const Source& source);
+/// `added_to` is the identity of the store that the shards are for, if they are to be appended.
+PackPlan plan_store(const PackOptions& options, const Source& source,
+                    std::string_view added_to = {});
 
 /// The text that a store keeps of what its shards were made from, the files' times included.
 std::string source_record(const Source& source, const PackPlan& plan);

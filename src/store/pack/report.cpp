@@ -34,9 +34,13 @@ std::string_view command_for(MediaKind kind) {
   return kind == MediaKind::kAudio ? "audio" : kind == MediaKind::kImage ? "images" : "arrays";
 }
 
+int64_t rate_of(const std::vector<Converted>& one_entry) {
+  return one_entry.empty() ? 0 : one_entry[0].sample_rate;
+}
+
 int64_t first_item_in(EntryRange range, Converter converter) {
   int64_t entry = range.first;
-  while (entry + 1 < range.end() && converter.convert({entry, 1})[0].sample_rate == 0) ++entry;
+  while (entry + 1 < range.end() && rate_of(converter.convert({entry, 1})) == 0) ++entry;
   return entry;
 }
 
@@ -71,21 +75,25 @@ void refuse_mixed_rates(const PackOptions& options, const Source& source,
   constexpr int64_t kMostSurveyed = 1000;
   std::set<int64_t> entries;
   for (const EntryRange range : differing) entries.insert(first_item_in(range, {options, source}));
-  for (int64_t i = 0; i < kMostSurveyed; ++i) entries.insert(i * source.entries / kMostSurveyed);
+  for (int64_t i = 0; i < kMostSurveyed; ++i) {
+    const int64_t entry = i * source.entries / kMostSurveyed;
+    const SourceFile& file = source.file_of(entry);
+    entries.insert(file.has_segments() ? file.first_entry : entry);
+  }
   std::vector<EntryRange> batches;
   for (const int64_t entry : entries) batches.push_back({entry, 1});
 
   std::map<int64_t, std::vector<int64_t>> entries_by_rate;
   ConvertedBatches prefetcher = prefetch_batches(options, source, batches);
   for (const int64_t entry : entries) {
-    if (const int64_t rate = prefetcher.next()[0].sample_rate)
+    if (const int64_t rate = rate_of(prefetcher.next()))
       entries_by_rate[rate].push_back(entry);
   }
   std::string rates;
   for (const auto& [rate, found] : entries_by_rate) {
     rates +=
         fmt::format("\n  {} Hz: {}, such as {}", rate, counted(std::ssize(found), source.noun()),
-                    printable(source.file_of(found[0]).name));
+                    printable(source.name_of(found[0])));
   }
   if (std::ssize(entries) < source.entries) {
     rates += fmt::format("\n  (among {} of its {})", format_count(std::ssize(entries)),
@@ -96,7 +104,8 @@ void refuse_mixed_rates(const PackOptions& options, const Source& source,
 }
 
 void refuse_no_items(const PackOptions& options, const Source& source, const Manifest& manifest) {
-  const std::string_view wanted = command_for(media_kind_of(options.kind));
+  const std::string_view wanted =
+      options.kind == StoreKind::kMask ? "masks" : command_for(media_kind_of(options.kind));
   if (!manifest.rejected.empty()) {
     fail_input("no items: all the {} in {} had to be rejected{}", wanted, options.source.string(),
                list_rejects(manifest.rejected));
@@ -124,13 +133,16 @@ void check_reject_count(const PackOptions& options, const Manifest& manifest) {
       format_count(allowed), rejected, list_rejects(manifest.rejected));
 }
 
+void report_rejects(const std::vector<Reject>& rejected) {
+  const int64_t count = std::ssize(rejected);
+  if (count == 0) return;
+  log::warning("{} rejected{}{}", counted(count, "item"),
+               count > kRejectsListed ? "; `lockstep inspect --json` lists them all" : "",
+               list_rejects(rejected));
+}
+
 void report_store(const PackOptions& options, const Manifest& manifest) {
-  const int64_t rejected = std::ssize(manifest.rejected);
-  if (rejected > 0) {
-    log::warning("{} rejected{}{}", counted(rejected, "item"),
-                 rejected > kRejectsListed ? "; `lockstep inspect --json` lists them all" : "",
-                 list_rejects(manifest.rejected));
-  }
+  report_rejects(manifest.rejected);
   uint64_t bytes = 0;
   for (const Manifest::Shard& shard : manifest.shards) bytes += shard.file_size;
   std::string text = fmt::format(
@@ -138,14 +150,19 @@ void report_store(const PackOptions& options, const Manifest& manifest) {
       counted(std::ssize(manifest.shards), "shard"), format_bytes(static_cast<double>(bytes)));
   if (const int64_t rate = manifest.settings.sample_rate; rate > 0) {
     const double seconds =
-        static_cast<double>(manifest.moments[0].count) / static_cast<double>(rate);
+        static_cast<double>(manifest.moments[0].count) /
+        static_cast<double>(rate * channels_of(manifest.settings));
     text += fmt::format(", {} at {} Hz", format_duration(seconds), rate);
   }
   if (const int64_t classes = std::ssize(manifest.settings.label_names); classes > 0) {
     text += ", " + counted(classes, "label");
   }
+  if (!manifest.settings.fields.empty()) {
+    text += fmt::format("; fields: {:.300}",
+                        printable(fmt::to_string(fmt::join(manifest.settings.fields, ", "))));
+  }
   for (const auto& [what, count] : manifest.tallies) {
-    if (!what.starts_with("source rate"))
+    if (!what.starts_with("source rate") && !what.starts_with(kClassTally))
       text += fmt::format("; {}: {}", what, format_count(count));
   }
   log::info("{}", text);

@@ -38,6 +38,7 @@ class PackProgress {
 /// Throws an `InputError` that lists the rejects, if they are more than allowed.
 void check_reject_count(const PackOptions& options, const Manifest& manifest);
 
+void report_rejects(const std::vector<Reject>& rejected);
 void report_store(const PackOptions& options, const Manifest& manifest);
 
 }  // namespace lockstep

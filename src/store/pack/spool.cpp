@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "core/checksum.h"
+#include "core/utf8.h"
 
 namespace lockstep {
 namespace {
@@ -30,6 +31,15 @@ std::string bytes_to_spool(GivenItem& item, const PackOptions& options) {
   auto& bytes = std::get<std::string>(item.media);
   check_byte_limit("it has", static_cast<double>(bytes.size()), options.limits);
   return std::move(bytes);
+}
+
+void read_spooled_fields(std::istream& input, size_t count, Records& records) {
+  records.add_row();
+  for (std::string column, text; count > 0; --count) {
+    std::getline(std::getline(input, column, '\0'), text, '\0');
+    if (records.add_cell(records.add_column(to_nfc(column)), text)) continue;
+    fail_input("item {} has the key '{}' twice; keep one", records.rows() - 1, column);
+  }
 }
 
 void refuse_repeated_names(const Source& source) {
@@ -57,11 +67,15 @@ void Spool::add(GivenItem item) {
   }
   file_.write(bytes);
   const auto* path = std::get_if<fs::path>(&item.media);
-  fmt::format_to(std::back_inserter(listing_), "{} {} {:d} ", bytes.size(),
-                 checksum(bytes.data(), bytes.size()), item.label.has_value());
+  fmt::format_to(std::back_inserter(listing_), "{} {} {:d} {} ", bytes.size(),
+                 checksum(bytes.data(), bytes.size()), item.label.has_value(), item.fields.size());
   // Each text may hold any byte but NUL, which therefore ends it.
   for (const std::string& text :
        {item.name, item.label.value_or(""), path != nullptr ? path->string() : "", problem}) {
+    listing_.append(text.c_str()).push_back('\0');
+  }
+  for (const auto& [column, text] : item.fields) {
+    listing_.append(column.c_str()).push_back('\0');
     listing_.append(text.c_str()).push_back('\0');
   }
 }
@@ -75,11 +89,13 @@ Source spooled_source(const PackOptions& options, const fs::path& folder,
     std::istringstream input(std::move(listings[part]));
     SourceFile file;
     SpoolPlace place{.part = part};
-    for (bool has_label = false; input >> file.size >> place.checksum >> has_label;) {
+    size_t fields = 0;
+    for (bool has_label = false; input >> file.size >> place.checksum >> has_label >> fields;) {
       input.ignore();
       for (std::string* text : {&file.name, &labels.emplace_back(), &place.path, &file.problem}) {
         std::getline(input, *text, '\0');
       }
+      read_spooled_fields(input, fields, source.records);
       has_labels = has_labels || has_label;
       file.first_entry = source.entries++;
       source.files.push_back(file);
@@ -92,6 +108,7 @@ Source spooled_source(const PackOptions& options, const fs::path& folder,
                options.source.string());
   }
   refuse_repeated_names(source);
+  source.fields = source.records.columns();
   if (has_labels) {
     attach_label_texts(options, std::move(labels), source);
   } else if (options.verbatim_labels || !options.missing_labels.empty() ||

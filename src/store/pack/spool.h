@@ -15,6 +15,7 @@ struct GivenItem {
   std::optional<std::string> label;  ///< It is absent if the item does not mention one.
   /// A file to copy, the bytes of an audio or picture file, an array, or why there is nothing.
   std::variant<fs::path, std::string, Array, Reject> media;
+  std::vector<std::pair<std::string, std::string>> fields;  ///< Each column and its text.
 };
 
 /// Keeps a stream of items on disk until they are packed. Classes are numbered, and a store is

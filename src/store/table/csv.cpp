@@ -71,35 +71,48 @@ bool joins_complete_rows(std::string_view cell, char separator, int64_t line,
 }  // namespace
 
 std::vector<CsvRow> parse_csv(std::string_view text, char separator) {
-  const std::string ends = {separator, '\n'};
+  std::vector<CsvRow> rows;
+  for_each_csv_row(text, separator, CsvQuotes::kTrimmed,
+                   [&](CsvRow& row) { rows.push_back(std::move(row)); });
+  return rows;
+}
+
+void for_each_csv_row(std::string_view text, char separator, CsvQuotes quotes,
+                      const CsvVisitor& visit) {
+  const auto is_end = [separator](char c) { return c == separator || c == '\n'; };
   const std::vector<bool> complete = separator == '\t' || separator == '|'
                                          ? find_complete_lines(text, separator)
                                          : std::vector<bool>();
-  std::vector<CsvRow> rows;
   for (int64_t line = 1; !text.empty(); ++line) {
     CsvRow row{.line = line};
     for (bool more = true; more;) {
       // Otherwise each space of a run would search the rest of it for a quote.
       if (separator == ' ') text.remove_prefix(std::min(text.find_first_not_of(' '), text.size()));
       std::string_view after_quotes = text;
-      std::optional<std::string> cell = take_quoted_cell(after_quotes, separator);
-      if (cell && !joins_complete_rows(*cell, separator, line, complete)) {
+      std::optional<std::string> cell =
+          quotes == CsvQuotes::kText ? std::nullopt : take_quoted_cell(after_quotes, separator);
+      const bool is_quoted = cell && !joins_complete_rows(*cell, separator, line, complete);
+      if (is_quoted) {
         row.starts_quoted = row.starts_quoted || row.cells.empty();
+        row.quoted.push_back(row.cells.size());
         text = after_quotes;
       } else {
-        cell = text.substr(0, text.find_first_of(ends));
+        cell.emplace(text.begin(), std::ranges::find_if(text, is_end));
         text.remove_prefix(cell->size());
       }
       line += std::ranges::count(*cell, '\n');
-      if (separator != ' ' || !cell->empty()) row.cells.emplace_back(trim_cell(*cell));
+      if (is_quoted && quotes == CsvQuotes::kExact) {
+        row.cells.push_back(std::move(*cell));
+      } else if (separator != ' ' || !cell->empty()) {
+        row.cells.emplace_back(trim_cell(*cell));
+      }
       more = !text.empty() && text[0] != '\n';
       text.remove_prefix(std::min<size_t>(1, text.size()));
     }
     row.width = row.cells.size();
     while (!row.cells.empty() && row.cells.back().empty()) row.cells.pop_back();
-    if (!row.cells.empty()) rows.push_back(std::move(row));
+    if (!row.cells.empty()) visit(row);
   }
-  return rows;
 }
 
 }  // namespace lockstep

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <string>
+#include <unordered_set>
 
+#include "core/utf8.h"
 #include "store/table/spelling.h"
 
 namespace lockstep {
@@ -21,8 +23,9 @@ bool is_less_backwards(std::string_view a, std::string_view b) {
 
 NameIndex::NameIndex(std::vector<std::string_view> names, MediaKind kind)
     : names_(std::move(names)), kind_(kind) {
+  compose_accents();
   stems_.reserve(names_.size());
-  for (const std::string_view name : names_) {
+  for (const std::string_view name : keys_.empty() ? names_ : keys_) {
     const std::string_view stem = name.substr(0, name.size() - extension_of_name(name).size());
     stems_.push_back({stem, std::ssize(stems_)});
     const std::string_view base = stem.substr(stem.rfind('/') + 1);
@@ -30,6 +33,21 @@ NameIndex::NameIndex(std::vector<std::string_view> names, MediaKind kind)
   }
   std::ranges::sort(stems_, is_less_backwards, &Stem::text);
   numbers_rows_ = std::ranges::all_of(names_, is_all_digits) && find_stem("0", "", true);
+}
+
+// Where two files differ only in the form of their accents, each keeps its own.
+void NameIndex::compose_accents() {
+  std::unordered_set<std::string_view> taken;
+  for (size_t i = 0; i < names_.size(); ++i) {
+    std::string key = to_nfc(names_[i]);
+    if (key == names_[i]) continue;
+    if (keys_.empty()) {
+      keys_ = names_;
+      composed_ = std::make_shared<std::deque<std::string>>();
+      taken.insert(names_.begin(), names_.end());
+    }
+    if (!taken.contains(key)) keys_[i] = composed_->emplace_back(std::move(key));
+  }
 }
 
 bool NameIndex::may_be_item(int64_t position) const {
@@ -45,7 +63,7 @@ std::optional<int64_t> NameIndex::find_stem(std::string_view stem, std::string_v
   std::optional<int64_t> preferred;
   for (auto at = std::ranges::lower_bound(stems_, stem, is_less_backwards, &Stem::text);
        at != stems_.end() && (whole ? at->text == stem : at->text.ends_with(stem)); ++at) {
-    const std::string_view name = names_[at->position];
+    const std::string_view name = (keys_.empty() ? names_ : keys_)[at->position];
     if (!extension.empty() && name.substr(at->text.size()) != extension) continue;
     if (whole && extension.empty() && name == stem) return at->position;
     found = found ? kAmbiguous : at->position;
@@ -63,9 +81,20 @@ std::optional<int64_t> NameIndex::find_ending(std::string_view written, bool who
   return found || extension.empty() ? found : find_stem(written, "", whole);
 }
 
-std::optional<int64_t> NameIndex::find(std::string_view written) const {
+std::optional<int64_t> NameIndex::find_whole(std::string_view written) const {
   if (written.empty()) return std::nullopt;
   if (const auto found = find_ending(written, true)) return found;
+  const std::string composed = to_nfc(written);
+  return composed == written ? std::nullopt : find_ending(composed, true);
+}
+
+std::optional<int64_t> NameIndex::find(std::string_view written) const {
+  if (written.empty()) return std::nullopt;
+  if (const auto found = find_whole(written)) return found;
+  return find_composed(to_nfc(written));
+}
+
+std::optional<int64_t> NameIndex::find_composed(std::string_view written) const {
   // What follows takes quadratic time, and no path is this long.
   constexpr size_t kLongestPath = 4096;
   if (written.size() > kLongestPath) return std::nullopt;

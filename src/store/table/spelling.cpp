@@ -7,6 +7,8 @@
 #include <cwchar>
 #include <cwctype>
 
+#include "core/utf8.h"
+
 namespace lockstep {
 namespace {
 
@@ -36,10 +38,6 @@ std::wstring lower_case_characters(std::string_view text) {
 // A key is only ever compared, so it needs no encoding.
 std::string as_key(std::wstring_view characters) {
   return {reinterpret_cast<const char*>(characters.data()), characters.size() * sizeof(wchar_t)};
-}
-
-bool is_combining_accent(wchar_t c) {
-  return c >= 0x300 && c < 0x370;
 }
 
 std::optional<double> plain_number(std::string text) {
@@ -75,7 +73,7 @@ bool is_all_digits(std::string_view text) {
 }
 
 std::string spelling_key(std::string_view text) {
-  const std::wstring lower = lower_case_characters(text);
+  const std::wstring lower = lower_case_characters(to_nfc(text));
   constexpr std::wstring_view kAround = L" \u00a0\"'“”‘’.";
   const size_t first = lower.find_first_not_of(kAround);
   if (first == std::wstring::npos) return as_key(lower);
@@ -93,23 +91,6 @@ std::string spelling_key(std::string_view text) {
     at = next + 1;
   }
   return as_key(key);
-}
-
-std::string accent_key(std::string_view text) {
-  std::wstring key;
-  for (const wchar_t c : lower_case_characters(text)) {
-    const bool is_accented = (c >= 0xc0 && c < 0x250) || (c >= 0x1e00 && c < 0x1f00);
-    if (is_combining_accent(c) && !key.empty() && key.back() < 0x80) {
-      key.back() = 0;
-    } else {
-      key += is_accented ? L'\0' : c;
-    }
-  }
-  return as_key(key);
-}
-
-bool has_separate_accents(std::string_view text) {
-  return std::ranges::any_of(lower_case_characters(text), is_combining_accent);
 }
 
 std::vector<double> readings_as_number(std::string_view text) {

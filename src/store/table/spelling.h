@@ -15,11 +15,6 @@ bool is_all_digits(std::string_view text);
 /// underscores between their parts, or in quotes and full stops around them.
 std::string spelling_key(std::string_view text);
 
-/// The key is equal whether a Latin word's accents are part of their letters or are separate
-/// characters, as macOS writes file names. It does not tell one accented letter from another.
-std::string accent_key(std::string_view text);
-bool has_separate_accents(std::string_view text);
-
 /// What the text may mean as a finite number, with a decimal point or comma and with separators of
 /// thousands: nothing for a word, and two values for "1,000" or "1.000", the smaller first.
 std::vector<double> readings_as_number(std::string_view text);

@@ -20,12 +20,7 @@ constexpr size_t kMostNamesSearched = 100'000;
 std::string nearest_item_hint(std::string_view written, const NameIndex& index) {
   if (index.names().size() > kMostNamesSearched) return "";
   const std::string near = nearest_name(written, {index.names().begin(), index.names().end()});
-  if (near.empty()) return "";
-  // Names that differ only in how their accents are encoded would look the same.
-  return fmt::format("; did you mean '{}'?{}", near,
-                     has_separate_accents(near) == has_separate_accents(written)
-                         ? ""
-                         : " One has its accents as separate characters, as macOS writes them");
+  return near.empty() ? "" : fmt::format("; did you mean '{}'?", near);
 }
 
 // A misspelt first name must not pass for a title, or its item would stay in the training set.
@@ -164,26 +159,15 @@ void refuse_misspelt_names(const TableLayout& table, const NameColumn& names,
                            const Unmatched& unmatched) {
   if (unmatched.rows.empty()) return;
   std::map<std::string, std::string_view> by_spelling;
-  std::map<std::pair<std::string, bool>, std::string_view> by_accents;
   for (const std::string_view name : unmatched.names) {
-    const std::string_view base = base_of_name(name);
-    by_spelling.emplace(spelling_key(base), name);
-    by_accents.emplace(std::pair(accent_key(base), has_separate_accents(base)), name);
+    by_spelling.emplace(spelling_key(base_of_name(name)), name);
   }
   for (const CsvRow* row : unmatched.rows) {
     const std::string_view written = row->cell(names.number);
-    if (written.starts_with('#')) continue;
-    const auto refuse = [&](std::string_view name, std::string_view cause) {
-      fail_input("{}:{}: no item is named '{}', and no row names '{}'{}; spell it as the item does",
-                 table.file.string(), row->line, printable(written), name, cause);
-    };
-    const std::string_view base = base_of_name(written);
-    if (const auto twin = by_spelling.find(spelling_key(base)); twin != by_spelling.end()) {
-      refuse(twin->second, "");
-    }
-    const auto twin = by_accents.find({accent_key(base), !has_separate_accents(base)});
-    if (twin == by_accents.end()) continue;
-    refuse(twin->second, ". One has its accents as separate characters, as macOS writes them");
+    const auto twin = by_spelling.find(spelling_key(base_of_name(written)));
+    if (written.starts_with('#') || twin == by_spelling.end()) continue;
+    fail_input("{}:{}: no item is named '{}', and no row names '{}'; spell it as the item does",
+               table.file.string(), row->line, printable(written), twin->second);
   }
 }
 

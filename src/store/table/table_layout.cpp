@@ -16,10 +16,6 @@ bool is_title_among(std::string_view title, std::initializer_list<std::string_vi
   return std::ranges::any_of(titles, [&](auto known) { return spelling_key(known) == key; });
 }
 
-bool is_label_title(std::string_view title) {
-  return is_title_among(title, {"label", "class"});
-}
-
 bool is_name_title(std::string_view title) {
   return is_title_among(title, {"name", "file", "filename", "fname", "path", "filepath", "image",
                                 "audio", "item", "row"});
@@ -207,8 +203,14 @@ bool TableLayout::counts_rows(size_t column) const {
 
 TableLayout read_table_layout(const fs::path& file, const NameIndex& index,
                               const TableOptions& options) {
-  TableLayout table = split_into_cells(read_text_file(file, options.encoding), index);
+  TableLayout table = table_layout_of(read_text_file(file, options.encoding), index, options);
   table.file = file;
+  return table;
+}
+
+TableLayout table_layout_of(const std::string& text, const NameIndex& index,
+                            const TableOptions& options) {
+  TableLayout table = split_into_cells(text, index);
   const auto header = table.rows.empty() ? std::nullopt : find_header(table, options);
   if (!header) return table;
   table.header = table.rows[*header];
@@ -238,6 +240,10 @@ bool looks_like_a_name(std::string_view text, std::string_view known_name) {
     return rest;
   };
   return is_file_name(text) || without_digits(text) == without_digits(known_name);
+}
+
+bool is_label_title(std::string_view title) {
+  return is_title_among(title, {"label", "class"});
 }
 
 bool is_usual_title(std::string_view text) {

@@ -44,11 +44,14 @@ struct TableLayout {
 /// column names the most items is taken.
 TableLayout read_table_layout(const fs::path& file, const NameIndex& index,
                               const TableOptions& options);
+TableLayout table_layout_of(const std::string& text, const NameIndex& index,
+                            const TableOptions& options);
 
 /// Whether the text has the extension of an item.
 bool is_file_name(std::string_view text);
 /// Whether it is a file's name, or differs from `known_name` only in its digits, as no title does.
 bool looks_like_a_name(std::string_view text, std::string_view known_name);
+bool is_label_title(std::string_view title);
 /// Whether it is a usual title of a column of names or labels.
 bool is_usual_title(std::string_view text);
 

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <vector>
+
+#include "store/pack/source.h"
+#include "store/store.h"
+
+/// Fits a source to the store that it is to be added to. Whatever does not fit is an `InputError`.
+/// Nothing here is collective.
+namespace lockstep {
+
+/// Whether the store's labels look like the names of its items' first folders.
+bool is_labelled_by_folders(const Store& store);
+
+/// Numbers the source's labels as `store` does, with new names at the end, and gives its fields the
+/// store's order.
+void adopt_labels_and_fields(const PackOptions& options, const StoreSettings& store, Source& source);
+
+/// Returns the store's item of each entry's name, or -1. Where the names are only positions and the
+/// first item differs from the store's, it first gives them a prefix of the source's own.
+std::vector<int64_t> find_stored_items(const PackOptions& options, const Store& store,
+                                       Source& source);
+
+/// Checks that the entries equal the `stored` items of their names: the share of member `rank`.
+void compare_stored_items(const PackOptions& options, const Store& store, const Source& source,
+                          const std::vector<int64_t>& stored, const PackGroup& group);
+
+}  // namespace lockstep
