@@ -20,7 +20,12 @@ def png(pixels):
 def test_segments_give_the_same_bytes_on_any_workers_and_can_be_appended(tmp_path):
     clips = write_clips(tmp_path / "audio", 4, length=4000)
     rows = [
-        {"audio_filepath": f"audio/clip00{n}.wav", "offset": k / 8, "duration": 0.1, "text": f"{n}{k}"}
+        {
+            "audio_filepath": f"audio/clip00{n}.wav",
+            "offset": k / 8,
+            "duration": 0.1,
+            "text": f"{n}{k}",
+        }
         for n in range(4)
         for k in range(3)
     ]
@@ -31,7 +36,9 @@ def test_segments_give_the_same_bytes_on_any_workers_and_can_be_appended(tmp_pat
         table.write_text("".join(json.dumps(row) + "\n" for row in part))
         for ranks, threads in ((None, 3), (2, 1)):
             store = tmp_path / f"on-{ranks}"
-            made[ranks] = pack("audio", clips, store, *options, *more, "--threads", threads, ranks=ranks)
+            made[ranks] = pack(
+                "audio", clips, store, *options, *more, "--threads", threads, ranks=ranks
+            )
         assert made[None].files() == made[2].files()
     assert [item.fields["text"] for item in made[2].items.values()] == [row["text"] for row in rows]
     whole = soundfile.read(clips / "clip003.wav", dtype="int16")[0]

@@ -367,7 +367,9 @@ def test_the_manuals_listing_packs_parquet(tmp_path, monkeypatch):
     (tmp_path / "data").mkdir()
     for part in range(2):
         row = {"audio": {"bytes": clip, "path": "a.wav"}, "text": f"t{part}", "id": f"u{part}"}
-        parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / f"data/train-{part}.parquet")
+        parquet.write_table(
+            pyarrow.Table.from_pylist([row]), tmp_path / f"data/train-{part}.parquet"
+        )
     page = (Path(__file__).parents[2] / "docs/datasets.md").read_text()
     monkeypatch.chdir(tmp_path)
     exec(page.split("## Parquet")[1].split("```python")[1].split("```")[0], {})

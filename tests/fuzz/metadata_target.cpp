@@ -15,7 +15,8 @@ namespace lockstep::fuzz {
 namespace {
 
 bool check_described(const fs::path& file, const std::vector<std::string>& columns = {}) {
-  static const Listing kListing{{{"007.wav"}, {"1-2-3.flac"}, {"a.wav"}, {"cat/b.wav"}, {"dog/b.wav"}, {"e\u0301.wav"}}};
+  static const Listing kListing{
+      {{"007.wav"}, {"1-2-3.flac"}, {"a.wav"}, {"cat/b.wav"}, {"dog/b.wav"}, {"e\u0301.wav"}}};
   static const std::vector<int64_t> kPlaces = {1, 2, 3, 4, 5, 6};
   Source source{.folder = scratch_folder() / "source"};
   const PackOptions options{.metadata = file, .columns = columns};
@@ -48,7 +49,8 @@ bool run_metadata(std::string_view input) {
 
 // The library reads the first line too, and must find the same.
 void compare_with_library(std::string_view line) {
-  if (json_nests_too_deeply(line) || !line.starts_with('{') || line.find('\0') < line.size()) return;
+  if (json_nests_too_deeply(line) || !line.starts_with('{') || line.find('\0') < line.size())
+    return;
   const auto object = nlohmann::json::parse(line, nullptr, false);
   if (!object.is_object()) return;
   JsonMembers members;
@@ -74,10 +76,11 @@ bool run_transcripts(std::string_view input) {
 }
 
 std::vector<std::string> metadata_seeds() {
-  return {"file_name,mask_file_name,text\na.wav,cat/b.wav,\"x, \"\"y\"\"\nz\"\n",
-          "\xef\xbb\xbfTitle\n;path;offset;duration\r\n0;C:\\data\\dog\\b.wav;1.5;2\r\n1;dog/b;0;\r\n",
-          "client\tpath\tsentence\nc\ta.wav\t\"Hi\nd\t\u00e9.wav\tthere\"\n", "a|\"quoted\n7|plain\n",
-          "a  two words\ngone  one\n"};
+  return {
+      "file_name,mask_file_name,text\na.wav,cat/b.wav,\"x, \"\"y\"\"\nz\"\n",
+      "\xef\xbb\xbfTitle\n;path;offset;duration\r\n0;C:\\data\\dog\\b.wav;1.5;2\r\n1;dog/b;0;\r\n",
+      "client\tpath\tsentence\nc\ta.wav\t\"Hi\nd\t\u00e9.wav\tthere\"\n", "a|\"quoted\n7|plain\n",
+      "a  two words\ngone  one\n"};
 }
 
 std::vector<std::string> json_lines_seeds() {
@@ -96,13 +99,19 @@ std::vector<std::string> transcript_seeds() {
 }  // namespace
 
 Target metadata_target() {
-  return {"metadata", run_metadata, metadata_seeds,
-          {"a.wav", "cat/", "../", "file_name", "_file_name", "offset", "duration", "path", "sentence", "\"\"", "\r\n", "sep=", "\xfe\xff", "1e99"}};
+  return {"metadata",
+          run_metadata,
+          metadata_seeds,
+          {"a.wav", "cat/", "../", "file_name", "_file_name", "offset", "duration", "path",
+           "sentence", "\"\"", "\r\n", "sep=", "\xfe\xff", "1e99"}};
 }
 
 Target json_lines_target() {
-  return {"json_lines", run_json_lines, json_lines_seeds,
-          {"\"a.wav\"", "\"offset\":", "\\ud83d", "\\u0000", "null", "NaN", "1e999", "[[", "{\"\":", "\\\""}};
+  return {"json_lines",
+          run_json_lines,
+          json_lines_seeds,
+          {"\"a.wav\"", "\"offset\":", "\\ud83d", "\\u0000", "null", "NaN", "1e999", "[[",
+           "{\"\":", "\\\""}};
 }
 
 Target transcripts_target() {

@@ -29,16 +29,21 @@ bool run_tar(std::string_view input) {
 }
 
 std::vector<std::string> tar_seeds() {
-  return {testing::tar_bytes({{"./d/0.png", "x"}, {"./d/0.cls", "7\n"}, {"1.png", "d/0.png", '1'}}),
-          testing::tar_bytes({{"0.json", R"({"a": [1], "txt": "b"})"}, {"0.jpg", ""}, {"0.txt", "c"}}),
-          testing::tar_bytes({{"pax", "18 path=../\u00e9.png\n", 'x'}, {"e.png", ""}, {"\u00e9.png", "e", '2'}})};
+  return {
+      testing::tar_bytes({{"./d/0.png", "x"}, {"./d/0.cls", "7\n"}, {"1.png", "d/0.png", '1'}}),
+      testing::tar_bytes({{"0.json", R"({"a": [1], "txt": "b"})"}, {"0.jpg", ""}, {"0.txt", "c"}}),
+      testing::tar_bytes(
+          {{"pax", "18 path=../\u00e9.png\n", 'x'}, {"e.png", ""}, {"\u00e9.png", "e", '2'}})};
 }
 
 }  // namespace
 
 Target tar_target() {
-  return {"tar", run_tar, tar_seeds,
-          {"ustar", ".png", ".cls", ".json", ".txt", "../", "._", " path=", " size=", "GNU.sparse.", "77777777777"}};
+  return {"tar",
+          run_tar,
+          tar_seeds,
+          {"ustar", ".png", ".cls", ".json", ".txt", "../", "._", " path=", " size=", "GNU.sparse.",
+           "77777777777"}};
 }
 
 }  // namespace lockstep::fuzz

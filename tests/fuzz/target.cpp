@@ -9,8 +9,10 @@ namespace lockstep::fuzz {
 
 const std::vector<Target>& all_targets() {
   static const std::vector<Target> kTargets = {
-      safetensors_target(), manifests_target(), shard_index_target(), npy_target(),  idx_target(),
-      exif_target(),        labels_target(),    set_target(),         audio_target(), metadata_target(), json_lines_target(), transcripts_target(), tar_target()};
+      safetensors_target(), manifests_target(), shard_index_target(), npy_target(),
+      idx_target(),         exif_target(),      labels_target(),      set_target(),
+      audio_target(),       metadata_target(),  json_lines_target(),  transcripts_target(),
+      tar_target(),         rasters_target(),   containers_target()};
   return kTargets;
 }
 

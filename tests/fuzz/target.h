@@ -37,6 +37,8 @@ Target transcripts_target();
 Target tar_target();
 Target set_target();
 Target audio_target();
+Target rasters_target();
+Target containers_target();
 
 /// Small, so that an input which only asks for much memory is refused quickly.
 inline constexpr DecodeLimits kSmallLimits{.max_pixels = 1 << 14, .max_bytes = 1 << 17};

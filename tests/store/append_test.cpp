@@ -37,7 +37,10 @@ class Append : public testing::PackTest {
 TEST_F(Append, AddsOnceAndTouchesNoOldShard) {
   const auto written = fs::last_write_time(path("store/shard-00001.h5"));
   const Manifest made = append();
-  EXPECT_EQ(labels(), (Texts{{"ant/c.wav", "ant"}, {"cat/a.wav", "cat"}, {"dog/b.wav", "dog"}, {"dog/d.wav", "dog"}}));
+  EXPECT_EQ(
+      labels(),
+      (Texts{
+          {"ant/c.wav", "ant"}, {"cat/a.wav", "cat"}, {"dog/b.wav", "dog"}, {"dog/d.wav", "dog"}}));
   EXPECT_THAT(made.settings.label_names, ::testing::ElementsAre("cat", "dog", "ant"));
   EXPECT_EQ(made.editions.at(0).identity, first_.identity);
   EXPECT_EQ(fs::last_write_time(path("store/shard-00001.h5")), written);
@@ -52,7 +55,8 @@ TEST_F(Append, TakesOnlyWhatIsNewInAFolderThatGrew) {
   put("source/cat/bad.wav", "RIFF");
   for (int i = 0; i < 2; ++i) {
     const Manifest made = append({{.source = "source"}});
-    EXPECT_EQ(std::tuple(made.items, made.rejected.size(), made.editions.size()), std::tuple(3, 1U, 1U));
+    EXPECT_EQ(std::tuple(made.items, made.rejected.size(), made.editions.size()),
+              std::tuple(3, 1U, 1U));
   }
   put_clips({"source/cat/bad.wav"});
   const Manifest mended = append({{.source = "source"}});
@@ -80,7 +84,9 @@ TEST_F(Append, WhatDoesNotFitIsRefusedAndChangesNothing) {
 
 TEST_F(Append, AnInterruptedOneLeavesTheStoreWholeAndIsResumed) {
   int batches = 0;
-  const PackGroup stopping{.check_interrupt = [&] { if (++batches == 2) fail("stop"); }};
+  const PackGroup stopping{.check_interrupt = [&] {
+    if (++batches == 2) fail("stop");
+  }};
   EXPECT_THROW(append({}, stopping), Error);
   EXPECT_EQ(labels().size(), 2U);
   batches = 2;
@@ -101,7 +107,9 @@ TEST_F(Append, AnInterruptedOneLeavesTheStoreWholeAndIsResumed) {
 TEST_F(Append, TheTasksOfAnArrayMakeTheSameStore) {
   fs::copy(path("store"), path("alone"));
   append({{.store = "alone"}});
-  const auto task = [&](int64_t rank) { return append({}, {.rank = rank, .size = 3, .independent = true}); };
+  const auto task = [&](int64_t rank) {
+    return append({}, {.rank = rank, .size = 3, .independent = true});
+  };
   EXPECT_EQ(task(1).items, 2);
   EXPECT_EQ(task(0).items, 4);
   EXPECT_EQ(task(2).items, 4);
@@ -131,7 +139,9 @@ TEST_F(Append, NoPlainPackOrRepairDropsWhatWasAdded) {
 TEST_F(Append, RowsOfAnotherArrayAreNamedAfterIt) {
   const auto add = [&](const std::string& name, const std::string& rows, const std::string& table) {
     put(name, encode_npy({ElementType::kUInt8, {std::ssize(rows), 1}, rows}));
-    pack({.kind = StoreKind::kArray, .source = name, .metadata = put("t.csv", table),
+    pack({.kind = StoreKind::kArray,
+          .source = name,
+          .metadata = put("t.csv", table),
           .append = fs::exists(path("store"))});
   };
   fs::remove_all(path("store"));

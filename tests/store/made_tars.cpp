@@ -9,7 +9,9 @@ std::string tar_bytes(const std::vector<MadeMember>& members) {
   for (const MadeMember& member : members) {
     const bool is_link = member.type == '1' || member.type == '2';
     std::string header(512, '\0');
-    const auto put = [&](size_t at, const std::string& text) { text.copy(&header[at], text.size()); };
+    const auto put = [&](size_t at, const std::string& text) {
+      text.copy(&header[at], text.size());
+    };
     put(0, member.name);
     put(100, "0000644");
     put(124, fmt::format("{:011o}", is_link ? 0 : member.bytes.size()));

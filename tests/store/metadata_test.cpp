@@ -19,9 +19,10 @@ class Metadata : public testing::PackTest {
     return pack(std::move(options));
   }
   // The texts of one column of a table that names a.wav and b.wav.
-  std::vector<std::string> texts(std::string_view table, const std::vector<std::string>& titles = {},
+  std::vector<std::string> texts(std::string_view table,
+                                 const std::vector<std::string>& titles = {},
                                  std::string_view title = "text") const {
-    const Records records =
+    const FieldTable records =
         read_metadata(put("table.txt", table), titles, NameIndex({"a.wav", "b.wav"})).records;
     std::vector<std::string> found;
     for (int64_t row = 0; row < records.rows(); ++row) {
@@ -50,7 +51,8 @@ TEST_F(Metadata, HoweverItWasSavedATableReadsTheSame) {
 
 TEST_F(Metadata, QuotesAmongTabsAndBarsAreTextUnlessAWriterPutThemThere) {
   const std::vector<std::string> titles = {"name", "text"};
-  EXPECT_THAT(texts("a|\"Whole.\"\nb|Say \"hi\"\n", titles), ElementsAre("\"Whole.\"", "Say \"hi\""));
+  EXPECT_THAT(texts("a|\"Whole.\"\nb|Say \"hi\"\n", titles),
+              ElementsAre("\"Whole.\"", "Say \"hi\""));
   EXPECT_THAT(texts("a|\"Opens\nb|closes\"\n", titles), ElementsAre("\"Opens", "closes\""));
   EXPECT_THAT(texts("a\t\"Whole.\"\nb\tx\n", titles), ElementsAre("\"Whole.\"", "x"));
   EXPECT_THAT(texts("a\t\"Say \"\"hi\"\"\"\nb\tx\n", titles), ElementsAre("Say \"hi\"", "x"));
@@ -61,7 +63,8 @@ TEST_F(Metadata, QuotesAmongTabsAndBarsAreTextUnlessAWriterPutThemThere) {
 }
 
 TEST_F(Metadata, AnyCellSurvivesQuoting) {
-  const auto letters = rc::gen::container<std::string>(rc::gen::elementOf(std::string("x ,;\t|\"\n")));
+  const auto letters =
+      rc::gen::container<std::string>(rc::gen::elementOf(std::string("x ,;\t|\"\n")));
   EXPECT_TRUE(rc::check([&] {
     const std::string cell = *letters;
     std::string quoted;
@@ -90,7 +93,7 @@ TEST_F(Metadata, WhatCannotBeReadIsNamedWithItsLine) {
   EXPECT_INPUT_ERROR(texts("\n"), "is empty");
   EXPECT_INPUT_ERROR(texts("PAR1\x15\x04"), "Parquet");
   std::string keys;
-  for (size_t i = 0; i <= kMaxRecordColumns; ++i) keys += fmt::format("{{\"k{}\": 1}}\n", i);
+  for (size_t i = 0; i <= kMaxFields; ++i) keys += fmt::format("{{\"k{}\": 1}}\n", i);
   EXPECT_INPUT_ERROR(texts(keys), ":1001: a store has at most 1,000 fields");
   const std::string deep = std::string(100'000, '[') + std::string(100'000, ']');
   EXPECT_THAT(texts("{\"text\": " + deep + "}"), ElementsAre(deep));
@@ -98,12 +101,14 @@ TEST_F(Metadata, WhatCannotBeReadIsNamedWithItsLine) {
 
 TEST_F(Metadata, ItsRowsChooseTheItemsInAnyOrder) {
   put_clips({"source/clips/a.wav", "source/clips/e\u0301.wav", "source/clips/c.wav"});
-  const Manifest made = pack_with("id\tpath\tsentence\n1\t\u00e9.wav\tx\n2\ta.wav\ty\n3\tgone.wav\tz\n");
+  const Manifest made =
+      pack_with("id\tpath\tsentence\n1\t\u00e9.wav\tx\n2\ta.wav\ty\n3\tgone.wav\tz\n");
   EXPECT_EQ(column("sentence"), (Texts{{"clips/a.wav", "y"}, {"clips/e\u0301.wav", "x"}}));
   ASSERT_EQ(made.rejected.size(), 1U);
   EXPECT_EQ(made.rejected[0].name, "gone.wav");
   EXPECT_EQ(made.tallies.at("files not in the table"), 1);
-  EXPECT_EQ(pack_with("id,path,sentence\n2,a.wav,y\n1,\u00e9.wav,x\n2,a.wav,y\n").identity, made.identity);
+  EXPECT_EQ(pack_with("id,path,sentence\n2,a.wav,y\n1,\u00e9.wav,x\n2,a.wav,y\n").identity,
+            made.identity);
 
   EXPECT_INPUT_ERROR(pack_with("path,text\na,x\na.wav,y\n"), ":3: clips/a.wav has another row");
   EXPECT_INPUT_ERROR(pack_with("noisy,clean\na,c\n"), "noisy and clean both name files");
@@ -140,15 +145,17 @@ TEST_F(Metadata, SegmentsAreItemsAndStayInOneShard) {
   EXPECT_EQ(made.rejected.at(0).name, "long@3+1.wav");
   EXPECT_EQ(made.shards.size(), 2U);
 
-  EXPECT_INPUT_ERROR(pack_with(R"({"audio_filepath": "long", "offset": "1,5"})"), ":1: offset must be");
+  EXPECT_INPUT_ERROR(pack_with(R"({"audio_filepath": "long", "offset": "1,5"})"),
+                     ":1: offset must be");
   put("source/other.wav", testing::ramp_wav(6));
   EXPECT_INPUT_ERROR(pack_with(fmt::format("path\n{}\n", far.string())), "which differ");
 }
 
 TEST_F(Metadata, HuggingFaceFoldersAreReadByThemselvesAndLoseNoFile) {
-  put_clips({"source/train/0.wav", "source/train/1.wav", "source/train/clean/9.wav", "source/test/0.wav",
-             "source/2.wav"});
-  put("source/train/metadata.csv", "file_name,clean_file_name,text\n0.wav,clean/9.wav,a\n2.wav,,b\n");
+  put_clips({"source/train/0.wav", "source/train/1.wav", "source/train/clean/9.wav",
+             "source/test/0.wav", "source/2.wav"});
+  put("source/train/metadata.csv",
+      "file_name,clean_file_name,text\n0.wav,clean/9.wav,a\n2.wav,,b\n");
   put("source/test/metadata.jsonl", R"({"file_name": "0.wav", "text": "c", "votes": 2})");
   put("source/other/metadata.csv", "0|Not \"one of theirs\xff");
   const Manifest made = pack();
@@ -194,15 +201,20 @@ TEST(TagLists, AreToldFromNamesWithCommasOrSpaces) {
     refuse_tag_lists(places);
   };
   using Labels = std::vector<std::vector<std::string>>;
-  for (const auto& tags : Labels{{"speech,music", "speech"}, {"a, b", "b, c", "a, c"}, {"a|b", "b|a"},
-                                 {"['a']", "['b']"}, {"rust scab", "rust", "scab", "healthy"}}) {
+  for (const auto& tags : Labels{{"speech,music", "speech"},
+                                 {"a, b", "b, c", "a, c"},
+                                 {"a|b", "b|a"},
+                                 {"['a']", "['b']"},
+                                 {"rust scab", "rust", "scab", "healthy"}}) {
     EXPECT_INPUT_ERROR(check(tags), "\"classes\"") << tags[0];
   }
-  for (const auto& names : Labels{{"tench, Tinca tinca", "maillot", "maillot, tank suit", "crane"},
-                                  {"Paris, France", "Paris, Texas", "Lyon, France", "Austin, Texas"},
-                                  {"hot dog", "dog", "teddy bear", "bear"},
-                                  {"red shirt", "blue shirt", "red dress", "blue dress"},
-                                  {"1 000", "1", "000"}, {"[unknown]", "cat"}}) {
+  for (const auto& names :
+       Labels{{"tench, Tinca tinca", "maillot", "maillot, tank suit", "crane"},
+              {"Paris, France", "Paris, Texas", "Lyon, France", "Austin, Texas"},
+              {"hot dog", "dog", "teddy bear", "bear"},
+              {"red shirt", "blue shirt", "red dress", "blue dress"},
+              {"1 000", "1", "000"},
+              {"[unknown]", "cat"}}) {
     EXPECT_NO_THROW(check(names)) << names[0];
   }
 }

@@ -45,7 +45,8 @@ PackTest::Texts PackTest::column(const std::string& title) const {
   const std::vector<std::string>& titles = store.settings().fields;
   const auto place = static_cast<size_t>(std::ranges::find(titles, title) - titles.begin());
   Texts texts;
-  for (int64_t item = 0; item < store.size(); ++item) texts[store.name(item)] = store.field(item, place);
+  for (int64_t item = 0; item < store.size(); ++item)
+    texts[store.name(item)] = store.field(item, place);
   return texts;
 }
 

@@ -120,5 +120,10 @@ def pack(
     manifest = json.loads(result)
     rejected = {entry["name"]: entry["reason"] for entry in manifest["rejected"]}
     return PackResult(
-        folder, manifest["items"], manifest["label_names"], manifest["sample_rate"], rejected, manifest.get("fields", []),
+        folder,
+        manifest["items"],
+        manifest["label_names"],
+        manifest["sample_rate"],
+        rejected,
+        manifest.get("fields", []),
     )

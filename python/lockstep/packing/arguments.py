@@ -34,7 +34,9 @@ def checked_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments in plain types. The engine checks their ranges, as for the command."""
     options = dict(arguments)
     if (kind := _KINDS.get(options["kind"])) is None:
-        raise InputError(f"kind must be 'audio', 'images', 'masks' or 'arrays', but is {options['kind']!r}")
+        raise InputError(
+            f"kind must be 'audio', 'images', 'masks' or 'arrays', but is {options['kind']!r}"
+        )
     for name in itertools.chain(*_OPTIONS_OF_KIND.values()):
         if options[name] is not None and name not in _OPTIONS_OF_KIND[kind]:
             raise InputError(f"{name} does not apply to kind={options['kind']!r}")

@@ -212,7 +212,9 @@ def _noting(position: int) -> Iterator[None]:
 def _digest(prepared: Prepared) -> str:
     """A file counts by its contents, since each host may keep its copy in another place."""
     digest = xxhash.xxh3_64(prepared.get("bytes", b""))
-    digest.update(ascii([prepared.get(key) for key in ("name", "label", "fields", "type", "shape")]).encode())
+    digest.update(
+        ascii([prepared.get(key) for key in ("name", "label", "fields", "type", "shape")]).encode()
+    )
     if os.path.isfile(path := prepared.get("path", "")):
         with contextlib.suppress(OSError), open(path, "rb") as file:
             while block := file.read(1 << 20):

@@ -38,11 +38,11 @@ std::vector<Argument> arguments_of_kind(PackArguments& given) {
                            "The ending of the members of tars to pack, such as jpg or seg.png."};
   switch (given.options.kind) {
     case StoreKind::kAudio:
-      return {{"--sample-rate", &given.sample_rate,
-               "Resample to this rate, in Hz. Without it, all files must have one rate."},
-              {"--channels", &given.channels,
-               "The channels to keep (default 1, which averages them)."},
-              member};
+      return {
+          {"--sample-rate", &given.sample_rate,
+           "Resample to this rate, in Hz. Without it, all files must have one rate."},
+          {"--channels", &given.channels, "The channels to keep (default 1, which averages them)."},
+          member};
     case StoreKind::kMask:
       return {{"--short-side", &given.short_side,
                "Shrink masks whose short side is longer than this many pixels."},
@@ -95,7 +95,8 @@ Command pack_kind_command(StoreKind kind, std::string name, std::string summary)
   PackOptions& options = given->options;
   options.kind = kind;
   std::vector<Argument> arguments = {
-      {"SOURCE", &options.source, "A folder, searched at every depth, or one file; it may hold tars.", true},
+      {"SOURCE", &options.source,
+       "A folder, searched at every depth, or one file; it may hold tars.", true},
       {"STORE", &options.store, "The folder to make, or to finish.", true},
       {"--metadata", &options.metadata,
        "A CSV, TSV or JSON Lines file whose rows choose the items, and whose columns are kept as "
@@ -132,10 +133,13 @@ Command pack_command() {
       .name = "pack",
       .summary = "Makes a store from audio, pictures, masks or arrays.",
       .subcommands = {
-          pack_kind_command(StoreKind::kAudio, "audio",
-                            "Packs WAV, FLAC, MP3, Vorbis and Opus files, and others through ffmpeg."),
-          pack_kind_command(StoreKind::kImage, "images", "Packs JPEG, PNG, WebP, BMP and TIFF files."),
-          pack_kind_command(StoreKind::kMask, "masks", "Packs pictures whose pixels are class numbers."),
+          pack_kind_command(
+              StoreKind::kAudio, "audio",
+              "Packs WAV, FLAC, MP3, Vorbis and Opus files, and others through ffmpeg."),
+          pack_kind_command(StoreKind::kImage, "images",
+                            "Packs JPEG, PNG, WebP, BMP and TIFF files."),
+          pack_kind_command(StoreKind::kMask, "masks",
+                            "Packs pictures whose pixels are class numbers."),
           pack_kind_command(StoreKind::kArray, "arrays", "Packs NPY, NPZ, HDF5 and IDX files.")}};
 }
 

@@ -41,16 +41,20 @@ std::optional<Manifest> manifest_if_sound(const fs::path& store) {
 Manifest joined_by_notes(const fs::path& store, Manifest manifest) {
   for (const auto& [first, addition] : noted_additions(store)) {
     if (first != std::ssize(manifest.shards)) {
-      fail_input("{} has lost its manifest, and the note of what was appended before {}; restore "
-                 "them from a copy, or pack into a new folder", store.string(), shard_name(first));
+      fail_input(
+          "{} has lost its manifest, and the note of what was appended before {}; restore "
+          "them from a copy, or pack into a new folder",
+          store.string(), shard_name(first));
     }
     std::vector<ShardSummary> added;
     for (int64_t i = 0; i < addition.shards; ++i) {
       try {
         added.push_back(read_shard_summary(store / shard_name(first + i)));
       } catch (const InputError&) {
-        fail_input("{} has lost both its manifest and the appended {}; restore one from a copy, or "
-                   "pack into a new folder", store.string(), shard_name(first + i));
+        fail_input(
+            "{} has lost both its manifest and the appended {}; restore one from a copy, or "
+            "pack into a new folder",
+            store.string(), shard_name(first + i));
       }
     }
     manifest = with_addition(manifest, added);
@@ -73,7 +77,8 @@ std::map<int64_t, Addition> noted_additions(const fs::path& store) {
     int64_t first = -1;
     std::from_chars(name.data() + kNotePrefix.size(), name.data() + name.size(), first);
     if (store / name != note_path(store, first)) continue;
-    if (auto addition = parse_note(read_file(store / name))) additions[first] = std::move(*addition);
+    if (auto addition = parse_note(read_file(store / name)))
+      additions[first] = std::move(*addition);
   }
   return additions;
 }
@@ -87,7 +92,8 @@ std::vector<int64_t> damaged_shards(const fs::path& store, const Manifest& manif
   for (int64_t number = 0; number < std::ssize(manifest.shards); ++number) {
     const Manifest::Shard& shard = manifest.shards[number];
     try {
-      if (read_shard_summary(store / shard.file).checksum != shard.checksum) damaged.push_back(number);
+      if (read_shard_summary(store / shard.file).checksum != shard.checksum)
+        damaged.push_back(number);
     } catch (const InputError&) {
       damaged.push_back(number);
     }
@@ -97,10 +103,11 @@ std::vector<int64_t> damaged_shards(const fs::path& store, const Manifest& manif
 
 void refuse_damaged_shard(const fs::path& store, const Manifest& manifest, int64_t shard) {
   const bool was_appended = !manifest.editions.empty() && shard >= manifest.editions[0].shards;
-  fail_input("{} is missing or damaged; restore it from a copy, or run the {} again, with its "
-             "source and options as they were",
-             (store / manifest.shards[shard].file).string(),
-             was_appended ? "`pack --append` that added it" : "`pack` that made the store");
+  fail_input(
+      "{} is missing or damaged; restore it from a copy, or run the {} again, with its "
+      "source and options as they were",
+      (store / manifest.shards[shard].file).string(),
+      was_appended ? "`pack --append` that added it" : "`pack` that made the store");
 }
 
 Manifest restore_additions(const fs::path& store, const Manifest& first) {
@@ -108,8 +115,10 @@ Manifest restore_additions(const fs::path& store, const Manifest& first) {
   if (!manifest) manifest = joined_by_notes(store, first);
   if (manifest->editions.empty() || manifest->editions[0].identity != first.identity ||
       manifest->editions[0].shards != std::ssize(first.shards)) {
-    fail_input("the shards of {} that were made again hold other items than before; restore them "
-               "from a copy, or pack into a new folder", store.string());
+    fail_input(
+        "the shards of {} that were made again hold other items than before; restore them "
+        "from a copy, or pack into a new folder",
+        store.string());
   }
   // A shard of format 1 is made again in today's, with the same items but another checksum.
   std::ranges::copy(first.shards, manifest->shards.begin());

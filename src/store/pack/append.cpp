@@ -34,8 +34,9 @@ class Appender {
     const Store store(options_.store);
     if (source.labels.empty() && is_labelled_by_folders(store)) label_by_folders(source);
     if (source.labels.empty() == store.has_labels()) {
-      fail_input("the items of {} have {}labels, but the new ones have {}{}", options_.store.string(),
-                 store.has_labels() ? "" : "no ", store.has_labels() ? "none" : "some",
+      fail_input("the items of {} have {}labels, but the new ones have {}{}",
+                 options_.store.string(), store.has_labels() ? "" : "no ",
+                 store.has_labels() ? "none" : "some",
                  source.is_spool() || !store.has_labels() ? "" : "; give --labels");
     }
     adopt_labels_and_fields(options_, before_.settings, source);
@@ -50,7 +51,8 @@ class Appender {
 
     const std::vector<bool> not_in_table = source.left_out;
     source.left_out.resize(stored.size());
-    for (size_t i = 0; i < stored.size(); ++i) source.left_out[i] = source.left_out[i] || stored[i] >= 0;
+    for (size_t i = 0; i < stored.size(); ++i)
+      source.left_out[i] = source.left_out[i] || stored[i] >= 0;
     const PackPlan plan = plan_addition(source, before_.identity);
     if (plan.shards.empty()) return finish_without_items();
     try {
@@ -147,7 +149,8 @@ class Appender {
     // The rejects that the store lists were allowed when it was packed.
     std::set<std::string> listed;
     for (const Reject& reject : before_.rejected) listed.insert(reject.name);
-    std::erase_if(added.rejected, [&](const Reject& reject) { return listed.contains(reject.name); });
+    std::erase_if(added.rejected,
+                  [&](const Reject& reject) { return listed.contains(reject.name); });
     check_reject_count(options_, added);
     if (added.items == 0) {
       report_rejects(added.rejected);
@@ -165,7 +168,8 @@ class Appender {
     drop_mended_rejects(source, summaries, manifest);
     for (const auto& [what, count] : source.tallies) manifest.tallies[what] += count;
     sync_path(options_.store);
-    note_addition(options_.store, first, {std::ssize(summaries), source.left_out, source.number_prefix});
+    note_addition(options_.store, first,
+                  {std::ssize(summaries), source.left_out, source.number_prefix});
     write_manifest(options_.store, manifest);
     remove_work();
     log::info("items added: {}", format_count(added.items));
@@ -233,7 +237,8 @@ class Appender {
     if (group_.leads()) report_store(options_, before_);
   }
 
-  void replace_shards(const ShardMaker& maker, std::span<const int64_t> shards, int64_t first) const {
+  void replace_shards(const ShardMaker& maker, std::span<const int64_t> shards,
+                      int64_t first) const {
     for (const int64_t shard : shards) {
       const ShardSummary summary = maker.summary_of(shard);
       if (summary.checksum != before_.shards[first + shard].checksum) {

@@ -131,7 +131,7 @@ class Description {
 
  private:
   void add_rows(const MetadataTable& table, size_t column) {
-    const Records& records = table.records;
+    const FieldTable& records = table.records;
     const size_t leader = leading_column(table, column);
     const bool has_segments =
         options_.kind == StoreKind::kAudio && records.find_column("offset") &&
@@ -169,7 +169,8 @@ class Description {
     if (!file.doubt.empty()) fail_input("{}: {}", row.table->place(row.row), file.doubt);
     if (file.listed >= 0) {
       is_named_[file.listed] = true;
-      if (!options_.files.empty() || !options_.has_metadata_file()) row.place = places_[file.listed];
+      if (!options_.files.empty() || !options_.has_metadata_file())
+        row.place = places_[file.listed];
       return places_[file.listed] > 0;
     }
     if (source_.is_one_file || !options_.files.empty()) return false;
@@ -272,7 +273,7 @@ class Description {
   bool rows_choose_;
   std::deque<MetadataTable> tables_;
   std::vector<DescribedFile> rows_;
-  std::vector<bool> is_named_;    ///< For each listed file, whether a row names it or it is a table.
+  std::vector<bool> is_named_;  ///< For each listed file, whether a row names it or it is a table.
   std::vector<bool> is_further_;  ///< Whether another column of files names it.
   int64_t rows_read_ = 0;
   int64_t missing_ = 0;

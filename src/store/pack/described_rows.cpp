@@ -10,7 +10,7 @@ namespace lockstep {
 namespace {
 
 // Whether the column has each of the rows' numbers once, from 0 or 1, but in another order.
-bool is_shuffled_index(const Records& records, size_t column) {
+bool is_shuffled_index(const FieldTable& records, size_t column) {
   std::vector<int64_t> numbers;
   for (int64_t row = 0; row < records.rows(); ++row) {
     const auto number = as_whole_number(records.cell(row, column));
@@ -23,7 +23,7 @@ bool is_shuffled_index(const Records& records, size_t column) {
 }
 
 std::vector<int64_t> rows_by_position(const MetadataTable& table, const Source& source) {
-  const Records& records = table.records;
+  const FieldTable& records = table.records;
   if (!source.is_one_file || records.rows() != source.entries) {
     fail_input(
         "{} has {} rows for {} items. It can follow the rows of one array by position; otherwise "
@@ -36,7 +36,8 @@ std::vector<int64_t> rows_by_position(const MetadataTable& table, const Source& 
     if (!may_be_index || is_label_title(title) || !is_shuffled_index(records, column)) continue;
     fail_input(
         "{0} may follow the array's rows by position, or name them in its column {1}. For the "
-        "second, give --name-key '{1}'; for the first, add a column that counts from 0 and give that",
+        "second, give --name-key '{1}'; for the first, add a column that counts from 0 and give "
+        "that",
         table.file.string(), title);
   }
   std::vector<int64_t> rows;

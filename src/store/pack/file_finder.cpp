@@ -21,7 +21,8 @@ std::string as_absolute_folder(const fs::path& folder) {
 }
 
 std::string without_dots(std::string path) {
-  const bool is_plain = path.find("./") == std::string::npos && path.find("//") == std::string::npos;
+  const bool is_plain =
+      path.find("./") == std::string::npos && path.find("//") == std::string::npos;
   if (is_plain) return path;
   return fs::path(path).lexically_normal();
 }
@@ -30,7 +31,8 @@ std::string without_dots(std::string path) {
 std::string as_item_name(std::string path) {
   path = without_dots(std::move(path));
   size_t start = 0;
-  while (path.compare(start, 3, "../") == 0 || path[start] == '/') start = path.find('/', start) + 1;
+  while (path.compare(start, 3, "../") == 0 || path[start] == '/')
+    start = path.find('/', start) + 1;
   return path.substr(start);
 }
 
@@ -97,10 +99,11 @@ NamedFile FileFinder::find(std::string_view written) const {
   }
   // A file that is missing from its stated place in the source is not one of that name elsewhere.
   const bool is_pinned = inside && (is_absolute || is_strict_);
-  if (const auto found = is_pinned ? std::nullopt : index_.find_whole(written)) {
-    return listed_file(*found, written);
+  std::optional<int64_t> similar;
+  if (!is_pinned) {
+    if (const auto found = index_.find_whole(written)) return listed_file(*found, written);
+    similar = index_.find(written);
   }
-  const auto similar = is_pinned ? std::nullopt : index_.find(written);
   if (!is_regular_file_at(exact)) {
     if (similar) return listed_file(*similar, written);
     return {.name = as_item_name(inside.value_or(path))};

@@ -167,8 +167,8 @@ StoreFolder::StoreFolder(const PackOptions& options, const PackGroup& group, con
                          const PackPlan& plan)
     : folder_(options.store) {
   if (group.leads()) prepare(options, group, source_record(source, plan));
-  const std::string state =
-      group.broadcast(fmt::format("{:d}{:d}{:d}{}", was_finished_, is_staging_, has_additions_, is_current_));
+  const std::string state = group.broadcast(
+      fmt::format("{:d}{:d}{:d}{}", was_finished_, is_staging_, has_additions_, is_current_));
   was_finished_ = state[0] == '1';
   is_staging_ = state[1] == '1';
   has_additions_ = state[2] == '1';
@@ -189,7 +189,8 @@ void StoreFolder::prepare(const PackOptions& options, const PackGroup& group,
     complete_replacement(folder_, *manifest);
   }
   has_additions_ = manifest ? !manifest->editions.empty() : !noted_additions(folder_).empty();
-  if (!has_additions_) forget_additions(folder_);  // An append that was killed may have left a note.
+  if (!has_additions_)
+    forget_additions(folder_);  // An append that was killed may have left a note.
 
   // Shards are looked for first: another task writes the record before any.
   const std::set<int64_t> shards = shard_numbers(folder_);

@@ -183,7 +183,8 @@ void label_from_array(const PackOptions& options, Source& source) {
         "their names as text, and after it by {3}. Give --label-order names or --label-order {4}, "
         "or a table of names and labels",
         options.labels, (*by_name)->name, (*by_other)->name,
-        order == "list" ? (options.files.empty() ? "--metadata" : "--files") : "their numbers", order);
+        order == "list" ? (options.files.empty() ? "--metadata" : "--files") : "their numbers",
+        order);
   }
 }
 

@@ -81,7 +81,8 @@ std::string difference_from(const Store& store, int64_t stored, const Converted&
   if (item->label != store.label(stored)) return "label";
   const std::vector<std::string> fields = store.fields(stored);
   const auto differing = std::ranges::mismatch(fields, item->fields).in1;
-  return differing == fields.end() ? "" : "field " + store.settings().fields[differing - fields.begin()];
+  return differing == fields.end() ? ""
+                                   : "field " + store.settings().fields[differing - fields.begin()];
 }
 
 bool is_named_by_positions(const Source& source) {
@@ -115,10 +116,12 @@ std::vector<int64_t> match_stored_names(const NameList& names, const Source& sou
 
 bool is_labelled_by_folders(const Store& store) {
   const std::vector<std::string>& classes = store.settings().label_names;
-  return !classes.empty() && std::ranges::all_of(std::array{int64_t{0}, store.size() - 1}, [&](int64_t item) {
-    const int64_t label = store.label(item);
-    return label != kNoLabel && to_nfc(store.name(item)).starts_with(to_nfc(classes[label]) + '/');
-  });
+  return !classes.empty() &&
+         std::ranges::all_of(std::array{int64_t{0}, store.size() - 1}, [&](int64_t item) {
+           const int64_t label = store.label(item);
+           return label != kNoLabel &&
+                  to_nfc(store.name(item)).starts_with(to_nfc(classes[label]) + '/');
+         });
 }
 
 void adopt_labels_and_fields(const PackOptions& options, const StoreSettings& store,
@@ -147,7 +150,8 @@ std::vector<int64_t> find_stored_items(const PackOptions& options, const Store& 
   std::vector<int64_t> stored = match_stored_names(names, source);
   const auto first = std::ranges::find_if(stored, [](int64_t item) { return item >= 0; });
   if (first == stored.end() || !is_named_by_positions(source)) return stored;
-  const std::vector<Converted> entry = Converter(options, source).convert({first - stored.begin(), 1});
+  const std::vector<Converted> entry =
+      Converter(options, source).convert({first - stored.begin(), 1});
   if (!difference_from(store, *first, entry.at(0)).starts_with("content")) return stored;
   source.number_prefix = own_prefix(source);
   return match_stored_names(names, source);
@@ -159,7 +163,8 @@ void compare_stored_items(const PackOptions& options, const Store& store, const 
   int64_t count = 0;
   for (auto first = stored.begin(); first != stored.end();) {
     const auto end = std::find(first, stored.end(), -1);
-    for (const EntryRange batch : cut_entries(source, {first - stored.begin(), end - first}, kBatchSize)) {
+    for (const EntryRange batch :
+         cut_entries(source, {first - stored.begin(), end - first}, kBatchSize)) {
       if (count++ % group.size == group.rank) batches.push_back(batch);
     }
     first = end == stored.end() ? end : end + 1;

@@ -14,7 +14,8 @@ bool is_labelled_by_folders(const Store& store);
 
 /// Numbers the source's labels as `store` does, with new names at the end, and gives its fields the
 /// store's order.
-void adopt_labels_and_fields(const PackOptions& options, const StoreSettings& store, Source& source);
+void adopt_labels_and_fields(const PackOptions& options, const StoreSettings& store,
+                             Source& source);
 
 /// Returns the store's item of each entry's name, or -1. Where the names are only positions and the
 /// first item differs from the store's, it first gives them a prefix of the source's own.

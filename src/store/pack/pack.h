@@ -26,8 +26,8 @@ struct PackOptions {
   StoreKind kind = StoreKind::kAudio;
   fs::path source;  ///< A folder or one file; for a spool, what messages call its items.
   fs::path store;
-  fs::path files;      ///< A list of the only files to pack, or empty.
-  std::string labels;  ///< A file of labels, `kLabelsFromFolders`, or empty.
+  fs::path files;        ///< A list of the only files to pack, or empty.
+  std::string labels;    ///< A file of labels, `kLabelsFromFolders`, or empty.
   std::string metadata;  ///< A table of fields, `kNoMetadata`, or empty for the source's own.
   std::vector<std::string> columns;  ///< The titles for a `metadata` that has no header.
   std::string member;  ///< The ending of the members of tars to pack, or empty for their only one.

@@ -104,7 +104,7 @@ std::vector<std::string_view> split_record(std::string_view text, std::string_vi
 
 std::vector<EntryRange> cut_entries(const Source& source, EntryRange range, ShardSize size) {
   std::vector<EntryRange> runs;
-  int64_t room = 0;  // The bytes that the last run still takes.
+  int64_t room = 0;    // The bytes that the last run still takes.
   int64_t places = 0;  // The entries that it still takes.
   for (int64_t entry = range.first; entry < range.end();) {
     if (source.is_left_out(entry)) {
@@ -112,8 +112,8 @@ std::vector<EntryRange> cut_entries(const Source& source, EntryRange range, Shar
       continue;
     }
     const SourceFile& file = source.file_of(entry);
-    const bool stays_with_last = file.has_segments() && !runs.empty() &&
-                                 runs.back().end() > file.first_entry;
+    const bool stays_with_last =
+        file.has_segments() && !runs.empty() && runs.back().end() > file.first_entry;
     if ((room <= 0 || places <= 0) && !stays_with_last) {
       runs.push_back({entry, 0});
       room = size.bytes;

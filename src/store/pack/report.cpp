@@ -86,8 +86,7 @@ void refuse_mixed_rates(const PackOptions& options, const Source& source,
   std::map<int64_t, std::vector<int64_t>> entries_by_rate;
   ConvertedBatches prefetcher = prefetch_batches(options, source, batches);
   for (const int64_t entry : entries) {
-    if (const int64_t rate = rate_of(prefetcher.next()))
-      entries_by_rate[rate].push_back(entry);
+    if (const int64_t rate = rate_of(prefetcher.next())) entries_by_rate[rate].push_back(entry);
   }
   std::string rates;
   for (const auto& [rate, found] : entries_by_rate) {
@@ -149,9 +148,8 @@ void report_store(const PackOptions& options, const Manifest& manifest) {
       "{}: {} in {}, {}", options.store.string(), counted(manifest.items, "item"),
       counted(std::ssize(manifest.shards), "shard"), format_bytes(static_cast<double>(bytes)));
   if (const int64_t rate = manifest.settings.sample_rate; rate > 0) {
-    const double seconds =
-        static_cast<double>(manifest.moments[0].count) /
-        static_cast<double>(rate * channels_of(manifest.settings));
+    const double seconds = static_cast<double>(manifest.moments[0].count) /
+                           static_cast<double>(rate * channels_of(manifest.settings));
     text += fmt::format(", {} at {} Hz", format_duration(seconds), rate);
   }
   if (const int64_t classes = std::ssize(manifest.settings.label_names); classes > 0) {

@@ -60,10 +60,11 @@ ShardSummary ShardMaker::summary_of(int64_t shard) const {
 
 // A mended permission, or a newly installed ffmpeg, changes neither a file's size nor its time.
 bool ShardMaker::deserves_retry(const ShardSummary& summary) const {
-  const bool may_fare_better = std::ranges::any_of(summary.origin.rejected, [](const Reject& reject) {
-    return reject.reason.starts_with("cannot read the file") ||
-           (reject.reason.starts_with(kNeedsFfmpeg) && has_ffmpeg());
-  });
+  const bool may_fare_better =
+      std::ranges::any_of(summary.origin.rejected, [](const Reject& reject) {
+        return reject.reason.starts_with("cannot read the file") ||
+               (reject.reason.starts_with(kNeedsFfmpeg) && has_ffmpeg());
+      });
   if (!may_fare_better || group_.independent) return false;
   if (!folder_.has_additions() && (options_.overwrite || !folder_.was_finished())) return true;
   log::warning("{} lacks files that could not be read then; {} tries them again",

@@ -10,15 +10,15 @@
 #include "media/array.h"
 #include "media/listing.h"
 #include "store/pack/pack.h"
-#include "store/table/records.h"
+#include "store/table/field_table.h"
 #include "store/table/table.h"
 
 namespace lockstep {
 
 /// A segment of a recording, or a member of a tar.
 struct FilePart {
-  std::string name;  ///< The item's name.
-  double offset = 0;  ///< A segment's start, in seconds.
+  std::string name;                ///< The item's name.
+  double offset = 0;               ///< A segment's start, in seconds.
   std::optional<double> duration;  ///< Without it, a segment reaches the end.
   uint64_t start = 0;              ///< The place of a member's bytes in the tar.
   int64_t size = 0;
@@ -65,7 +65,7 @@ struct Source {
   std::map<int64_t, std::string> missing_marks;  ///< What stood in place of an entry's label.
   /// Each entry's place, if `folder` is a spool's. The `files` are then its items, in their order.
   std::vector<SpoolPlace> spooled;
-  Records records;                  ///< A row for each entry, or no rows.
+  FieldTable records;               ///< A row for each entry, or no rows.
   std::vector<std::string> fields;  ///< The columns of `records` that the store keeps.
   /// For each entry, whether it is passed over, as the store has it already; or empty.
   std::vector<bool> left_out;

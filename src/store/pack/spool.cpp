@@ -33,7 +33,7 @@ std::string bytes_to_spool(GivenItem& item, const PackOptions& options) {
   return std::move(bytes);
 }
 
-void read_spooled_fields(std::istream& input, size_t count, Records& records) {
+void read_spooled_fields(std::istream& input, size_t count, FieldTable& records) {
   records.add_row();
   for (std::string column, text; count > 0; --count) {
     std::getline(std::getline(input, column, '\0'), text, '\0');

@@ -171,7 +171,8 @@ TarContents read_tar_contents(const InputFile& tar) {
   archive_read_support_format_tar(reader.get());
   // Joined tars are read to their end, and the "._" members of macOS stay members.
   archive_read_set_options(reader.get(), "tar:read_concatenated_archives,tar:!mac-ext");
-  int status = archive_read_open2(reader.get(), &input, nullptr, TarInput::read, TarInput::skip, nullptr);
+  int status =
+      archive_read_open2(reader.get(), &input, nullptr, TarInput::read, TarInput::skip, nullptr);
   SampleGrouper grouper(tar.path());
   uint64_t end = 0;
   // A warning says that a name has no form in the locale. Its bytes are then kept.

@@ -27,7 +27,7 @@ std::string_view extension_of_member(const TarMember& member) {
 
 struct OpenedTar {
   std::vector<FilePart> parts;
-  Records records;
+  FieldTable records;
   int64_t strays = 0;
 };
 
@@ -73,9 +73,9 @@ const TarMember* choose_member(const InputFile& tar, const TarSample& sample,
                                const PackOptions& options) {
   const TarMember* chosen = nullptr;
   for (const TarMember& member : sample.members) {
-    const bool fits = options.member.empty() ? kind_by_extension('.' + member.suffix) ==
-                                                   media_kind_of(options.kind)
-                                             : member.suffix == options.member;
+    const bool fits = options.member.empty()
+                          ? kind_by_extension('.' + member.suffix) == media_kind_of(options.kind)
+                          : member.suffix == options.member;
     if (fits && chosen != nullptr) {
       fail_input("{}: the sample {} has both .{} and .{}; choose one, as in --member {}",
                  tar.path().string(), sample.key, chosen->suffix, member.suffix, chosen->suffix);
@@ -140,8 +140,10 @@ bool is_source_of_tars(const PackOptions& options, const Source& source) {
         "items' ending, as in --member jpg; to pack the files, list them with --files",
         options.source.string(), tar->name, std::ranges::find_if(source.files, is_loose)->name);
   }
-  log::warning("tars among loose files are not opened: {}, such as {}; --member jpg or the like "
-               "packs them instead", format_count(tars), printable(tar->name));
+  log::warning(
+      "tars among loose files are not opened: {}, such as {}; --member jpg or the like "
+      "packs them instead",
+      format_count(tars), printable(tar->name));
   return false;
 }
 

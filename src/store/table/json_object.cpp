@@ -17,9 +17,9 @@ void skip_json_space(std::string_view& text) {
 }
 
 [[noreturn]] void refuse_json(std::string_view expected, std::string_view text) {
-  fail_input("it is not JSON: {} must stand {}", expected,
-             text.empty() ? "where it ends"
-                          : fmt::format("at '{}'", printable(text.substr(0, 40))));
+  fail_input(
+      "it is not JSON: {} must stand {}", expected,
+      text.empty() ? "where it ends" : fmt::format("at '{}'", printable(text.substr(0, 40))));
 }
 
 bool take_json_sign(std::string_view& text, char sign) {

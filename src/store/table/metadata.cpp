@@ -138,7 +138,8 @@ TableLayout find_metadata_layout(const std::string& text, const fs::path& file,
   if (layout.rows.empty()) fail_input("{} is empty; it needs a row for each item", file.string());
   if (layout.header.cells.empty()) {
     const auto is_data = [&](const std::string& cell) {
-      return is_file_name(cell) || (!cell.empty() && !name.empty() && looks_like_a_name(cell, name));
+      return is_file_name(cell) ||
+             (!cell.empty() && !name.empty() && looks_like_a_name(cell, name));
     };
     if (std::ranges::none_of(layout.rows[0].cells, is_data)) layout.header = layout.rows[0];
   }

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "store/table/records.h"
+#include "store/table/field_table.h"
 #include "store/table/table.h"
 
 /// Tables whose every column is kept: CSV, TSV and the like, JSON Lines, and LibriSpeech's
@@ -12,7 +12,7 @@ namespace lockstep {
 
 struct MetadataTable {
   fs::path file;
-  Records records;             ///< It has at least one row.
+  FieldTable records;          ///< It has at least one row.
   std::vector<int64_t> lines;  ///< The line on which each row starts.
   char separator = '\0';       ///< It is NUL for JSON.
 

@@ -9,22 +9,22 @@
 
 namespace lockstep {
 
-inline constexpr size_t kMaxRecordColumns = 1000;
+inline constexpr size_t kMaxFields = 1000;
 
 /// Rows of texts under named columns. A row keeps only the cells that it has, so memory follows
 /// the size of the input even where every row has other keys.
-class Records {
+class FieldTable {
  public:
   /// The titles, in the order in which they were first met.
   const std::vector<std::string>& columns() const { return columns_; }
   std::optional<size_t> find_column(std::string_view title) const;
-  /// Adds the column if it is new. More than `kMaxRecordColumns` is an `InputError`.
+  /// Adds the column if it is new. More than `kMaxFields` is an `InputError`.
   size_t add_column(std::string_view title);
 
   int64_t rows() const { return std::ssize(row_starts_); }
   void add_row() { row_starts_.push_back(cells_.size()); }
   /// Adds a row with the cells of another table's row, matching the columns by title.
-  void add_row(const Records& other, int64_t row);
+  void add_row(const FieldTable& other, int64_t row);
   /// Gives the last row a cell. Returns false, and changes nothing, if it has one in that column.
   bool add_cell(size_t column, std::string_view text);
 
