@@ -167,6 +167,7 @@ TEST_F(Metadata, HuggingFaceFoldersAreReadByThemselvesAndLoseNoFile) {
 
   EXPECT_EQ(pack({.name_key = "clean_file_name", .overwrite = true}).items, 1);
   EXPECT_EQ(samples("train/0.wav").at(0), 3);
+  EXPECT_INPUT_ERROR(pack({.name_key = "odd_file_name"}), "no table");
 }
 
 TEST_F(Metadata, TranscriptsAreFoundBesideTheirClips) {

@@ -11,6 +11,7 @@
 #include "core/log.h"
 #include "core/text.h"
 #include "store/pack/file_column.h"
+#include "store/pack/own_tables.h"
 
 namespace lockstep {
 namespace {
@@ -25,30 +26,6 @@ struct DescribedFile {
   double offset = 0;
   std::optional<double> duration;
 };
-
-// Other programs' tables have these names too, so only a table with the right title is read.
-bool is_hugging_face_table(const fs::path& file) {
-  if (file.filename() != "metadata.csv" && file.filename() != "metadata.jsonl") return false;
-  const InputFile input(file);
-  std::string start(std::min<uint64_t>(input.size(), 1U << 20U), '\0');
-  input.read(0, start.data(), start.size());
-  std::erase(start, '\0');  // UTF-16 has one beside each letter.
-  if (start.find("file_name") != std::string::npos) return true;
-  log::info("{} has no column file_name, and is not read; --metadata would read it", file.string());
-  return false;
-}
-
-std::vector<fs::path> find_own_tables(const PackOptions& options, const Listing& listing) {
-  std::vector<fs::path> tables;
-  for (const ListedFile& file : listing.files) {
-    const bool is_transcript = options.kind == StoreKind::kAudio && is_transcript_name(file.name);
-    if (!file.problem.empty() || file.size == 0) continue;
-    if (!is_transcript && file.name.find("metadata.") == std::string::npos) continue;
-    fs::path path = options.source / file.name;
-    if (is_transcript || is_hugging_face_table(path)) tables.push_back(std::move(path));
-  }
-  return tables;
-}
 
 std::optional<double> seconds_in(const MetadataTable& table, int64_t row, std::string_view title) {
   const auto column = table.records.find_column(title);
@@ -92,6 +69,11 @@ class Description {
         read_metadata(file, options_.columns, finder_.index(), table_options(options_)));
     finder_.set_table(file, !options_.has_metadata_file() ||
                                 std::ranges::any_of(table.records.columns(), is_file_name_title));
+    // A test split often lacks the further files of the others.
+    if (rows_choose_ && !options_.has_metadata_file() &&
+        !table.column_with_key(options_.name_key)) {
+      return log::warning("{} has no column {}, and is not read", file.string(), options_.name_key);
+    }
     const std::optional<size_t> column = choose_file_column(table, finder_, options_);
     if (!column && options_.has_metadata_file()) {
       fail_input(
@@ -306,6 +288,10 @@ bool describe_files(const PackOptions& options, const Listing& listing,
   if (!description.has_rows()) {
     if (options.has_metadata_file()) {
       fail_input("{} names none of the files to pack", options.metadata);
+    }
+    if (name_key_is_for_metadata(options)) {
+      fail_input("no table in {} names a file in a column {}", options.source.string(),
+                 options.name_key);
     }
     source.records = {};
     return false;

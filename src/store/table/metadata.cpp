@@ -292,7 +292,7 @@ MetadataTable read_metadata(const fs::path& file, const std::vector<std::string>
   }
   const std::string text = read_text_file(file, options.encoding);
   MetadataTable table{.file = file};
-  if (starts_as_json(text)) {
+  if (starts_as_json(text) || (file.extension() == ".jsonl" && !without_blanks(text).empty())) {
     if (!titles.empty()) {
       fail_input("{} is JSON, whose keys name the columns; leave out --columns", file.string());
     }
