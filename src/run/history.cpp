@@ -30,9 +30,8 @@ std::optional<LineJson> plain_number(std::string_view text) {
   return std::nullopt;
 }
 
-// Nearly all of a long log is training lines as `MetricsFile` writes them, on which the JSON
-// library would spend most of a minute for each million. This reads only those, and no escaped
-// name.
+// Nearly all of a long log is training lines as `MetricsFile` writes them, and the JSON library
+// would take most of the time to read it. This reads only those, and no escaped name.
 std::optional<MetricLine> parse_training_line(std::string_view text) {
   constexpr std::string_view kStart = R"({"kind":"train",)";
   if (!text.starts_with(kStart) || !text.ends_with("}\n")) return std::nullopt;

@@ -39,17 +39,17 @@ function spanOf(numbers) {
   return { first, last, step: (first + last) / 2, count, bad, mean, low, high, extremes };
 }
 
-function formatValue(value, digits = 6) {
+// The ticks of an axis all take the notation that suits `size`, their largest.
+function formatValue(value, digits = 6, size = Math.abs(value)) {
   const rounded = Number(value.toPrecision(digits));
-  const size = Math.abs(rounded);
-  const plain = size === 0 || (size >= 1e-3 && size < 1e6);
+  const plain = value === 0 || (size >= 1e-3 && size < 1e6);
   return (plain ? String(rounded) : rounded.toExponential().replace("e+", "e")).replace("-", "−");
 }
 
 function formatTick(value, largest) {
   const units = [[1e9, "G"], [1e6, "M"], [1e3, "k"]];
   const unit = largest >= 1e4 && largest < 1e12 && units.find(([size]) => largest >= size);
-  return unit && value ? formatValue(value / unit[0], 7) + unit[1] : formatValue(value, 7);
+  return unit && value ? formatValue(value / unit[0], 7) + unit[1] : formatValue(value, 7, largest);
 }
 
 const formatStep = (step) => step.toLocaleString("en-US");
@@ -217,7 +217,10 @@ class Chart {
       const extremes = spans.flatMap((span) => (span.extremes.length ? span.extremes : [[]]));
       group.append(svg("path", { class: "raw", d: this.path(extremes) }));
     }
-    group.append(lineOf(run, this.path(spans.map((span) => [span.step, span.line]))));
+    const line = lineOf(run, this.path(spans.map((span) => [span.step, span.line])));
+    // A noisy line must not paint over those of the other runs.
+    line.classList.toggle("dense", spans.length > 150 && !this.view.smoothing);
+    group.append(line);
     const ys = spans.map((span) => this.y(span.line));
     spans.forEach((span, i) => {
       const isAlone = !Number.isFinite(ys[i - 1]) && !Number.isFinite(ys[i + 1]);

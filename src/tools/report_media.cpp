@@ -121,7 +121,8 @@ class ItemViewer {
     if (!names_) names_ = store_->names();
     const auto& all = names_->views;
     const auto count = std::ranges::count(all, name);
-    if (count != 1) fail_input("{} items of this name are in the store now", count);
+    if (count == 0) fail_input("no longer in the store");
+    if (count > 1) fail_input("the stores have {} items of this name", count);
     return std::ranges::find(all, name) - all.begin();
   }
 

@@ -180,7 +180,7 @@ def test_pictures_decode_and_sounds_have_their_length(page):
     seconds = [clip.get_property("duration") for clip in clips]
     assert len(seconds) > 1 and min(seconds) > 0
     assert seconds[-1] == pytest.approx((5000 + 333 * 7) / 22050, abs=1e-3)
-    assert "0 items of this name are in the store now" in texts(page, "#worst li .note")
+    assert "no longer in the store" in texts(page, "#worst li .note")
 
 
 def test_the_controls_work(page):

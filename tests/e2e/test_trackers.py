@@ -39,6 +39,7 @@ def own_settings(monkeypatch, tmp_path):
     """Keeps the tests away from the user's own trackers, and the clients from their makers."""
     for name in [name for name in os.environ if name.startswith(("MLFLOW_", "WANDB_"))]:
         monkeypatch.delenv(name)
+    monkeypatch.delenv("PYTHONPATH", raising=False)  # The follower needs no package of ours.
     folders = {f"WANDB_{kind}_DIR": str(tmp_path / kind) for kind in ("CONFIG", "CACHE", "DATA")}
     for name, value in (QUIET | folders).items():
         monkeypatch.setenv(name, value)
@@ -236,7 +237,7 @@ def test_wandb_has_each_step_once_across_a_resume(classifier, monkeypatch):
 def test_what_cannot_work_is_refused_before_the_run_begins(classifier):
     venv.create("bare")
     for python, cause in [("bare/bin/python", "no such package"), ("none/python", "cannot be run")]:
-        bare = {"LOCKSTEP_PYTHON": str(Path(python).absolute()), "PYTHONPATH": ""}
+        bare = {"LOCKSTEP_PYTHON": str(Path(python).absolute())}
         said = lockstep("train recipe.toml --run run", "log.wandb=true", env=bare, code=2).stderr
         assert cause in said and "LOCKSTEP_PYTHON" in said
     said = lockstep(
