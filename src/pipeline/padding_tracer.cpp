@@ -30,6 +30,11 @@ std::vector<TracedInput> traced_inputs(const State& inputs) {
   return all;
 }
 
+bool holds_a_text_each(const Value& value, int64_t samples) {
+  return value.is_list() && std::ssize(value.list()) == samples &&
+         std::ranges::all_of(value.list(), &Value::is_string);
+}
+
 bool is_same_view(const at::Tensor& a, const at::Tensor& b) {
   return a.is_alias_of(b) && a.storage_offset() == b.storage_offset() && a.sizes() == b.sizes() &&
          a.strides() == b.strides();
@@ -112,11 +117,18 @@ struct PaddingTracer::Job {
   }
 
   // Returns the inputs of one sample, each true length rounded up to `multiple`. `whole` says
-  // whether that left all the padding in.
+  // whether that gave the sizes of the longest sample with all its padding.
   State sample(int64_t index, int64_t multiple, bool& whole) const {
     whole = true;
     State one;
     for (const std::string& key : inputs.keys()) {
+      if (const Value& value = inputs.at(key); holds_a_text_each(value, samples())) {
+        // What is made of a text, such as its tokens, may be of any size.
+        const Value& text = value.list()[index];
+        whole = whole && text.string() == value.list()[longest()].string();
+        one.set(key, Values{text});
+        continue;
+      }
       const Paddings paddings = inputs.paddings(key);
       size_t next = 0;
       const auto cut = [&](const at::Tensor& x) {
@@ -158,7 +170,7 @@ Paddings PaddingTracer::trace(const std::string& producer, const std::string& na
     };
     if (same != all.end()) {
       paddings[i] = same->padding;
-    } else if (std::ranges::all_of(job.padded, agrees)) {
+    } else if (std::ranges::all_of(job.padded, agrees) && !agrees_by_chance(job, i)) {
       paddings[i] = job.padded.front().padding;
     } else if (x.numel() > 1 && !x.sizes().equals({job.samples()})) {
       open.push_back(i);
@@ -166,6 +178,24 @@ Paddings PaddingTracer::trace(const std::string& producer, const std::string& na
   }
   if (!open.empty()) measure(job, open, paddings);
   return paddings;
+}
+
+// Scores [B, frames, classes] of an input [B, bands, L] seem to keep its padded size in the one
+// batch where L is the number of classes. A shorter sample shows which dimension really follows.
+bool PaddingTracer::agrees_by_chance(const Job& job, size_t result) {
+  const TracedInput& input = job.padded.front();
+  const at::Tensor& x = job.results[result];
+  const std::string id = fmt::format("{} {}", job.producer, result);
+  if (x.sizes() == input.tensor.sizes() || keepers_.contains(id)) return false;
+  const auto& [padded, lengths] = *input.padding.lengths().begin();
+  if (!lengths.is_cpu()) return false;  // Reading them would make the host wait.
+  const auto all = host_values(lengths);
+  const auto alone = shapes_alone(job, std::ranges::min_element(all) - all.begin());
+  if (!alone || std::ssize((*alone)[result]) != x.dim()) return false;
+  const at::IntArrayRef shape = (*alone)[result];
+  if (shape[padded] == x.size(padded)) return shape.slice(1) != x.sizes().slice(1);
+  keepers_.insert(id);
+  return false;
 }
 
 void PaddingTracer::measure(const Job& job, const std::vector<size_t>& open, Paddings& paddings) {

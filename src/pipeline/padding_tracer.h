@@ -3,6 +3,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -15,7 +16,8 @@ namespace lockstep {
 /// A sample's true part of a result is as large as the result of that sample alone, without its
 /// padding. Shapes do not tell a pooled embedding from a strided sequence, or how a stride rounds,
 /// so the sample is run alone, once for each size. A result that is padded to the very size of its
-/// inputs takes their padding with no such run. It is not thread-safe.
+/// inputs takes their padding, once one such run has shown that to be no accident. It is not
+/// thread-safe.
 class PaddingTracer {
  public:
   /// Makes the result again from other inputs, changing nothing. It throws `InputError` for sizes
@@ -31,12 +33,14 @@ class PaddingTracer {
   using Shapes = std::vector<std::vector<int64_t>>;  // The shape of each tensor of a result.
   struct Job;
 
+  bool agrees_by_chance(const Job& job, size_t result);
   void measure(const Job& job, const std::vector<size_t>& open, Paddings& paddings);
   const Shapes& shapes_of(const Job& job, const State& sample);
   std::optional<Shapes> shapes_alone(const Job& job, int64_t sample);
 
   std::map<std::string, Shapes> known_;
   std::map<std::string, std::string> refused_;  // The errors of the sizes that failed.
+  std::set<std::string> keepers_;  // The results that were seen to follow their input's size.
 };
 
 }  // namespace lockstep

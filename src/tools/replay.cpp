@@ -4,6 +4,8 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <map>
+#include <nlohmann/json.hpp>
 #include <set>
 
 #include "core/log.h"
@@ -34,6 +36,7 @@ class FaultFinder final : public StepObserver {
     size_t index = 0;
     std::string what;
     NamedTensors state;
+    std::map<std::string, std::string> texts;  // Each key of text, as a JSON list.
   };
 
   explicit FaultFinder(const Recipe& recipe) : recipe_(recipe) {}
@@ -81,6 +84,13 @@ class FaultFinder final : public StepObserver {
               fmt::format("In phase {}, {} is the first that is not finite: {} value(s) of {}",
                           phase_->name, what, bad, value.describe())};
     for (const std::string& key : state.keys()) {
+      if (const Values items = state.at(key).items();
+          !items.empty() && std::ranges::all_of(items, &Value::is_string)) {
+        nlohmann::json texts;
+        for (const Value& item : items) texts.push_back(item.string());
+        fault_->texts["text." + key] =
+            texts.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+      }
       const std::vector<at::Tensor> tensors = state.at(key).tensors();
       for (size_t i = 0; i < tensors.size(); ++i) {
         fault_->state.push_back({state.at(key).is_tensor() ? key : fmt::format("{}.{}", key, i),
@@ -166,7 +176,9 @@ ExitCode replay(const ReplayRequest& request, Communicator& comm) {
   if (comm.rank() == *faulty) {
     const FaultFinder::Fault& fault = *finder.fault();
     const std::string items = fmt::format("{}", fmt::join(batches[fault.index].items, ", "));
-    write_safetensors(request.out, fault.state, {{"format", "pt"}, {"items", printable(items)}});
+    std::map<std::string, std::string> metadata = fault.texts;
+    metadata.insert({{"format", "pt"}, {"items", printable(items)}});
+    write_safetensors(request.out, fault.state, metadata);
     report = fmt::format("Step {}, micro-batch {}. {}.\nIts items: {}\nIts state so far is in {}",
                          request.step,
                          engine.own_micro_batches().begin + static_cast<int64_t>(fault.index),

@@ -75,7 +75,9 @@ struct ProbeRun {
   void advance(const std::vector<double>& values = {1, 2, 3, 4}) {
     std::vector<MicroBatch> batches;
     for (int64_t i = engine.own_micro_batches().begin; i < engine.own_micro_batches().end; ++i) {
-      batches.push_back({{{"x", at::full({1}, values[i])}}, {}, {fmt::format("item {}", i)}, 1});
+      batches.push_back({.tensors = {{"x", at::full({1}, values[i])}},
+                         .items = {fmt::format("item {}", i)},
+                         .samples = 1});
     }
     engine.advance(batches);
   }

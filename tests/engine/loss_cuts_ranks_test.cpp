@@ -116,6 +116,10 @@ std::vector<Case> cases() {
       {"cross_entropy", "logits = 'y', labels = 'labels'"},
       {"cross_entropy", "logits = 'y', labels = 'labels', label_smoothing = 0.1"},
       {"cross_entropy", "logits = 'y', labels = 'shares', label_smoothing = 0.1"},
+      {"binary_cross_entropy", "logits = 'y', labels = 'shares', pos_weight = [1, 2, 3]"},
+      {"binary_cross_entropy", "logits = 'a', labels = 'flags'", mono},
+      {"ctc", "logits = 'y', labels = 'ids', class_dim = 1"},
+      {"ctc", "logits = 'y', labels = 'ids', class_dim = 1, reduction = 'per_label'"},
       {"feature", maps + ", map_weights = [1, 3]"},
       {"feature_matching", pair},
       {"gram", maps + ", results = 0"},
@@ -186,8 +190,14 @@ MicroBatch micro_batch_of(int64_t seed, int64_t first, int64_t samples, bool rag
   const at::Tensor beyond = at::arange(size) >= at::tensor(lengths).unsqueeze(1);
   at::Tensor labels = padded("labels").argmax(1).masked_fill(x.select(1, 0) > 0.5, -100);
   if (first < 2) labels.narrow(0, 0, std::min(samples, 2 - first)).fill_(-100);
+  // Each sample has up to six ids, of 1 and 2.
+  const at::Tensor ids =
+      (x.select(1, 1).narrow(1, 0, 6).gt(0) + 1)
+          .masked_fill(at::arange(6) >= at::tensor(lengths).unsqueeze(1) % 7, -100);
 
   MicroBatch batch{{{"x", x},
+                    {"ids", ids},
+                    {"flags", labels.clamp_max(1)},
                     {"x_length", at::tensor(lengths)},
                     {"blank", x.masked_fill(beyond.unsqueeze(1), 0)},
                     {"target", padded("target")},
@@ -196,7 +206,7 @@ MicroBatch micro_batch_of(int64_t seed, int64_t first, int64_t samples, bool rag
                     {"sigma", 1 + x.select(2, 0).select(1, 0).abs()}}};
   batch.samples = samples;
   for (const char* key : {"x", "blank", "target", "shares"}) batch.true_lengths[key][2] = lengths;
-  batch.true_lengths["labels"][1] = lengths;
+  for (const char* key : {"labels", "flags"}) batch.true_lengths[key][1] = lengths;
   return batch;
 }
 

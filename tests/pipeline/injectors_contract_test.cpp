@@ -26,8 +26,11 @@ const std::vector<InjectorExample> kInjectorExamples = {
     {"audio_resample",
      "in = 'wave', out = 'y', input_sample_rate = 22050, output_sample_rate = 22051"},
     {"batch_rotate", "in = 'a', out = 'y'"},
+    {"characters", "in = 'text', out = 'y', alphabet = 'ab '"},
     {"concatenate", "in = ['a', 'b'], out = 'y', dim = -1"},
     {"constant", "like = 'a', out = 'y', value = 2"},
+    {"ctc_decode", "in = 'scores', out = 'y', alphabet = 'a', class_dim = 1"},
+    {"cutmix", "in = ['a', 'b'], out = ['y', 'z'], per_sample = true", Draws::kOnHost},
     {"decompose_dimension", "in = 'video', out = 'y', dim = 1"},
     {"denormalize", "in = 'a', out = 'y', shift = [1, 2, 3], scale = 2"},
     {"denoise", "denoiser = 'halve', in = 'a', sigma = 'levels', out = 'y'"},
@@ -51,6 +54,8 @@ const std::vector<InjectorExample> kInjectorExamples = {
     {"mel_spectrogram", "in = 'wave', out = 'y', preset = 'hifigan'"},
     {"mel_spectrogram", "in = 'wave', out = 'y', preset = 'flowavenet'"},
     {"mix_and_label", "in = ['a', 'b'], out = 'y', out_labels = 'l'", Draws::kOnHost},
+    {"mixup", "in = 'a', out = 'y', labels = 'levels', out_labels = 'l'", Draws::kOnHost},
+    {"mixup", "in = 'a', out = 'y', cutmix_alpha = 1, per_sample = true", Draws::kOnHost},
     {"multi_frame_combiner", "mode = 'synthesize', in = 'a', out = 'y', frames = 2"},
     {"multi_frame_combiner", "mode = 'combine', in = 'video', out = 'y', flow = 'still'"},
     {"nearest_other", "fake = 'a', real = 'b', out = 'y'"},
@@ -64,6 +69,8 @@ const std::vector<InjectorExample> kInjectorExamples = {
     {"recompose_dimension", "in = 'a', out = 'y', reverse_shape = 's', reverse_permute = 'p'"},
     {"scheduled_scalar", "out = 'y', scheduler = 2"},
     {"sort_channels", "in = 'a', out = 'y'"},
+    {"spec_augment", "in = 'a', out = 'y', time_mask_param = 4, freq_mask_param = 3",
+     Draws::kOnHost},
     {"squeeze", "in = 'wave', out = 'y', dim = 1"},
     {"sr_diffs", "mode = 'produce_diff', lq = 'a', hq = 'b', out = 'y', diff = 'd'"},
     {"step_interleave", "subinjectors = [{type = 'add_noise', in = 'a', out = 'y'}]",
@@ -79,11 +86,15 @@ State declared_inputs(const Injector& injector, const at::TensorOptions& options
   const std::map<std::string, std::vector<int64_t>> shapes = {
       {"a", {8, 3, 6, 7}},   {"b", {8, 3, 6, 7}},   {"video", {2, 3, 2, 4, 5}},
       {"wave", {2, 1, 900}}, {"two", {2, 3, 6, 7}}, {"four", {4, 3, 9, 5}},
-      {"levels", {8}}};
+      {"levels", {8}},       {"scores", {3, 2, 9}}};
   State state;
   for (const std::string& key : injector.inputs(0)) {
     if (key == "s" || key == "p") {
       state.set(key, key == "s" ? Values{int64_t{4}, int64_t{2}} : Values{int64_t{1}, int64_t{0}});
+      continue;
+    }
+    if (key == "text") {
+      state.set(key, Values{"ab ba", "", "b"});
       continue;
     }
     const at::Tensor probe = golden_tensor("probe:" + key, shapes.at(key)).to(at::kDouble);
@@ -101,8 +112,14 @@ Values example_network(const NetworkCall& call, Values arguments,
 
 void ignore_report(const std::string& /*name*/, const Term& /*term*/) {}
 
+// The injector that reads "scores" is ctc_decode, which refuses to run in training.
+bool runs_in_training(const Injector& injector) {
+  return injector.inputs(0) != std::vector<std::string>{"scores"};
+}
+
 // Returns all of the injector's outputs as one float64 vector on the CPU.
 at::Tensor results_of(const Injector& injector, State state, Context context = {}) {
+  context.training = runs_in_training(injector);
   context.call = example_network;
   context.report = ignore_report;
   injector.run(state, context);
@@ -139,7 +156,9 @@ class InjectorContract : public ::testing::TestWithParam<InjectorExample> {
 TEST_P(InjectorContract, ReadsAndWritesWhatItDeclaresAndChangesNoInput) {
   const State before = declared_inputs(*injector_, at::kFloat);
   State state = declared_inputs(*injector_, at::kFloat);
-  injector_->run(state, {.call = example_network, .report = ignore_report});
+  injector_->run(
+      state,
+      {.training = runs_in_training(*injector_), .call = example_network, .report = ignore_report});
   std::vector<std::string> expected = before.keys();
   for (const std::string& key : injector_->outputs()) expected.push_back(key);
   EXPECT_THAT(state.keys(), ::testing::UnorderedElementsAreArray(expected));

@@ -53,6 +53,30 @@ TEST(PaddingTracer, FindsWhatEachSampleGivesAlone) {
   EXPECT_THAT(traced_lengths(needs_eighths, 2), ElementsAre(4, 6));
 }
 
+TEST(PaddingTracer, IsNotMisledByAsManyClassesAsPaddedFrames) {
+  const auto scores = [](const at::Tensor& x) {
+    return x.unfold(2, 2, 2).sum(3).mT().repeat({1, 1, 8});
+  };
+  EXPECT_THAT(traced_lengths(scores, 1), ElementsAre(5, 12));
+  EXPECT_THAT(traced_lengths(scores, 2), ElementsAre(24, 24));
+  EXPECT_THAT(traced_lengths([](const at::Tensor& x) { return x.repeat({1, 2, 1}); }, 2),
+              ElementsAre(10, 24));
+}
+
+TEST(PaddingTracer, GivesEachSampleItsOwnText) {
+  State inputs = padded_state(numbered({3, 1, 24}), {10, 24, 24});
+  inputs.set("text", Values{"one", "zero", "seventeen"});
+  const auto tokens = [](const State& state) -> Value {
+    int64_t most = 0;
+    for (const Value& text : state.at("text").list())
+      most = std::max<int64_t>(most, std::ssize(text.string()));
+    return at::zeros({std::ssize(state.at("text").list()), most});
+  };
+  const Value result = tokens(inputs);
+  const Paddings found = PaddingTracer().trace("maker", "'y'", inputs, result, tokens);
+  EXPECT_THAT(elements(found.at(0).lengths_along(result.tensor(), 1)), ElementsAre(3, 4, 9));
+}
+
 TEST(PaddingTracer, RefusesAResultWhoseSamplesAreMixed) {
   EXPECT_INPUT_ERROR(traced_lengths([](const at::Tensor& x) { return x.flatten(); }, 0),
                      "first dimension has the 2 samples");

@@ -2,6 +2,8 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
+
 #include "core/error.h"
 #include "core/tensor/map_tensors.h"
 #include "core/text.h"
@@ -88,6 +90,8 @@ std::string Value::describe() const {
       parts.push_back(fmt::format("'{}': {}", printable(key), item.describe()));
     return fmt::format("{{{}}}", fmt::join(parts, ", "));
   }
+  if (list().size() > 1 && std::ranges::all_of(list(), &Value::is_string))
+    return fmt::format("text [{}]", list().size());
   for (const Value& item : list()) parts.push_back(item.describe());
   return fmt::format("({})", fmt::join(parts, ", "));
 }

@@ -7,6 +7,7 @@
 #include "pipeline/injectors/common.h"
 #include "pipeline/injectors/number_file.h"
 #include "pipeline/padded_audio.h"
+#include "pipeline/true_lengths.h"
 #include "signal/mel.h"
 #include "signal/sinc_resampler.h"
 
@@ -64,41 +65,23 @@ class MelInjector final : public InOutInjector {
   ConstantTensor norms_;
 };
 
-// The option that says where a clip ends and its padding starts.
-struct TrueLengths {
-  std::string key;
+void declare_clip_lengths(Options& o, TrueLengths& lengths) {
+  o.add("lengths", lengths.key,
+        "The key of each clip's true length; by default IN_length, or where its padding starts.");
+}
 
-  void declare(Options& o) {
-    o.add("lengths", key,
-          "The key of each clip's true length; by default IN_length, or where its padding starts.");
-  }
-  std::vector<std::string> added_to(std::vector<std::string> keys) const {
-    if (!key.empty()) keys.push_back(key);
-    return keys;
-  }
-  // Returns the clips' true lengths as int64 [B], on the CPU if the host knows them.
-  at::Tensor of(const State& state, const std::string& audio_key) const {
-    const at::Tensor& audio = state.tensor(audio_key);
-    if (audio.dim() < 2 || audio.numel() == 0) fail_shape(audio_key, audio, "audio, [B, ..., L]");
-    const std::string name = key.empty() ? audio_key + "_length" : key;
-    if (key.empty() && !state.has(name))
-      return state.padding(audio_key).lengths_along(audio, audio.dim() - 1);
-    const at::Tensor& lengths = state.tensor_preferring_host(name);
-    if (lengths.dim() != 1 || lengths.size(0) != audio.size(0) || lengths.is_floating_point()) {
-      fail_shape(name, lengths, fmt::format("int64 [{}], a length for each clip", audio.size(0)));
-    }
-    return lengths.to(at::kLong).clamp(0, audio.size(-1));
-  }
-};
+at::Tensor clip_lengths(const TrueLengths& lengths, const State& state, const std::string& key) {
+  const at::Tensor& audio = state.tensor(key);
+  if (audio.dim() < 2 || audio.numel() == 0) fail_shape(key, audio, "audio, [B, ..., L]");
+  return lengths.along(state, key, audio.dim() - 1);
+}
 
 // Says where the clips of `key` end. With `as_key`, that also becomes KEY_length.
 void set_true_lengths(State& state, const std::string& key, const at::Tensor& lengths,
                       bool as_key) {
   const at::Tensor audio = state.tensor(key);
   state.set_padding(key, {audio.dim() - 1, lengths, audio.size(-1)});
-  if (!as_key) return;
-  state.set(key + "_length", to_device_of(lengths, audio));
-  if (lengths.is_cpu()) state.set_host_copy(key + "_length", lengths);
+  if (as_key) set_length_key(state, key, lengths);
 }
 
 class AudioResample final : public InOutInjector {
@@ -109,7 +92,7 @@ class AudioResample final : public InOutInjector {
                  "The key to write; OUT_length gets the new true lengths.");
     o.add("input_sample_rate", from_, "In hertz.").required().at_least(1).at_most(kHighest);
     o.add("output_sample_rate", to_, "In hertz.").required().at_least(1).at_most(kHighest);
-    lengths_.declare(o);
+    declare_clip_lengths(o, lengths_);
   }
   void validate() override { resample_ = SincResampler(from_, to_); }
   std::vector<std::string> inputs(int64_t /*step*/) const override {
@@ -122,7 +105,7 @@ class AudioResample final : public InOutInjector {
     if (const auto rate = state.sample_rate(in_); rate && *rate != from_) {
       fail_input("'{}' is audio of {} Hz, but input_sample_rate is {}", in_, *rate, from_);
     }
-    const at::Tensor lengths = resample_.length(lengths_.of(state, in_));
+    const at::Tensor lengths = resample_.length(clip_lengths(lengths_, state, in_));
     state.set(out_, resample_(state.padding(in_).fill(state.tensor(in_))), to_);
     set_true_lengths(state, out_, lengths, /*as_key=*/true);
   }
@@ -148,7 +131,7 @@ class RandomAudioCrop final : public Injector {
         .at_least(1);
     o.add("short_clips", short_clips_, "What becomes of a clip that is shorter than the crop.")
         .one_of({"pad", "repeat", "error"});
-    lengths_.declare(o);
+    declare_clip_lengths(o, lengths_);
   }
   void validate() override {
     out_.require_one_for_each(in_);
@@ -173,7 +156,7 @@ class RandomAudioCrop final : public Injector {
 
   // Lengths that a network made stay on its device, and are waited for only to be checked.
   void run(State& state, const Context& context) const override {
-    const at::Tensor lengths = lengths_.of(state, in_.front());
+    const at::Tensor lengths = clip_lengths(lengths_, state, in_.front());
     if (short_clips_ == "error" && lengths.min().item<int64_t>() < size_) {
       fail_input("'{}' has a clip of {} samples, but crop_size is {}; see short_clips", in_.front(),
                  lengths.min().item<int64_t>(), size_);

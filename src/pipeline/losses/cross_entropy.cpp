@@ -5,25 +5,12 @@
 
 #include <algorithm>
 
+#include "pipeline/items.h"
 #include "pipeline/losses/operands.h"
 #include "pipeline/losses/score_classes.h"
 
 namespace lockstep {
 namespace {
-
-// Names the item that a sample of the loader's `key` came from, or returns "" if that is unknown.
-std::string item_of_sample(const Context& context, std::string key, int64_t sample) {
-  constexpr std::string_view kLabel = "_label";
-  const auto first_of = [&](const std::string& table) {
-    return std::ranges::find_if(context.items,
-                                [&](const auto& item) { return item.starts_with(table + ": "); });
-  };
-  auto first = first_of(key);
-  if (first == context.items.end() && key.ends_with(kLabel))
-    first = first_of(key.erase(key.size() - kLabel.size()));
-  if (first == context.items.end()) first = context.items.begin();
-  return sample < context.items.end() - first ? first[sample] : "";
-}
 
 class CrossEntropyLoss final : public Loss {
  public:

@@ -7,7 +7,9 @@ static Registry<Loss> built_in_losses() {
   Registry<Loss> all("loss");
   LOCKSTEP_REGISTER(all, add_adversarial_losses);
   LOCKSTEP_REGISTER(all, add_basic_losses);
+  LOCKSTEP_REGISTER(all, add_binary_cross_entropy_loss);
   LOCKSTEP_REGISTER(all, add_cross_entropy_loss);
+  LOCKSTEP_REGISTER(all, add_ctc_loss);
   LOCKSTEP_REGISTER(all, add_diffusion_losses);
   LOCKSTEP_REGISTER(all, add_distribution_losses);
   LOCKSTEP_REGISTER(all, add_feature_losses);
