@@ -26,14 +26,36 @@ Values describe_transforms(const DataTables& tables) {
   return described;
 }
 
+// `infer` reads files, which have no fields, but a transform may well use them.
+Value stand_in_for_field(const FieldOption& field, int64_t samples) {
+  if (field.type() == FieldOption::Type::kText) return Values(samples, Value(""));
+  if (field.type() == FieldOption::Type::kClasses)
+    return at::zeros({samples, std::ssize(field.names)}, at::kFloat);
+  return at::zeros({samples}, field.type() == FieldOption::Type::kClass ? at::kLong : at::kFloat);
+}
+
 // Returns what samples.py calls a `Batch`: one table's part of a micro-batch.
-Value::Dict table_part(const MicroBatch& batch, const std::string& key) {
+Value::Dict table_part(const MicroBatch& batch, const std::string& key,
+                       const DataOptions& options) {
   Value::Dict tensors;
-  for (const auto& [name, tensor] : batch.tensors) {
-    if (name == key || name == key + "_length" || name == key + "_label")
-      tensors.emplace_back(name, tensor);
+  Value::Dict texts;
+  const auto add = [&](const std::string& name) {
+    const auto tensor = std::ranges::find(batch.tensors, name, &NamedTensor::name);
+    const auto text = batch.texts.find(name);
+    if (tensor != batch.tensors.end()) tensors.emplace_back(name, tensor->tensor);
+    if (text != batch.texts.end())
+      texts.emplace_back(name, Values(text->second.begin(), text->second.end()));
+    return tensor != batch.tensors.end() || text != batch.texts.end();
+  };
+  if (!add(key)) return {};
+  for (const char* name : {"length", "label"}) {
+    if (!options.fields.contains(name)) add(key + '_' + name);
   }
-  if (tensors.empty()) return {};
+  for (const auto& [name, field] : options.fields) {
+    if (add(key + '_' + name)) continue;
+    const Value stand_in = stand_in_for_field(field, batch.samples);
+    (stand_in.is_tensor() ? tensors : texts).emplace_back(key + '_' + name, stand_in);
+  }
   Values lengths;
   if (const auto found = batch.true_lengths.find(key); found != batch.true_lengths.end()) {
     for (const auto& [dim, sizes] : found->second)
@@ -45,6 +67,7 @@ Value::Dict table_part(const MicroBatch& batch, const std::string& key) {
   }
   const auto time = batch.time_dims.find(key);
   return {{"tensors", tensors},
+          {"texts", texts},
           {"lengths", lengths},
           {"items", items},
           {"time_dim", time == batch.time_dims.end() ? int64_t{-1} : time->second}};
@@ -52,9 +75,16 @@ Value::Dict table_part(const MicroBatch& batch, const std::string& key) {
 
 void take_transformed(MicroBatch& batch, const std::string& key, const Values& result, bool pin) {
   for (const auto& [name, tensor] : named_tensors(result[0])) {
-    std::ranges::find(batch.tensors, name, &NamedTensor::name)->tensor =
+    const auto found = std::ranges::find(batch.tensors, name, &NamedTensor::name);
+    if (found == batch.tensors.end()) continue;
+    found->tensor =
         pin ? at::empty(tensor.sizes(), tensor.options().pinned_memory(true)).copy_(tensor)
             : tensor;
+  }
+  for (const auto& [name, texts] : result[2].dict()) {
+    const auto found = batch.texts.find(name);
+    if (found != batch.texts.end())
+      std::ranges::transform(texts.list(), found->second.begin(), &Value::string);
   }
   batch.true_lengths.erase(key);
   for (const Value& padded : result[1].list()) {
@@ -75,7 +105,7 @@ void Transforms::apply(MicroBatch& batch, SampleUse use, Key key, int64_t first_
   constexpr const char* kUses[] = {"training", "validation", "inference"};
   for (const auto& [name, options] : tables_) {
     const Value::Dict part =
-        options.has_python_transform() ? table_part(batch, name) : Value::Dict();
+        options.has_python_transform() ? table_part(batch, name, options) : Value::Dict();
     if (part.empty()) continue;
     const bool follows = !options.paired_with.empty() && options.share_crop;
     const Key of_table = key.fold("transform").fold(follows ? options.paired_with : name);

@@ -8,14 +8,16 @@ from torch import Tensor
 from lockstep.bridge.values import to_engine
 from lockstep.errors import InputError
 
-Sample = dict[str, Tensor]
+Sample = dict[str, Any]
+"""Tensors, and a str for each field of text."""
 Lengths = list[list[Any]]
 """Each padded dimension, with each sample's size along it."""
 
 
 class Batch(TypedDict):
     tensors: dict[str, Tensor]
-    """KEY, and KEY_length and KEY_label where the table has them."""
+    """KEY, and KEY_length, KEY_label and the fields where the table has them."""
+    texts: dict[str, list[str]]
     lengths: Lengths
     items: list[str]
     time_dim: int
@@ -27,7 +29,27 @@ def sample_of(batch: Batch, key: str, index: int) -> Sample:
     sample = {name: tensor[index] for name, tensor in batch["tensors"].items()}
     for dim, sizes in batch["lengths"]:
         sample[key] = sample[key].narrow(dim - 1, 0, sizes[index])
-    return {name: x.clone(memory_format=torch.contiguous_format) for name, x in sample.items()}
+    copies = {name: x.clone(memory_format=torch.contiguous_format) for name, x in sample.items()}
+    return copies | {name: texts[index] for name, texts in batch["texts"].items()}
+
+
+def _checked_value(name: str, value: object, before: Tensor | str, is_data: bool) -> Tensor | str:
+    if isinstance(before, str):
+        if not isinstance(value, str):
+            raise InputError(
+                f"'{name}' is text, so it must stay a str, but is a {type(value).__name__}; an "
+                "injector can turn it into ids"
+            )
+        return str(value)
+    try:
+        tensor = torch.as_tensor(to_engine(value, name)).detach()
+    except (InputError, TypeError, ValueError, RuntimeError):
+        raise InputError(f"'{name}' must be a tensor, but is a {type(value).__name__}") from None
+    # A plain 0 is a fine number, and a mask may come back from a picture library as bytes.
+    widens = not is_data if before.is_floating_point() else before.dtype == torch.int64
+    if widens and not tensor.is_floating_point():
+        return tensor.to(before.dtype)
+    return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
 
 
 def checked(returned: object, before: Sample, key: str, time_dim: int) -> Sample:
@@ -44,13 +66,7 @@ def checked(returned: object, before: Sample, key: str, time_dim: int) -> Sample
         )
     sample = dict(before)
     for name, value in returned.items():
-        try:
-            tensor = torch.as_tensor(to_engine(value, name)).detach()
-        except (InputError, TypeError, ValueError, RuntimeError):
-            raise InputError(
-                f"'{name}' must be a tensor, but is a {type(value).__name__}"
-            ) from None
-        sample[name] = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+        sample[name] = _checked_value(name, value, before[name], is_data=name == key)
     if (length := f"{key}_length") in before and sample[key].dim() > 0:
         size = sample[key].size(_time_axis(before[key], sample[key], time_dim))
         # A length that the transform has set itself says that it has padded the sample.
@@ -68,7 +84,7 @@ def collate(
     samples: list[Sample], batch: Batch, key: str, pad_value: float, align: int
 ) -> tuple[dict[str, Tensor], Lengths]:
     """Pads KEY to the largest sample, or as it was if no sample has changed its size."""
-    for name in samples[0]:
+    for name in batch["tensors"]:
         forms = [(s[name].dtype, s[name].dim() if name == key else s[name].shape) for s in samples]
         if (odd := next((i for i, form in enumerate(forms) if form != forms[0]), None)) is not None:
             shown = [f"{samples[i][name].dtype} {list(samples[i][name].shape)}" for i in (0, odd)]
@@ -76,7 +92,8 @@ def collate(
                 f"'{name}' is {shown[0]} for {batch['items'][0]}, but {shown[1]} for "
                 f"{batch['items'][odd]}, so they cannot share a batch"
             )
-    tensors = {name: torch.stack([s[name] for s in samples]) for name in samples[0] if name != key}
+    others = [name for name in batch["tensors"] if name != key]
+    tensors = {name: torch.stack([s[name] for s in samples]) for name in others}
     values, former = [sample[key] for sample in samples], batch["tensors"][key]
     sizes = [list(along) for along in zip(*(value.shape for value in values), strict=True)]
     old_sizes = [[size] * len(values) for size in former.shape[1:]]

@@ -12,6 +12,7 @@ from lockstep.bridge.code import Code
 from lockstep.bridge.function import parameter_places
 from lockstep.bridge.randomness import next_draws, seed_all
 from lockstep.bridge.samples import Batch, Sample
+from lockstep.bridge.values import own_copy
 from lockstep.bridge.watcher import Watcher, warn
 from lockstep.bridge.workers import Begin, Worker
 from lockstep.errors import InputError
@@ -29,7 +30,7 @@ class _Transform:
     def __call__(self, batch: Batch, key: str, index: int, seed: int, training: bool) -> Sample:
         def run() -> Sample:
             sample = samples.sample_of(batch, key, index)
-            before = {name: x if name == key else x.clone() for name, x in sample.items()}
+            before = {name: x if name == key else own_copy(x) for name, x in sample.items()}
             seed_all(seed)
             returned = self.function(
                 sample, **{"training": training} if self.takes_training else {}
@@ -79,7 +80,7 @@ class Transforms:
     def apply(
         self, key: str, use: str, batch: dict[str, Any], seeds: list[int]
     ) -> list[Any] | None:
-        """Returns the new tensors and their lengths, or None if this use has no transform."""
+        """Returns the new tensors, their lengths and the texts, or None if nothing is to do."""
         if (transform := self._tables[key].transform(use)) is None:
             return None
         batch["tensors"] = {name: tensor.numpy() for name, tensor in batch["tensors"].items()}
@@ -94,13 +95,13 @@ class Transforms:
 
         worker = self._idle.get()
         try:
-            arrays, lengths, findings = worker.ask((key, use, batch, seeds), name_item)
+            arrays, lengths, texts, findings = worker.ask((key, use, batch, seeds), name_item)
         finally:
             self._idle.put(worker)
         for finding in set(findings) - self._reported:
             self._reported.add(finding)
             warn(finding)
-        return [{name: torch.from_numpy(array) for name, array in arrays.items()}, lengths]
+        return [{name: torch.from_numpy(array) for name, array in arrays.items()}, lengths, texts]
 
     def _answer(self, request: tuple[str, str, Any, list[int]], begin: Begin) -> object:
         key, use, batch, seeds = request
@@ -116,7 +117,8 @@ class Transforms:
                 _refuse_draws(seed)
         begin(-1)
         tensors, lengths = samples.collate(results, batch, key, table.pad_value, table.align)
-        return {name: tensor.numpy() for name, tensor in tensors.items()}, lengths, self._findings
+        texts = {name: [sample[name] for sample in results] for name in batch["texts"]}
+        return {name: x.numpy() for name, x in tensors.items()}, lengths, texts, self._findings
 
 
 def _refuse_draws(seed: int) -> None:
