@@ -1,6 +1,8 @@
 #include "engine/pending_metrics.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/tensor.h>
 
 #include <algorithm>
 #include <cmath>
@@ -19,12 +21,42 @@ std::string blame_gradients(const NamedTensors& parameters, const double* square
   return "the gradient's norm overflows";
 }
 
+// This does not depend on the samples, so that those of all micro-batches are counted or none.
+bool can_be_padded(const DataTables& tables, const std::string& key, bool is_sequence) {
+  const DataOptions& options = tables.at(key);
+  if (options.has_python_transform()) return true;
+  // A partner that shares a crop has the padding of its leader, which is counted once.
+  if (!options.paired_with.empty() && options.share_crop &&
+      !tables.at(options.paired_with).crop.empty()) {
+    return false;
+  }
+  return options.crop.empty() ? is_sequence : options.short_items == "pad";
+}
+
 }  // namespace
 
 void PendingMetrics::begin_step(int64_t step, const std::vector<MicroBatch>& batches) {
   steps_.push_back({step + 1});
   for (const MicroBatch& batch : batches) steps_.back().items.push_back(batch.items);
   totals_.assign(batches.size(), {});
+}
+
+void PendingMetrics::add_padding(const DataTables& tables, const MicroBatch& batch) {
+  double values = 0;
+  double padded = 0;
+  for (const auto& [key, tensor] : batch.tensors) {
+    if (!tables.contains(key) || !can_be_padded(tables, key, batch.time_dims.contains(key)))
+      continue;
+    values += static_cast<double>(tensor.numel());
+    const auto axes = batch.true_lengths.find(key);
+    if (axes == batch.true_lengths.end()) continue;
+    Padding padding;
+    for (const auto& [dim, lengths] : axes->second)
+      padding.set(dim, at::tensor(lengths, at::kLong), tensor.size(dim));
+    padded += static_cast<double>(tensor.numel()) - padding.count(tensor).known;
+  }
+  if (values > 0)
+    meter_.add("padding", {at::scalar_tensor(padded / values, at::kDouble), {values}});
 }
 
 void PendingMetrics::add_result(size_t index, const PhaseResult& result) {

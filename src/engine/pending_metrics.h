@@ -31,6 +31,8 @@ class PendingMetrics {
   void add_metric(const std::string& name, const at::Tensor& value) {
     meter_.add(name, {value, Count::of(1)});
   }
+  /// Adds the micro-batch's share of padded values, if any of the `tables` can be padded.
+  void add_padding(const DataTables& tables, const MicroBatch& batch);
   /// Adds what the phase gave for local micro-batch `index`. `flush` throws its refusals.
   void add_result(size_t index, const PhaseResult& result);
   /// `parameters` name the check's squares, and must outlive this. `loss_scale` may be undefined.

@@ -47,6 +47,13 @@ void add_metric(const std::string& name, Term term, const Pass& pass, PhaseResul
 
 }  // namespace
 
+Pass training_pass(const RunOptions& run, int64_t step, int64_t number, const MicroBatch& batch) {
+  return {.when = {step, true},
+          .key = Key(run.seed).fold("step").fold(step).fold(number),
+          .samples = run.micro_batch,
+          .items = batch.items};
+}
+
 Runner::Runner(Networks& networks, at::Device device, at::ScalarType type)
     : networks_(networks), device_(device), type_(type) {
   type_cpu_memory_errors();
@@ -96,7 +103,10 @@ std::vector<State> Runner::states_of(std::span<const MicroBatch> batches) const 
                 rate == batch.sample_rates.end() ? std::nullopt : std::optional(rate->second));
       state.set_host_copy(key, on_host, key);
     }
-    for (const auto& [key, texts] : batch.texts) state.set(key, Values(texts.begin(), texts.end()));
+    for (const auto& [key, texts] : batch.texts) {
+      state.set(key, Values(texts.begin(), texts.end()));
+      state.set_host_copy(key, {}, key);
+    }
     for (const auto& [key, axes] : batch.true_lengths) {
       Padding padding;
       for (const auto& [dim, lengths] : axes)

@@ -27,6 +27,10 @@ struct Pass {
   PassObserver* observer = nullptr;
 };
 
+/// Returns the settings with which training runs micro-batch `number` of a step. `batch` must
+/// outlive them.
+Pass training_pass(const RunOptions& run, int64_t step, int64_t number, const MicroBatch& batch);
+
 /// What one micro-batch's forward pass through a phase gives, beside the keys of its state.
 struct PhaseResult {
   LossTerms losses;

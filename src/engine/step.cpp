@@ -11,6 +11,7 @@ namespace lockstep {
 
 void Engine::advance(const std::vector<MicroBatch>& batches, Saver* saver, StepObserver* observer) {
   pending_.begin_step(progress_.step, batches);
+  for (const MicroBatch& batch : batches) pending_.add_padding(recipe_.data, batch);
   Step step{{progress_.step, true}, batches, runner_.states_of(batches), saver, observer};
   for (const PhaseSpec& phase : recipe_.phases) {
     if (!phase.condition.holds_at(step.when)) continue;
@@ -111,10 +112,7 @@ void Engine::record(const PhaseSpec& phase, std::vector<Outcome> outcomes, Step&
 
 Pass Engine::pass_for(const Step& step, size_t index) const {
   const int64_t number = own_micro_batches_.begin + static_cast<int64_t>(index);
-  return {.when = step.when,
-          .key = Key(recipe_.run.seed).fold("step").fold(step.when.step).fold(number),
-          .samples = recipe_.run.micro_batch,
-          .items = step.batches[index].items};
+  return training_pass(recipe_.run, step.when.step, number, step.batches[index]);
 }
 
 // A network that no phase trains stays in eval mode, so its buffers cannot change.
