@@ -24,6 +24,7 @@ struct Argument {
   std::string help;
   bool required = false;
   std::vector<std::string> choices = {};
+  std::string value_if_bare = {};  ///< If set, the option's value may be left out, and is this.
 };
 
 }  // namespace command_line

@@ -32,6 +32,7 @@ void add_argument(CLI::App& app, const Argument& argument) {
       argument.target);
   // Otherwise a repeatable option would swallow the positional arguments after it.
   if (argument.name.starts_with("--")) option->allow_extra_args(false);
+  if (!argument.value_if_bare.empty()) option->expected(0, 1)->default_str(argument.value_if_bare);
   option->required(argument.required);
   if (!argument.choices.empty()) option->check(CLI::IsMember(argument.choices));
 }

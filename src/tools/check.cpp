@@ -20,6 +20,7 @@
 #include "recipe/run_length.h"
 #include "run/folder.h"
 #include "tools/dry_run.h"
+#include "tools/preview.h"
 
 namespace lockstep {
 namespace {
@@ -69,6 +70,7 @@ class RecipeCheck {
   std::string run() {
     if (request_.ranks < 1) fail_input("--ranks must be at least 1, but is {}", request_.ranks);
     if (!recipe_.phases.empty()) recipe_.run.check_ranks(request_.ranks);
+    if (!request_.preview.empty()) check_preview_request();
     if (recipe_.run.half_type()) {  // Most CPUs are far slower in half precision.
       skipped_.push_back(fmt::format("{}: shapes and activations are those of fp32",
                                      std::exchange(recipe_.run.precision, "fp32")));
@@ -87,6 +89,7 @@ class RecipeCheck {
     } else {
       line("Exact mode and ordinary mode: memory and traffic are unknown without the models");
     }
+    if (!previewed_.empty()) line("{}", previewed_);
     if (!skipped_.empty()) line("Skipped\n  {}", fmt::join(skipped_, "\n  "));
     line("No problem found{}.", skipped_.empty() ? "" : " in the rest");
     return report_;
@@ -96,6 +99,12 @@ class RecipeCheck {
   template <class... Args>
   void line(fmt::format_string<Args...> text, Args&&... args) {
     report_ += fmt::format(text, std::forward<Args>(args)...) + '\n';
+  }
+
+  void check_preview_request() const {
+    if (request_.no_files) fail_input("--preview needs the stores, so leave out --no-files");
+    if (recipe_.data.empty()) fail_input("--preview needs a [data] table, but the recipe has none");
+    check_preview_path(request_.preview);
   }
 
   void check_data() {
@@ -207,6 +216,9 @@ class RecipeCheck {
         recipe_, runner, step_kinds_,
         {{0}, [&](int64_t) { return *batch_; }, [](const auto& parts) { return parts[0]; }},
         statistics);
+    // The preview comes first, since it helps most where the network then refuses its input.
+    if (!request_.preview.empty())
+      previewed_ = write_preview(make_preview(recipe_, *data_, runner), request_.preview);
     dry_ = dry_run(recipe_, networks_, runner, step_kinds_, *batch_);
     if (data_) check_labels(recipe_, networks_, runner, step_kinds_, *data_, batch_->samples);
     check_last_validation_micro_batch(runner);
@@ -236,6 +248,7 @@ class RecipeCheck {
       line("Data, shown for {} sample(s)", batch_->samples);
       for (const auto& [key, tensor] : batch_->tensors)
         line("  {} {}", key, Value(tensor).describe());
+      for (const auto& [key, texts] : batch_->texts) line("  {} text [{}]", key, texts.size());
     }
     for (const PhaseSpec& phase : recipe_.phases) {
       line("Phase {}{}{}{}", phase.name, phase.trains.empty() ? "" : " trains ",
@@ -330,6 +343,7 @@ class RecipeCheck {
   std::optional<MicroBatch> batch_;
   DryRun dry_;
   std::vector<std::string> skipped_;
+  std::string previewed_;
   std::string report_;
 };
 

@@ -12,6 +12,7 @@ struct CheckRequest {
   std::vector<std::string> overrides;
   int64_t ranks = 1;
   bool no_files = false;  ///< Opens no store or weights, and takes shapes from the recipe.
+  fs::path preview;       ///< If set, the first training samples are drawn there: see preview.h.
 };
 
 /// Finds, on one CPU process, what would stop the run: an `InputError`. Otherwise returns a report
