@@ -15,7 +15,8 @@ if(LOCKSTEP_FUZZ)
   # Not lockstep_recipe_plain, which would bring every kernel of every model with it.
   set(src ${PROJECT_SOURCE_DIR}/src)
   add_executable(lockstep_fuzz main.cpp
-    ${src}/run/manifest.cpp ${src}/run/checkpoints.cpp ${src}/recipe/overrides.cpp)
+    ${src}/loader/table_record.cpp ${src}/run/manifest.cpp ${src}/run/checkpoints.cpp
+    ${src}/recipe/overrides.cpp)
   target_link_libraries(lockstep_fuzz PRIVATE lockstep_fuzz_targets)
   target_link_options(lockstep_fuzz PRIVATE -fsanitize=fuzzer)
 else()
