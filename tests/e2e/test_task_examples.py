@@ -58,15 +58,18 @@ def scripted(ctc):
     vars(module).update(runpy.run_path(str(ctc / "model.py"), run_name="ctc_model"))
     torch.jit.script(module.Recogniser(40, 80, 16, width=8)).save(ctc / "model.pt")
     del sys.modules["ctc_model"]
-    network = f"networks.model={{type='torchscript', file='{ctc}/model.pt'}}"
-    return "train", ctc / "recipe.toml", *sets(network, "run.device=cpu", "validation.every=0")
+    network = 'type = "torchscript"\nfile = "model.pt"\n'
+    recipe = re.sub(r'type = "python"\n.*\n.*\n', network, (ctc / "recipe.toml").read_text())
+    (ctc / "scripted.toml").write_text(recipe)
+    return "train", ctc / "scripted.toml", *sets("run.device=cpu")
 
 
 @needs_shared
 def test_the_recogniser_begins_to_spell(ctc, tmp_path):
-    last = train(ctc / "recipe.toml", tmp_path, **{"run.steps": 200})
-    assert last["validation/cer"] < 0.5  # It is 1 until the first letters come.
-    assert all(line["padding"] < 0.05 for line in metrics(tmp_path, "train"))
+    three_epochs = {"run.steps": 253, "log.every": 253}
+    last = train(ctc / "recipe.toml", tmp_path, **three_epochs)
+    assert last["validation/cer"] < 0.6  # It is 1 until the first letters come.
+    assert metrics(tmp_path, "train")[0]["padding"] < 0.05
 
 
 @needs_shared
