@@ -255,18 +255,20 @@ stand_by() {
 
 # shellcheck disable=SC2034  # stand_by reads these.
 start_standby() {
-  local others=$((nodes_at_start - 1)) first_node=$SLURMD_NODENAME log
+  local others=$((nodes_at_start - 1)) first_node=$SLURMD_NODENAME began=$SECONDS log
   local patience=$((2 * supervision[--host-timeout]))
   ((others > 0)) || return 0
   log=$(realpath "/proc/$$/fd/2")
   (
     trap '' USR1
-    while kill -0 $$ && echo; do sleep 0.5; done |
+    while kill -0 $$ && echo; do sleep 0.5; done 2>/dev/null |
       srun --job-name=standby --overlap --no-kill --kill-on-bad-exit=0 --wait=0 --mpi=none \
         --nodes="$others" --ntasks="$others" --ntasks-per-node=1 --exclude="$first_node" bash -c \
         "$(declare -p job log first_node patience nodes_at_start nodes_asked tasks_per_node cores
-        declare -f say ask_slurm resize requeue stand_by); stand_by"
-  ) &>/dev/null &
+        declare -f say ask_slurm resize requeue stand_by); stand_by" &>/dev/null
+    ((SECONDS - began > 10)) || ! kill -0 $$ 2>/dev/null || [[ $(ask_slurm %T) != RUNNING ]] ||
+      say "warning: the standby step has failed, so nothing requeues the job if $first_node fails"
+  ) &
 }
 
 # scontrol would bring even a cancelled job back, and only Slurm can tell scancel from a time limit.

@@ -50,7 +50,7 @@ def main(prepared_file: str, folder: Path, steps_between_saves: int) -> None:
         parameter.requires_grad_(False)
     trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
     optimizer = torch.optim.Adam(trained, lr=prepared["lr"], fused=True)
-    state = torch.load(checkpoint) if checkpoint.exists() else {"step": 0}
+    state: dict[str, Any] = torch.load(checkpoint) if checkpoint.exists() else {"step": 0}
     if state["step"]:
         network.load_state_dict(state["network"])
         optimizer.load_state_dict(state["optimizer"])

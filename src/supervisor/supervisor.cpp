@@ -134,7 +134,6 @@ class Supervisor {
     std::set<const Host*> cleared;
     for (const std::string& name : testimony.cleared_hosts()) cleared.insert(pool_.find(name));
     if (!options_.uses_srun) cleared.insert(pool_.find(host_name()));
-    if (commands_.is_on_this_host()) return true;
     const double now = steady_seconds();
     Probes probes(commands_, attempt_.supervisor);
     for (Host& host : pool_.hosts()) {

@@ -93,8 +93,7 @@ def test_one_command_outlives_a_rank_a_daemon_and_then_a_host(hosts, speech, tmp
         await_training(run, since=time.time())
 
     extend(own, speech / "tiny.toml", ENDLESS)
-    rare_saves = ("checkpoint.every=0", "checkpoint.interval=1h")
-    with hosts.training(own, run, *rare_saves, options=["--host-timeout", 8]) as job:
+    with hosts.training(own, run, "checkpoint.every=0", options=["--host-timeout", 8]) as job:
         await_training(run)
         os.kill(hosts.programs("beta")["lockstep"], signal.SIGKILL)
         await_start(2)

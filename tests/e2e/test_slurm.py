@@ -21,7 +21,7 @@ from own_code import pack_rows, saved_bytes, write_project
 from vocoder import checkpoints
 
 TWO_NODES = ["--nodes=2"]
-RARE_SAVES = ("checkpoint.every=0", "checkpoint.interval=1h")
+NO_SAVES = "checkpoint.every=0"
 AWKWARD = """a run's "$(folder)" *"""
 
 # Each rank notes its process id, and then becomes lockstep.
@@ -62,7 +62,7 @@ def test_one_submission_survives_its_cuts(cluster, recipe, tmp_path, launcher):
     site = f"LOCKSTEP_LAUNCHER={launcher} LOCKSTEP_WRAPPER='sh wrapper' LOCKSTEP_MAX_TRIES=5"
     (tmp_path / "site.sh").write_text(site)
     extend(own, recipe, ENDLESS, "run.time_limit='1s'")
-    options, settings = [*TWO_NODES, "--ntasks=3"], sets(EXACT, *RARE_SAVES)
+    options, settings = [*TWO_NODES, "--ntasks=3"], sets(EXACT, NO_SAVES)
     job = cluster.submit(
         tmp_path, own.name, AWKWARD, *settings, options=options, LOCKSTEP_SITE="site.sh"
     )
