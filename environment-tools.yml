@@ -18,16 +18,16 @@ dependencies:
   - gtk3=3
   - h5py=3
   - hypothesis=6
-  - jiwer
+  - jiwer=4
   - libopenblas=0.3.*=pthreads* # For the benchmarks' peers, where MKL is slow.
   - matplotlib-base=3
-  - mlflow=3
+  - mlflow=3.10
   - mypy=1.20
   - numpy=2
   - peft=0.18
   - pillow=12
   - pip
-  - pyarrow
+  - pyarrow=23
   - pysoundfile=0.14
   - pytest=9
   - pytest-xdist=3
@@ -35,7 +35,7 @@ dependencies:
   - python-xxhash=3
   - ruff=0.16
   - safetensors=0.8
-  - scikit-image
+  - scikit-image=0.26
   - scikit-learn=1
   - scipy=1
   - selenium=4
@@ -44,4 +44,4 @@ dependencies:
   - tensorboard=2.20
   - timm=1.0.27
   - transformers=5.17
-  - wandb
+  - wandb=0.25
