@@ -5,11 +5,13 @@
 #include <concepts>
 #include <memory>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "comm/sum_tree.h"
+#include "core/error.h"
 
 namespace lockstep {
 
@@ -109,6 +111,13 @@ class Communicator {
   virtual void set_activity(std::string activity) = 0;
   /// The running total of the time that this rank has spent blocked on others.
   virtual double seconds_waiting() const = 0;
+  /// If the job fails with code 1, this rank is given this long to save before it is ended.
+  virtual void set_grace(double seconds) = 0;
+  /// The job's exit code, once it has failed and its waits throw.
+  virtual std::optional<ExitCode> failure() const = 0;
+  /// Returns the seconds that it takes to trade `bytes` each way with `peer`, which must call it
+  /// too.
+  virtual double time_exchange(int peer, int64_t bytes) = 0;
 
  private:
   // MessagePack keeps the sign and payload of a NaN, which CBOR and JSON text would lose.

@@ -11,6 +11,7 @@
 #include "comm/packed_broadcast.h"
 #include "core/host.h"
 #include "core/log.h"
+#include "core/status_lines.h"
 #include "core/tensor/python.h"
 #include "device/transfer.h"
 
@@ -125,6 +126,22 @@ class JobCommunicator : public Communicator {
   void set_timeout(double seconds) override { watchdog_.set_timeout(seconds); }
   void set_activity(std::string activity) override { watchdog_.set_activity(std::move(activity)); }
   double seconds_waiting() const override { return world_.seconds_waiting(); }
+  void set_grace(double seconds) override { watchdog_.set_grace(seconds); }
+  std::optional<ExitCode> failure() const override { return watchdog_.failure(); }
+
+  double time_exchange(int peer, int64_t bytes) override {
+    using Clock = std::chrono::steady_clock;
+    const auto size = static_cast<size_t>(bytes);
+    const auto memory = std::make_shared<std::vector<std::byte>>(2 * size);
+    // The first trade waits for the peer, and opens the connection's window.
+    auto began = Clock::now();
+    for (int trade = 0; trade < 2; ++trade) {
+      began = Clock::now();
+      world_.transfer(
+          {{memory->data(), size, peer, true}, {memory->data() + size, size, peer, false}}, memory);
+    }
+    return std::chrono::duration<double>(Clock::now() - began).count();
+  }
 
   void close() {
     if (gpus_) gpus_->close();
@@ -233,6 +250,7 @@ ExitCode run_on_ranks(const std::function<ExitCode(Communicator&)>& body) {
   }
   const bool failed = !code;
   if (failed) code = watchdog.await_others();
+  if (world.rank() == 0) tell_supervisor("ended", std::to_string(static_cast<int>(*code)));
   watchdog.close(*code);
   if (!failed) comm.close();
   world.close(/*keep_mpi=*/python::is_connected() && (!failed || world.size() == 1));

@@ -41,7 +41,10 @@ Reduction reduction_of(int64_t micro_batches, int ranks, bool exact, bool compre
 class Reducer::Implementation {
  public:
   Implementation(Communicator& comm, NamedTensors leaves, const ReducerOptions& options);
-  void backward(const at::Tensor& loss);
+  void backward(const at::Tensor& loss, const Tap& tap);
+  void probe(const at::Tensor& loss, const Tap& tap) {
+    BackwardPass(loss, wanted_).run(scale_, tap);
+  }
   std::vector<at::Tensor> finish();
 
  private:
@@ -123,7 +126,7 @@ void Reducer::Implementation::begin_step() {
   for (const Bucket& bucket : buckets_) pending_leaves_.push_back(bucket.leaves.size());
 }
 
-void Reducer::Implementation::backward(const at::Tensor& loss) {
+void Reducer::Implementation::backward(const at::Tensor& loss, const Tap& tap) {
   if (passes_ == folds_.size()) fail("this rank's {} micro-batches are done already", passes_);
   if (passes_ == 0) begin_step();
   log_.begin_pass();
@@ -143,7 +146,8 @@ void Reducer::Implementation::backward(const at::Tensor& loss) {
   for (int leaf = 0; leaf < std::ssize(leaves_); ++leaf) {
     if (!reached[leaf]) accumulate(leaf, {});
   }
-  pass.run(scale_, [this](int leaf, const at::Tensor& gradient) {
+  pass.run(scale_, [&](int leaf, const at::Tensor& gradient) {
+    if (tap) tap(leaf, gradient);
     if (leaves_[leaf].done) {
       fail("'{}' got a second gradient, from a backward pass within the backward pass",
            tensors_[leaf].name);
@@ -264,8 +268,12 @@ Reducer::Reducer(Reducer&&) noexcept = default;
 Reducer& Reducer::operator=(Reducer&&) noexcept = default;
 Reducer::~Reducer() = default;
 
-void Reducer::backward(const at::Tensor& loss) {
-  implementation_->backward(loss);
+void Reducer::backward(const at::Tensor& loss, const Tap& tap) {
+  implementation_->backward(loss, tap);
+}
+
+void Reducer::probe(const at::Tensor& loss, const Tap& tap) {
+  implementation_->probe(loss, tap);
 }
 
 std::vector<at::Tensor> Reducer::finish() {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -33,6 +34,8 @@ struct ReducerOptions {
 /// leaves. Only Python may nest one backward pass in another: see Note [nested backward passes].
 class Reducer {
  public:
+  using Tap = std::function<void(int leaf, const at::Tensor& gradient)>;
+
   /// The leaves are distinct float32 or float64 tensors on one device, the same list on every rank.
   /// This is not collective. More ranks than micro-batches is an `InputError`.
   Reducer(Communicator& comm, NamedTensors leaves, const ReducerOptions& options);
@@ -43,7 +46,10 @@ class Reducer {
   /// Call this once for each of this rank's micro-batches, in order; the last call is collective.
   /// `loss` has one element, and may be undefined or need no gradient. Other leaves of its graph
   /// get no gradient.
-  void backward(const at::Tensor& loss);
+  /// `tap` is shown each leaf's gradient from this pass alone, which it must not keep.
+  void backward(const at::Tensor& loss, const Tap& tap = {});
+  /// Shows `tap` the gradients that `backward` would, and adds them to nothing.
+  void probe(const at::Tensor& loss, const Tap& tap);
 
   /// Collective. Returns each leaf's mean gradient over all micro-batches, the same bits on every
   /// rank; undefined where no rank had one. Each is a contiguous view of the buckets, in the leaf's

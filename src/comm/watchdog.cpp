@@ -10,6 +10,7 @@
 
 #include "core/host.h"
 #include "core/log.h"
+#include "core/status_lines.h"
 #include "core/text.h"
 
 namespace lockstep {
@@ -31,6 +32,19 @@ constexpr double kClosing = 30;
 
 constexpr size_t kLongestMessage = 32000;
 
+// It marks a diagnosis after which some rank will never unwind.
+constexpr std::string_view kLostRank = "lost";
+
+// It is process-wide because a signal handler can reach no other state.
+std::atomic<bool> told_of_lost_rank = false;
+
+void listen_for_lost_ranks() {
+  struct sigaction action{};
+  action.sa_handler = [](int /*number*/) { told_of_lost_rank = true; };
+  action.sa_flags = SA_RESTART;
+  ::sigaction(SIGUSR2, &action, nullptr);
+}
+
 std::string comma_before(const std::string& text) {
   return text.empty() ? text : ", " + text;
 }
@@ -48,7 +62,9 @@ std::vector<int> Watchdog::ranks_with(State state) const {
 }
 
 Watchdog::Watchdog()
-    : members_{{host_name()}}, answers_(1), unwound_(1), thread_([this] { watch(); }) {}
+    : members_{{host_name()}}, answers_(1), unwound_(1), thread_([this] { watch(); }) {
+  if (is_supervised()) listen_for_lost_ranks();
+}
 
 Watchdog::~Watchdog() {
   {
@@ -78,6 +94,11 @@ void Watchdog::check() {
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return diagnosis_.has_value(); });
   throw JobEnded();
+}
+
+std::optional<ExitCode> Watchdog::failure() {
+  const std::scoped_lock lock(mutex_);
+  return diagnosis_;
 }
 
 void Watchdog::fail(const std::exception& error) {
@@ -128,7 +149,11 @@ void Watchdog::record(int rank, const Answer& answer) {
     answers_[rank] = answer;
   } else if (!diagnosis_) {
     diagnosis_ = answer.code;
-    exit_at_ = now_ + kUnwinding;
+    diagnosed_at_ = now_;
+    has_lost_rank_ = answer.message == kLostRank;
+    const double grace = answer.code == ExitCode::kFailed ? grace_.load() : 0;
+    if (grace > 0) tell_supervisor("saving", fmt::format("{:.0f}", grace));
+    exit_at_ = now_ + kUnwinding + grace;
     failing_ = true;
   }
   changed_.notify_all();
@@ -143,11 +168,15 @@ void Watchdog::watch() {
     const auto time = Clock::now();
     now_ += std::min(Seconds(time - last).count(), kLongestTick);
     last = time;
+    find_dead();
     if (!diagnosis_) {
       detect_failure();
       if (my_turn_to_report()) report();
+    } else if (!closed_ && answers_[rank_].status == Status::kSilent) {
+      announce({.status = Status::kBusy});  // The others then wait for this rank to unwind.
     } else if (must_exit()) {
       leaving_ = true;
+      tell_supervisor("ended", std::to_string(static_cast<int>(*diagnosis_)));
       std::this_thread::sleep_for(Seconds(kDelivery));
       ::_exit(static_cast<int>(*diagnosis_));
     }
@@ -158,21 +187,28 @@ bool Watchdog::must_exit() const {
   if (closed_) return now_ >= exit_at_;
   if (std::ranges::count(unwound_, false) == 0) return false;  // MPI can end in good order.
   if (now_ >= exit_at_) return true;
-  if (ranks_with(Status::kTimedOut).empty()) return false;
-  // The ranks that caused a timeout will not unwind, so they are not waited for.
-  for (size_t rank = 0; rank < answers_.size(); ++rank) {
-    if (answers_[rank].status >= Status::kWaiting && !unwound_[rank]) return false;
+  if (!has_lost_rank_) return false;
+  // Dead ranks, and those that caused a timeout, will not unwind, so they are not waited for.
+  const Status awaited = ranks_with(Status::kTimedOut).empty() ? Status::kBusy : Status::kWaiting;
+  bool knows_all = true;
+  for (int rank = 0; rank < std::ssize(answers_); ++rank) {
+    if (unwound_[rank] || std::ranges::count(dead_, rank) > 0) continue;
+    if (answers_[rank].status >= awaited) return false;
+    knows_all = false;
   }
-  return now_ >= exit_at_ - kUnwinding + kDelivery;
+  return knows_all || now_ >= diagnosed_at_ + kDelivery;
 }
 
-void Watchdog::detect_failure() {
+void Watchdog::find_dead() {
   dead_.clear();
   for (int rank = 0; rank < std::ssize(members_); ++rank) {
     const int process = members_[rank].process;
     if (process != 0 && ::kill(process, 0) != 0 && errno == ESRCH) dead_.push_back(rank);
   }
-  if (!dead_.empty() && !death_seen_) death_seen_ = now_;
+}
+
+void Watchdog::detect_failure() {
+  if ((!dead_.empty() || told_of_lost_rank) && !death_seen_) death_seen_ = now_;
 
   const uint64_t begun = waits_begun_;
   if (waits_open_ == 0 || begun != seen_waits_begun_) wait_began_ = now_;
@@ -237,11 +273,29 @@ void Watchdog::report() {
   } else if (!dead_.empty()) {
     text = fmt::format("{}{}: the process died; it crashed, or was killed, perhaps for its memory",
                        name_ranks(dead_), comma_before(activity_));
+  } else if (death_seen_) {
+    text = fmt::format("a rank on another host is lost{}", comma_before(activity_));
   } else {
     text = describe_stall();
   }
   log::write(log::Level::kError, text);
-  announce({.status = Status::kDiagnosis, .code = code});
+  if (code == ExitCode::kFailed) {
+    for (const int rank : suspects()) tell_supervisor("suspect", members_[rank].host);
+  }
+  const bool is_lost = death_seen_ || !ranks_with(Status::kTimedOut).empty();
+  announce({.status = Status::kDiagnosis,
+            .code = code,
+            .message = std::string(is_lost ? kLostRank : "")});
+}
+
+// These are the ranks that the diagnosis names, unless it names all.
+std::vector<int> Watchdog::suspects() const {
+  if (death_seen_) return dead_;
+  for (std::vector<int> ranks : {ranks_with(Status::kFailed), ranks_with(Status::kSilent),
+                                 ranks_with(DeviceState::kHung), ranks_with(Status::kBusy)}) {
+    if (!ranks.empty()) return ranks.size() < members_.size() ? ranks : std::vector<int>();
+  }
+  return {};
 }
 
 std::string Watchdog::describe_failure(int rank) const {

@@ -19,7 +19,8 @@ namespace lockstep {
 // waiting or busy. Once nobody is busy, or after a moment, the lowest rank that answered prints one
 // diagnosis and sends its exit code to all. So a rank that hangs is the one still busy, and one
 // that is stopped or cut off is the one that did not answer. A dead process on the same host is
-// seen directly. A rank whose GPU stalls counts as waiting, and says whether it is in a collective.
+// seen directly, and a supervisor tells of any other by USR2. A rank whose GPU stalls counts as
+// waiting, and says whether it is in a collective.
 
 /// One rank of the job, as the watchdog knows it.
 struct Member {
@@ -51,6 +52,10 @@ class Watchdog {
 
   void set_timeout(double seconds) { timeout_ = seconds; }
   void set_activity(std::string activity);
+  /// After a failure with code 1, ranks have this much longer to unwind, so that they can save.
+  void set_grace(double seconds) { grace_ = seconds; }
+  /// The job's exit code, once its failure has been diagnosed.
+  std::optional<ExitCode> failure();
 
   /// Marks a wait, to which the timeout applies. They may nest.
   class Waiting {
@@ -99,11 +104,13 @@ class Watchdog {
   };
 
   void watch();
+  void find_dead();
   void detect_failure();
   void announce(const Answer& answer);
   void record(int rank, const Answer& answer);
   bool my_turn_to_report() const;
   void report();
+  std::vector<int> suspects() const;
   bool must_exit() const;
   std::string describe_failure(int rank) const;
   std::string describe_stall() const;
@@ -113,6 +120,7 @@ class Watchdog {
   double seconds_without_device_progress();
 
   std::atomic<double> timeout_ = 600;
+  std::atomic<double> grace_ = 0;
   std::atomic<uint64_t> waits_begun_ = 0;
   std::atomic<int> waits_open_ = 0;
   std::atomic<bool> device_watched_ = false;
@@ -141,6 +149,8 @@ class Watchdog {
   double device_advanced_at_ = 0;
   std::optional<double> alarm_began_;
   std::optional<double> death_seen_;
+  double diagnosed_at_ = 0;
+  bool has_lost_rank_ = false;  // Some rank will never unwind.
   double exit_at_ = 0;
   bool closed_ = false;
 

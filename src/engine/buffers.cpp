@@ -32,11 +32,14 @@ void PhaseBuffers::finish_micro_batch() {
   restore();
 }
 
-void PhaseBuffers::commit(Communicator& comm, const at::Tensor& skip) {
+void PhaseBuffers::share(Communicator& comm) {
   if (groups_.empty()) return;
   std::vector<at::Tensor> firsts;
   for (const auto& [type, group] : groups_) firsts.push_back(group.first);
   comm.broadcast_from_root(firsts);
+}
+
+void PhaseBuffers::commit(const at::Tensor& skip) {
   for (const auto& [type, group] : groups_) group.assign(at::where(skip, group.start, group.first));
 }
 

@@ -17,8 +17,11 @@ class PhaseBuffers {
   void restore() const;
   /// Restores the buffers after a micro-batch's backward pass, and remembers the first one's.
   void finish_micro_batch();
-  /// Collective. Sets the buffers to what micro-batch 0 left in them, unless `skip` is true.
-  void commit(Communicator& comm, const at::Tensor& skip);
+  /// Collective. Learns what micro-batch 0 left in the buffers.
+  void share(Communicator& comm);
+  /// Sets the buffers to what `share` learnt, unless `skip` is true.
+  void commit(const at::Tensor& skip);
+  bool empty() const { return groups_.empty(); }
 
  private:
   // The buffers of one type are copied as one flat tensor, so that a GPU launches few kernels.

@@ -92,6 +92,10 @@ void LossWeighting::weigh(size_t index, LossTerms& losses) {
   for (const auto& [loss, terms] : losses)
     (uneven_.contains(loss) ? counted_ : assumed_even_)[index].try_emplace(loss, counts_of(terms));
   if (index == 0 && !counted_[0].empty()) add_up_counts();
+  apply(losses);
+}
+
+void LossWeighting::apply(LossTerms& losses) const {
   const auto micro_batches = static_cast<double>(micro_batches_);
   for (const auto& [id, total] : totals_) {
     Terms& terms = losses.at(id.first);

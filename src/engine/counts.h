@@ -38,6 +38,8 @@ class LossWeighting {
   /// Applies the factor of Note [counts] to the terms of local micro-batch `index`. It is
   /// collective for index 0, and does not wait for the device.
   void weigh(size_t index, LossTerms& losses);
+  /// Applies that factor to the terms of any micro-batch of the step, once `weigh` has been called.
+  void apply(LossTerms& losses) const;
   /// Collective. Returns whether a loss that was assumed to be even has just proved uneven.
   bool find_uneven_losses();
 

@@ -59,11 +59,13 @@ Engine::Engine(const Recipe& recipe, const Dataset& data, Communicator& comm,
                const std::vector<StepInfo>& step_kinds, const std::optional<Checkpoint>& checkpoint,
                bool accept_changes)
     : recipe_(recipe),
+      data_(data),
       comm_(comm),
       own_micro_batches_(partition(recipe.run.micro_batches(), comm.rank(), comm.size())),
       networks_(build_replicas(recipe, comm)),
       runner_(networks_, comm.device(), recipe.run.scalar_type()),
-      pending_(own_micro_batches_.begin) {
+      pending_(own_micro_batches_.begin),
+      device_time_(comm.device()) {
   for (const PhaseSpec& phase : recipe.phases) {
     weightings_.try_emplace(phase.name, comm, own_micro_batches_.begin, recipe.run.micro_batches());
     if (phase.trains.empty()) continue;
@@ -144,6 +146,27 @@ StepResult Engine::flush() {
   RECORD_USER_SCOPE("read metrics");
   StepResult result{pending_.steps()};
   result.skips = pending_.flush(comm_, progress_);
+  for (auto& [phase, optimizer] : optimizers_) result.rates.merge(optimizer.take_rates());
+  result.device_seconds = device_time_.take_seconds();
+  return result;
+}
+
+AuditVerdict Engine::judge_audit() {
+  AuditVerdict verdict = audit_.value().judge(comm_);
+  audit_.reset();
+  if (verdict.kind == AuditVerdict::Kind::kClean) progress_.audited = progress_.step;
+  return verdict;
+}
+
+bool Engine::abandon_step() {
+  if (is_half_updated_ || awaits_verdict()) return false;
+  if (buffers_) buffers_->restore();
+  return true;
+}
+
+std::optional<StepResult> Engine::flush_alone() {
+  if (!pending_.flush_alone(progress_)) return std::nullopt;
+  StepResult result;
   for (auto& [phase, optimizer] : optimizers_) result.rates.merge(optimizer.take_rates());
   return result;
 }

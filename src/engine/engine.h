@@ -6,6 +6,8 @@
 #include <vector>
 
 #include "comm/partition.h"
+#include "device/stream_timer.h"
+#include "engine/audit.h"
 #include "engine/buffers.h"
 #include "engine/frozen_weights.h"
 #include "engine/pending_metrics.h"
@@ -25,6 +27,7 @@ struct StepResult {
   /// The learning rate, loss scale and learned hyperparameters of each phase's latest update.
   std::map<std::string, double> rates;
   std::vector<Skip> skips;
+  double device_seconds = 0;  ///< An accelerator's time in the forward and backward passes.
 };
 
 /// A run's whole state, and the step that advances it. It touches no run folder. Every rank holds
@@ -50,6 +53,18 @@ class Engine {
   int64_t pending_steps() const { return pending_.steps(); }
   /// Collective. Calls `advance` and then `flush`.
   StepResult step(const std::vector<MicroBatch>& batches, StepObserver* observer = nullptr);
+
+  /// Whether the last step was audited, and is yet to be judged: see Note [audits].
+  bool awaits_verdict() const { return audit_ && !is_in_step_; }
+  /// Collective. Waits for the device. A clean verdict vouches for the steps so far.
+  AuditVerdict judge_audit();
+
+  // These two are for a rank that has lost another. No step may follow them.
+  /// Undoes the step that was under way, if any. Returns false if it has begun to update, or if the
+  /// state is yet to be judged.
+  bool abandon_step();
+  /// Does what `flush` does with no other rank: see `PendingMetrics::flush_alone`.
+  std::optional<StepResult> flush_alone();
 
   /// Collective. Throws, naming the ranks, if their weights are not the same bits. After the
   /// `first_step` of a run, it blames a Python network's code and not the hardware.
@@ -86,6 +101,7 @@ class Engine {
   std::vector<std::string> load_network(const std::string& name, ManagedNetwork& network,
                                         const std::optional<Checkpoint>& checkpoint,
                                         bool accept_changes);
+  void run_phase(const PhaseSpec& phase, Step& step, bool is_last);
   void initialize_from_data(const PhaseSpec& phase, const Step& step);
   std::vector<Outcome> accumulate_gradients(const PhaseSpec& phase, const Step& step,
                                             PhaseBuffers& buffers);
@@ -93,6 +109,8 @@ class Engine {
   PhaseResult forward(const PhaseSpec& phase, const Step& step, size_t index, State& state);
   std::vector<LossCounts> count_uneven_losses(const PhaseSpec& phase, const Step& step,
                                               const PhaseBuffers& buffers) const;
+  void recompute_shadows(const PhaseSpec& phase, const Step& step, const PhaseBuffers& buffers);
+  Reducer::Tap digest_into(DigestSums& sums, const PhaseSpec& phase, const at::Tensor& loss) const;
   void record(const PhaseSpec& phase, std::vector<Outcome> outcomes, Step& step);
   Pass pass_for(const Step& step, size_t index) const;
   std::vector<at::Tensor> training_buffers(const PhaseSpec& phase, StepInfo when) const;
@@ -102,6 +120,7 @@ class Engine {
   }
 
   const Recipe& recipe_;
+  const Dataset& data_;
   Communicator& comm_;
   Range own_micro_batches_;
   Networks networks_;
@@ -112,6 +131,11 @@ class Engine {
   Statistics statistics_;
   Progress progress_;
   PendingMetrics pending_;
+  StreamTimer device_time_;
+  std::optional<StepAudit> audit_;
+  std::optional<PhaseBuffers> buffers_;  // Those of the phase that is under way.
+  bool is_in_step_ = false;
+  bool is_half_updated_ = false;
 };
 
 }  // namespace lockstep

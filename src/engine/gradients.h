@@ -25,7 +25,8 @@ class PhaseGradients {
   const std::vector<int>& owners() const { return owners_; }
 
   /// Call this once for each local micro-batch. The last call is collective.
-  void backward(const at::Tensor& loss) { reducer_.backward(loss); }
+  void backward(const at::Tensor& loss, const Reducer::Tap& tap) { reducer_.backward(loss, tap); }
+  void probe(const at::Tensor& loss, const Reducer::Tap& tap) { reducer_.probe(loss, tap); }
   /// Collective. Returns one gradient a parameter: undefined where no rank had one, and empty where
   /// another rank owns it.
   std::vector<at::Tensor> finish();

@@ -49,6 +49,7 @@ void Engine::initialize_from_data(const PhaseSpec& phase, const Step& step) {
         continue;
       }
     }
+    is_half_updated_ = true;
     if (step.saver != nullptr) step.saver->protect();
     const std::string& name = first.call.network;
     const auto sum = [&](const auto& parts) { return sum_over_micro_batches(comm_, parts); };

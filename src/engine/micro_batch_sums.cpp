@@ -4,7 +4,7 @@
 
 #include <algorithm>
 #include <limits>
-#include <tuple>
+#include <span>
 
 namespace lockstep {
 namespace {
@@ -63,17 +63,21 @@ void Meter::end_round() {
   if (!open_.empty()) rounds_.push_back(join(std::exchange(open_, {})));
 }
 
-std::vector<double> Meter::gather_into(Communicator& comm, std::map<std::string, Mean>& means) {
+void Meter::read_values() {
   end_round();
-  std::vector<double> values(std::exchange(places_, 0));
-  if (!values.empty()) {
-    at::from_blob(values.data(), {std::ssize(values)}, at::kDouble)
+  const size_t known = values_.size();
+  values_.resize(places_);
+  if (places_ > known) {
+    at::from_blob(&values_[known], {static_cast<int64_t>(places_ - known)}, at::kDouble)
         .copy_(join(std::exchange(rounds_, {})));
   }
   for (const auto& [place, message] : std::exchange(refusals_, {})) {
-    if (values[place] != 0) throw InputError(message);
+    if (values_[place] != 0) throw InputError(message);
   }
-  using Round = std::vector<std::tuple<std::string, double, double>>;  // Names, sums and counts.
+}
+
+void Meter::share(Communicator& comm) {
+  read_values();
   std::vector<Round> mine;
   Round round;
   for (Entry& entry : std::exchange(entries_, {})) {
@@ -81,23 +85,35 @@ std::vector<double> Meter::gather_into(Communicator& comm, std::map<std::string,
       mine.push_back(std::exchange(round, {}));
       continue;
     }
-    const double count = entry.count_place ? values[*entry.count_place] : entry.count;
-    const double sum = entry.place && count != 0 ? values[*entry.place] * entry.weight * count : 0;
+    const double count = entry.count_place ? values_[*entry.count_place] : entry.count;
+    const double sum = entry.place && count != 0 ? values_[*entry.place] * entry.weight * count : 0;
     // The least positive count changes no other, and keeps a mean of nothing from being 0/0.
     round.emplace_back(std::move(entry.name), sum,
                        std::max(count, std::numeric_limits<double>::min()));
   }
   const auto all = comm.all_gather(mine);
   for (size_t i = 0; i < mine.size(); ++i) {
-    for (const std::vector<Round>& theirs : all) {
-      for (const auto& [name, sum, count] : theirs.at(i)) {
-        Mean& mean = means[name];
-        mean.sum += sum;
-        mean.count += count;
-      }
-    }
+    for (const std::vector<Round>& theirs : all)
+      shared_.insert(shared_.end(), theirs.at(i).begin(), theirs.at(i).end());
   }
-  return values;
+}
+
+std::vector<double> Meter::gather_into(Communicator& comm, std::map<std::string, Mean>& means) {
+  share(comm);
+  return add_shared_to(shared_.size(), means);
+}
+
+std::vector<double> Meter::add_shared_to(size_t count, std::map<std::string, Mean>& means) {
+  read_values();
+  for (const auto& [name, sum, weight] : std::span(shared_).first(count)) {
+    Mean& mean = means[name];
+    mean.sum += sum;
+    mean.count += weight;
+  }
+  shared_.clear();
+  entries_.clear();
+  places_ = 0;
+  return std::exchange(values_, {});
 }
 
 }  // namespace lockstep

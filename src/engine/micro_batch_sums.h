@@ -3,6 +3,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "comm/communicator.h"
@@ -30,9 +31,15 @@ class Meter {
   size_t note(const at::Tensor& tensor);
   /// Sums run round by round, and within a round rank by rank. All ranks must call this alike.
   void end_round();
+  /// Collective. Ends the round, and learns every rank's entries so far. It waits for the device.
+  void share(Communicator& comm);
+  /// The number of entries that `share` has learnt since they were last added up.
+  size_t shared() const { return shared_.size(); }
   /// Collective. Adds every rank's entries to `means`, and forgets them. Returns this rank's values
   /// by position, for which it waits for the device once.
   std::vector<double> gather_into(Communicator& comm, std::map<std::string, Mean>& means);
+  /// Does the same with no other rank, and so with only the first `count` shared entries.
+  std::vector<double> add_shared_to(size_t count, std::map<std::string, Mean>& means);
 
  private:
   struct Entry {
@@ -42,7 +49,13 @@ class Meter {
     double count;
     std::optional<size_t> count_place;  // This is set if the count is on the device.
   };
+  using Round = std::vector<std::tuple<std::string, double, double>>;  // Names, sums and counts.
+
+  void read_values();
+
   std::vector<Entry> entries_;
+  std::vector<double> values_;  // The first places, which have been read.
+  Round shared_;
   std::vector<std::pair<size_t, std::string>> refusals_;
   std::vector<at::Tensor> open_;    // This round's tensors.
   std::vector<at::Tensor> rounds_;  // One float64 vector for each earlier round.

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cmath>
 #include <set>
+#include <span>
 
 #include "optim/loss_scale.h"
 
@@ -68,9 +69,15 @@ void PendingMetrics::add_result(size_t index, const PhaseResult& result) {
   if (result.total.defined()) sum = sum.defined() ? sum + result.total : result.total;
 }
 
-void PendingMetrics::end_step() {
+void PendingMetrics::end_losses(Communicator& comm) {
   for (const at::Tensor& total : totals_) add_metric("loss", total);
+  if (comm.size() > 1 && comm.device().is_cpu()) meter_.share(comm);
+}
+
+void PendingMetrics::end_step() {
   meter_.end_round();
+  finished_steps_ = steps_.size();
+  finished_entries_ = meter_.shared();
 }
 
 void PendingMetrics::add_update(const std::string& phase, const NamedTensors& parameters,
@@ -84,26 +91,50 @@ void PendingMetrics::add_update(const std::string& phase, const NamedTensors& pa
 std::vector<Skip> PendingMetrics::flush(Communicator& comm, Progress& progress) {
   const std::vector<double> values = meter_.gather_into(comm, progress.unlogged);
   std::vector<Skip> skips;
-  for (const Step& step : std::exchange(steps_, {})) {
+  is_explaining_ = true;
+  for (const Step& step : steps_) {
     for (const Update& update : step.updates) {
       const double norm = values[update.norm];
-      if (std::isfinite(norm)) {
-        progress.skips_in_a_row.erase(update.phase);
-      } else {
+      if (!std::isfinite(norm)) {
         Skip skip = blame_losses(comm, step, update, values);
         if (skip.cause.empty()) {
-          if (update.loss_scale && values[*update.loss_scale] > LossScale::kLeast) continue;
+          if (is_only_overflow(update, values)) continue;
           skip.cause = blame_gradients(*update.parameters, &values[update.squares]);
         }
         skip.in_a_row = ++progress.skips_in_a_row[update.phase];
         skips.push_back(std::move(skip));
       }
-      Mean& mean = progress.unlogged[update.phase + "/grad_norm"];
-      mean.sum += norm;
-      mean.count += 1;
+      count_update(update, norm, progress);
     }
   }
+  steps_.clear();
+  finished_steps_ = finished_entries_ = 0;
+  is_explaining_ = false;
   return skips;
+}
+
+bool PendingMetrics::flush_alone(Progress& progress) {
+  if (is_explaining_) return false;
+  const std::vector<double> values = meter_.add_shared_to(finished_entries_, progress.unlogged);
+  for (const Step& step : std::span(steps_).first(finished_steps_)) {
+    for (const Update& update : step.updates) {
+      const double norm = values[update.norm];
+      if (!std::isfinite(norm) && !is_only_overflow(update, values)) return false;
+      if (std::isfinite(norm)) count_update(update, norm, progress);
+    }
+  }
+  return true;
+}
+
+bool PendingMetrics::is_only_overflow(const Update& update, const std::vector<double>& values) {
+  return update.loss_scale && values[*update.loss_scale] > LossScale::kLeast;
+}
+
+void PendingMetrics::count_update(const Update& update, double norm, Progress& progress) {
+  if (std::isfinite(norm)) progress.skips_in_a_row.erase(update.phase);
+  Mean& mean = progress.unlogged[update.phase + "/grad_norm"];
+  mean.sum += norm;
+  mean.count += 1;
 }
 
 // Collective. Where every loss is finite, the cause is left empty and all items are suspect.

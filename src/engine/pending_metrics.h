@@ -38,12 +38,18 @@ class PendingMetrics {
   /// `parameters` name the check's squares, and must outlive this. `loss_scale` may be undefined.
   void add_update(const std::string& phase, const NamedTensors& parameters,
                   const GradientCheck& check, const at::Tensor& loss_scale);
+  /// Collective. Call it once the step's last losses are in. On the CPU the ranks share them at
+  /// once, so that a rank that is lost takes none along.
+  void end_losses(Communicator& comm);
   void end_step();
 
   int64_t steps() const { return std::ssize(steps_); }
   /// Collective. Brings `unlogged` and `skips_in_a_row` up to date, step by step, and starts
   /// afresh. An overflow that a smaller loss scale may cure is no skip.
   std::vector<Skip> flush(Communicator& comm, Progress& progress);
+  /// Does the same for the finished steps with no other rank, as far as their metrics were shared.
+  /// Returns false if some update was skipped, which all ranks would have to explain.
+  bool flush_alone(Progress& progress);
 
  private:
   // In these structs, each size_t but `index` is a position among the meter's values.
@@ -66,6 +72,8 @@ class PendingMetrics {
     std::vector<Update> updates;
   };
 
+  static bool is_only_overflow(const Update& update, const std::vector<double>& values);
+  static void count_update(const Update& update, double norm, Progress& progress);
   Skip blame_losses(Communicator& comm, const Step& step, const Update& update,
                     const std::vector<double>& values) const;
 
@@ -74,6 +82,9 @@ class PendingMetrics {
   std::vector<Loss> losses_;
   std::vector<at::Tensor> totals_;  // Each local micro-batch's loss over this step's phases.
   std::vector<Step> steps_;
+  bool is_explaining_ = false;  // A flush has begun to count the steps, and has not ended.
+  size_t finished_steps_ = 0;
+  size_t finished_entries_ = 0;  // The meter's shared entries that belong to those steps.
 };
 
 }  // namespace lockstep

@@ -64,11 +64,14 @@ OptimizerShard PhaseOptimizer::shard() const {
   return shard;
 }
 
-void PhaseOptimizer::backward(const at::Tensor& loss) {
+at::Tensor PhaseOptimizer::scaled(const at::Tensor& loss) const {
+  return loss_scale_ && loss.defined() ? loss * loss_scale_->value() : loss;
+}
+
+void PhaseOptimizer::backward(const at::Tensor& loss, const Reducer::Tap& tap) {
   RECORD_USER_SCOPE("backward");
-  watch_backward_pass(phase_.where, comm_.device(), backward_has_worked_, [&] {
-    gradients_.backward(loss_scale_ && loss.defined() ? loss * loss_scale_->value() : loss);
-  });
+  watch_backward_pass(phase_.where, comm_.device(), backward_has_worked_,
+                      [&] { gradients_.backward(scaled(loss), tap); });
   backward_has_worked_ = true;
 }
 

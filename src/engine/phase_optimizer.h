@@ -25,7 +25,11 @@ class PhaseOptimizer {
   at::Tensor loss_scale() const { return loss_scale_ ? loss_scale_->value() : at::Tensor(); }
 
   /// Accumulates one local micro-batch's gradients. The last call of a step is collective.
-  void backward(const at::Tensor& loss);
+  void backward(const at::Tensor& loss, const Reducer::Tap& tap = {});
+  /// Shows `tap` the gradients that `backward` would, and accumulates nothing.
+  void probe(const at::Tensor& loss, const Reducer::Tap& tap) {
+    gradients_.probe(scaled(loss), tap);
+  }
   /// Collective. Waits for the all-reduce, and returns each parameter's mean gradient.
   std::vector<at::Tensor> finish_all_reduce() { return gradients_.finish(); }
   /// Collective. Forgets the accumulated gradients, in place of `finish_all_reduce`.
@@ -46,6 +50,7 @@ class PhaseOptimizer {
 
  private:
   OptimizerShard shard() const;
+  at::Tensor scaled(const at::Tensor& loss) const;
   void report_unused(const std::vector<at::Tensor>& gradients);
   void broadcast_parameters(const std::vector<at::Tensor>& gradients) const;
 

@@ -13,26 +13,45 @@ void Engine::advance(const std::vector<MicroBatch>& batches, Saver* saver, StepO
   pending_.begin_step(progress_.step, batches);
   for (const MicroBatch& batch : batches) pending_.add_padding(recipe_.data, batch);
   Step step{{progress_.step, true}, batches, runner_.states_of(batches), saver, observer};
+  const int64_t period = recipe_.run.audit_period();
+  audit_.reset();
+  if (period > 0 && (progress_.step + 1) % period == 0 && observer == nullptr)
+    audit_.emplace(recipe_.run, progress_.step, data_, runner_, comm_);
+  is_in_step_ = true;
+  std::vector<const PhaseSpec*> phases;
   for (const PhaseSpec& phase : recipe_.phases) {
-    if (!phase.condition.holds_at(step.when)) continue;
-    RECORD_USER_SCOPE(phase.name);
-    learn_only(networks_, phase.trains);
-    if (!progress_.uninitialized.empty()) initialize_from_data(phase, step);
-    PhaseBuffers buffers(training_buffers(phase, step.when));
-
-    std::vector<Outcome> outcomes = accumulate_gradients(phase, step, buffers);
-    if (weightings_.at(phase.name).find_uneven_losses()) {  // This is rare: see Note [counts].
-      if (PhaseOptimizer* optimizer = optimizer_of(phase)) optimizer->drop_gradients();
-      outcomes = accumulate_gradients(phase, step, buffers);
-    }
-    record(phase, std::move(outcomes), step);
-
-    const at::Tensor skipped = update_weights(phase, step);
-    buffers.commit(comm_, skipped);
-    for (const std::string& name : phase.trains) networks_.at(name).refresh_and_update_ema(skipped);
+    if (phase.condition.holds_at(step.when)) phases.push_back(&phase);
   }
+  for (const PhaseSpec* phase : phases) run_phase(*phase, step, phase == phases.back());
+  if (phases.empty()) pending_.end_losses(comm_);
   pending_.end_step();
   ++progress_.step;
+  is_in_step_ = is_half_updated_ = false;
+}
+
+// Every collective precedes the update, so a rank that has begun the last update can finish the
+// step.
+void Engine::run_phase(const PhaseSpec& phase, Step& step, bool is_last) {
+  RECORD_USER_SCOPE(phase.name);
+  learn_only(networks_, phase.trains);
+  if (!progress_.uninitialized.empty()) initialize_from_data(phase, step);
+  PhaseBuffers& buffers = buffers_.emplace(training_buffers(phase, step.when));
+
+  std::vector<Outcome> outcomes = accumulate_gradients(phase, step, buffers);
+  if (weightings_.at(phase.name).find_uneven_losses()) {  // This is rare: see Note [counts].
+    if (PhaseOptimizer* optimizer = optimizer_of(phase)) optimizer->drop_gradients();
+    outcomes = accumulate_gradients(phase, step, buffers);
+  }
+  if (audit_) recompute_shadows(phase, step, buffers);
+  record(phase, std::move(outcomes), step);
+  if (is_last) pending_.end_losses(comm_);
+  buffers.share(comm_);
+
+  const at::Tensor skipped = update_weights(phase, step);
+  is_half_updated_ = is_half_updated_ || !buffers.empty();
+  buffers.commit(skipped);
+  buffers_.reset();
+  for (const std::string& name : phase.trains) networks_.at(name).refresh_and_update_ema(skipped);
 }
 
 // Runs the forward and backward pass of each local micro-batch. The last starts the all-reduce.
@@ -42,16 +61,46 @@ std::vector<Engine::Outcome> Engine::accumulate_gradients(const PhaseSpec& phase
   const auto read_later = keys_read_after(recipe_, &phase - recipe_.phases.data(), step.when);
   weightings_.at(phase.name).begin(count_uneven_losses(phase, step, buffers));
   std::vector<Outcome> outcomes(step.states.size());
+  device_time_.mark();
   for (size_t index = 0; index < outcomes.size(); ++index) {
     auto& [state, result] = outcomes[index];
     state = step.states[index];
     result = forward(phase, step, index, state);
     keep_detached(state, read_later);
-    if (optimizer != nullptr) optimizer->backward(result.total);
+    const bool is_audited = audit_ && index == audit_->own_index;
+    const Reducer::Tap tap = is_audited ? digest_into(audit_->own, phase, result.total) : nullptr;
+    if (optimizer != nullptr) optimizer->backward(result.total, tap);
     result.detach();
     buffers.finish_micro_batch();
   }
+  device_time_.mark();
   return outcomes;
+}
+
+// Adds the loss to a digest, and returns what adds its gradients.
+Reducer::Tap Engine::digest_into(DigestSums& sums, const PhaseSpec& phase,
+                                 const at::Tensor& loss) const {
+  const size_t number = &phase - recipe_.phases.data();
+  sums.add(number, -1, loss);
+  return
+      [&sums, number](int leaf, const at::Tensor& gradient) { sums.add(number, leaf, gradient); };
+}
+
+// Takes other ranks' micro-batches through the phase as those ranks have, and keeps only digests.
+void Engine::recompute_shadows(const PhaseSpec& phase, const Step& step,
+                               const PhaseBuffers& buffers) {
+  RECORD_USER_SCOPE("audit");
+  const auto read_later = keys_read_after(recipe_, &phase - recipe_.phases.data(), step.when);
+  for (StepAudit::Shadow& shadow : audit_->shadows) {
+    const Pass pass = training_pass(recipe_.run, step.when.step, shadow.number, shadow.batch);
+    PhaseResult result = runner_.run_losses(phase, shadow.state, pass);
+    weightings_.at(phase.name).apply(result.losses);
+    Runner::add_losses(phase, pass, result);
+    keep_detached(shadow.state, read_later);
+    const Reducer::Tap tap = digest_into(shadow.sums, phase, result.total);
+    if (PhaseOptimizer* optimizer = optimizer_of(phase)) optimizer->probe(result.total, tap);
+    buffers.restore();
+  }
 }
 
 // Returns whether the update was skipped, as a boolean on the device.
@@ -60,6 +109,7 @@ at::Tensor Engine::update_weights(const PhaseSpec& phase, const Step& step) {
   if (optimizer == nullptr) return at::zeros({}, at::device(comm_.device()).dtype(at::kBool));
   const std::vector<at::Tensor> gradients = optimizer->finish_all_reduce();
   RECORD_USER_SCOPE("update");
+  is_half_updated_ = true;
   const GradientCheck check = optimizer->check_and_clip(gradients);
   pending_.add_update(phase.name, optimizer->parameters(), check, optimizer->loss_scale());
   if (step.saver != nullptr) step.saver->protect();  // It copies what it has yet to write.

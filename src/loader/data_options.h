@@ -118,7 +118,8 @@ struct DataOptions {
   bool validates_all = false;
   /// What the run that is resumed knew of its stores, which may have grown since.
   std::optional<TableRecord> trained;
-  int64_t step_samples = 1;  ///< It is `run.batch`, by which length buckets are cut.
+  bool replaces_damaged = false;  ///< Whether another item may stand in for one in a bad block.
+  int64_t step_samples = 1;       ///< It is `run.batch`, by which length buckets are cut.
 
   void declare(Options& options);
   void validate() const;

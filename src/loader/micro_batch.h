@@ -30,6 +30,8 @@ struct MicroBatch {
   std::map<std::string, int64_t> sample_rates;            ///< The rate of each audio key.
   std::vector<std::string> items;  ///< Each sample's "key: name", for messages.
   std::map<std::string, std::vector<SampleOrigin>> origins;  ///< B for each table that has a store.
+  /// The damaged blocks that made other items take the place of samples.
+  std::vector<std::string> bad_blocks;
   int64_t samples = 0;
   /// For each key that holds padding: by padded dimension, each sample's size before padding.
   std::map<std::string, std::map<int64_t, std::vector<int64_t>>> true_lengths;

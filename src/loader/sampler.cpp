@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "loader/sample_sizes.h"
+#include "store/shard.h"
 
 namespace lockstep {
 
@@ -35,7 +36,11 @@ void Sampler::start_order() {
   }
   buckets_.emplace(leader.key, leader.options->step_samples, order_->shortest_epoch(),
                    [this](int64_t seed, int64_t position) {
-                     return drawn_length(tables_, row_at(seed, position), seed);
+                     try {
+                       return drawn_length(tables_, row_at(seed, position), seed);
+                     } catch (const DamagedBlock&) {
+                       return int64_t{0};  // Reading the sample meets the damage again.
+                     }
                    });
 }
 
@@ -81,8 +86,40 @@ void Sampler::sample_random(MicroBatch& batch, int64_t seed, int64_t first_posit
   std::vector<Row> rows;
   for (int64_t position = first_position; position < first_position + batch.samples; ++position)
     rows.push_back(row_at(seed, buckets_ ? buckets_->source_of(seed, position) : position));
-  collate_random(tables_, rows, seed, batch, pin);
-  add_beside(batch, rows, pin);
+  const auto collate = [&] {
+    collate_random(tables_, rows, seed, batch, pin);
+    add_beside(batch, rows, pin);
+  };
+  if (!tables_.front().options->replaces_damaged) return collate();
+  const MicroBatch before = batch;
+  try {
+    collate();
+  } catch (const DamagedBlock&) {
+    batch = before;
+    for (Row& row : rows) row = sound_row(row, seed, batch.bad_blocks);
+    collate();
+  }
+}
+
+// A row is read alone, so that what stands in for it follows from its position and the damage only.
+Row Sampler::sound_row(Row row, int64_t seed, std::vector<std::string>& bad_blocks) const {
+  constexpr int64_t kMostAttempts = 64;
+  for (int64_t attempt = 0;; ++attempt) {
+    try {
+      MicroBatch alone{.samples = 1};
+      collate_random(tables_, {&row, 1}, seed, alone, false);
+      add_beside(alone, {row}, false);
+      return row;
+    } catch (const DamagedBlock& damage) {
+      if (attempt == kMostAttempts) throw;
+      bad_blocks.push_back(damage.place());
+    }
+    const int64_t position = row.position;
+    row = row_of(order_->item_at(
+        seed,
+        static_cast<int64_t>(Key(seed).fold("stand-in").fold(position).draw(attempt) >> 24U)));
+    row.position = position;
+  }
 }
 
 int64_t Sampler::fixed_samples() const {

@@ -31,7 +31,8 @@ class Sampler {
   /// Gives a text such as "float32 [1, 4096]", with "*" for a length that varies.
   std::string describe_samples(size_t column) const;
 
-  /// Adds to `batch` the randomly cropped training samples from a position of the run.
+  /// Adds to `batch` the randomly cropped training samples from a position of the run. Where the
+  /// options allow it, another item stands in for one that lies in a damaged block.
   void sample_random(MicroBatch& batch, int64_t seed, int64_t first_position, bool pin) const;
 
   /// The number of fixed samples: one for a picture, and one for each consecutive crop of a
@@ -43,6 +44,7 @@ class Sampler {
  private:
   Row row_of(int64_t item) const;
   Row row_at(int64_t seed, int64_t position) const;
+  Row sound_row(Row row, int64_t seed, std::vector<std::string>& bad_blocks) const;
   void start_order();
   void add_beside(MicroBatch& batch, const std::vector<Row>& rows, bool pin) const;
 

@@ -193,7 +193,10 @@ const ClassList* classes_to_follow(const Recipe& recipe, const ClassKey& key,
 
 DataTables tables_in_steps(const Recipe& recipe) {
   DataTables tables = recipe.data;
-  for (auto& [key, options] : tables) options.step_samples = recipe.run.batch;
+  for (auto& [key, options] : tables) {
+    options.step_samples = recipe.run.batch;
+    options.replaces_damaged = !recipe.run.exact && recipe.run.max_bad_blocks > 0;
+  }
   return tables;
 }
 

@@ -91,6 +91,17 @@ void RunOptions::declare(Options& o) {
   o.add("max_skips", max_skips, "This many steps in a row with a non-finite gradient end the run.")
       .at_least(1)
       .on_resume(kFree);
+  o.add(
+       "max_bad_blocks", max_bad_blocks,
+       "Other items stand in for those in up to this many damaged blocks of the stores. Exact mode "
+       "allows none.")
+      .at_least(0)
+      .on_resume(kFree);
+  o.add("audit_every", audit_every,
+        "Steps between audits, in which other ranks recompute a micro-batch of each rank; 0 for "
+        "none. By default 200 in exact mode, and otherwise 0.")
+      .at_least(0)
+      .on_resume(kFree);
   o.add("check_replicas_every", check_replicas_every,
         "Steps between comparisons of the ranks' weights; 0 for none.")
       .at_least(0)
@@ -155,8 +166,18 @@ void CheckpointOptions::Best::declare(Options& o) {
       .one_of({"min", "max"});
 }
 
+void CheckpointOptions::Interval::read(Node& node, const Place& place) {
+  if (const auto* text = node.as<std::string>(); text != nullptr && *text == "auto") return;
+  Duration duration;
+  OptionType<Duration>::read(node, place, duration);
+  seconds = duration.seconds;
+}
+
 void CheckpointOptions::declare(Options& o) {
   o.add("every", every, "Steps between checkpoints; with 0, only when the run stops.").at_least(0);
+  o.add("interval", interval,
+        "Also saves once this much time has passed since the last save. \"auto\" follows from the "
+        "cost of a save and the failures seen, and is off where `every` is 0.");
   o.add("keep", keep, "How many of the newest are kept.").at_least(1);
   o.add("keep_every", keep_every, "Also saves, and keeps for good, each step that this divides.")
       .at_least(0);

@@ -47,6 +47,8 @@ struct RunOptions {
   bool shard_optimizer = false;
   int64_t max_skips = 10;
   int64_t check_replicas_every = 1000;
+  std::optional<int64_t> audit_every;
+  int64_t max_bad_blocks = 100;
 
   void declare(Options& options);
   void validate() const;
@@ -58,6 +60,8 @@ struct RunOptions {
   const char* length_key() const { return epochs ? "run.epochs" : "run.steps"; }
   /// Returns that key's value for a message: "100", or "2.5 (100 steps)".
   std::string length_text() const;
+  /// An audit costs up to about two and a half steps, so the default costs about 1% at most.
+  int64_t audit_period() const { return audit_every.value_or(exact ? 200 : 0); }
   int64_t micro_batches() const { return batch / micro_batch; }
   /// The seconds that a transform may spend on one sample. A rank whose worker hangs must report it
   /// before the others give up on that rank.
@@ -75,7 +79,15 @@ struct CheckpointOptions {
     std::optional<std::string> mode;
     void declare(Options& options);
   };
+  /// It is "auto", or a duration.
+  struct Interval {
+    std::optional<double> seconds;
+    static std::string type_name() { return "duration or \"auto\""; }
+    void read(Node& node, const Place& place);
+    std::optional<Node> show() const { return Node(std::string("auto")); }
+  };
   int64_t every = 1000;
+  Interval interval;
   int64_t keep = 3;
   int64_t keep_every = 0;
   std::optional<Best> best;

@@ -63,6 +63,14 @@ struct Progress {
   std::set<int64_t> former_bests;   ///< Steps that were best by another metric or on other items.
   bool validation_pending = false;  ///< This step's validation failed, so a resume does it first.
   std::optional<EarlyStop> early_stop;
+  /// A survivor saved this step before it was logged, so a resume logs it.
+  bool unreported = false;
+  std::optional<int64_t>
+      audited;  ///< The last step that an audit vouches for, if there are audits.
+  std::set<std::string> bad_blocks;  ///< The damaged blocks of stores that the run has met.
+
+  /// The last step whose lines in the logs stand.
+  int64_t last_reported() const { return unreported ? step - 1 : step; }
 };
 
 struct CheckpointFile {

@@ -117,14 +117,18 @@ void RunFolder::begin(int64_t step, const std::string& recipe) const {
   log::copy_to(path_ / "train.log");
   for (const int64_t later : checkpoint_steps(path_)) {
     if (later <= step) continue;
-    fs::path aside = path_ / "checkpoints" / ("damaged-" + step_name(later));
-    while (fs::exists(aside)) aside += "+";
-    retry_in_run_folder([&] { fs::rename(checkpoint_folder(path_, later), aside); });
     log::warning("the damaged checkpoint of step {} is now {}, and may be deleted", later,
-                 aside.string());
+                 set_aside(later, "damaged").string());
   }
   metrics_.rewind_to(step);
   remove_worst_items_after(path_, step);
+}
+
+fs::path RunFolder::set_aside(int64_t step, std::string_view reason) const {
+  fs::path aside = path_ / "checkpoints" / fmt::format("{}-{}", reason, step_name(step));
+  while (fs::exists(aside)) aside += "+";
+  retry_in_run_folder([&] { fs::rename(checkpoint_folder(path_, step), aside); });
+  return aside;
 }
 
 fs::path RunFolder::stage_checkpoint() const {

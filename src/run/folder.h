@@ -46,10 +46,14 @@ class RunFolder {
   /// Has `begin` write a file, such as a network's model, to the folder, and every later checkpoint
   /// hold it, so that each stands on its own. After `begin`, only the checkpoints get it.
   void keep_file(const std::string& name, std::string bytes);
+  const std::map<std::string, std::string>& kept_files() const { return kept_; }
 
   /// Readies the folder for going on after `step`: records the recipe, starts train.log, drops
   /// half-written files, and sets later metrics and later (damaged) checkpoints aside.
   void begin(int64_t step, const std::string& recipe) const;
+
+  /// Gives a checkpoint a name that starts with `reason`, which readers ignore, and returns it.
+  fs::path set_aside(int64_t step, std::string_view reason) const;
 
   /// Makes an empty folder, which readers ignore, for one checkpoint's files.
   fs::path stage_checkpoint() const;

@@ -98,6 +98,9 @@ Progress progress_from(const nlohmann::json& json) {
                            best.is_null() ? std::nullopt : std::optional(best.get<double>()),
                            json_count(state.at("stale"))};
   }
+  progress.unreported = json.value("unreported", false);
+  if (json.contains("audited")) progress.audited = json_count(json.at("audited"));
+  if (json.contains("bad_blocks")) json.at("bad_blocks").get_to(progress.bad_blocks);
   read_record(json, progress);
   return progress;
 }
@@ -159,6 +162,9 @@ std::string Checkpoint::manifest() const {
                                {"stale", state.stale},
                                {"resting", state.resting}};
   }
+  if (progress.unreported) json["unreported"] = true;
+  if (progress.audited) json["audited"] = *progress.audited;
+  if (!progress.bad_blocks.empty()) json["bad_blocks"] = progress.bad_blocks;
   if (const auto& state = progress.early_stop) {
     json["early_stop"] = {{"metric", state->metric},
                           {"mode", state->mode},

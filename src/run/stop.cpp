@@ -14,6 +14,7 @@
 #include <utility>
 
 #include "core/text.h"
+#include "supervisor/attempt.h"
 
 namespace lockstep {
 namespace {
@@ -77,6 +78,10 @@ void catch_stop_signals() {
   std::signal(SIGXFSZ, SIG_IGN);
 }
 
+double job_began() {
+  return job_start;
+}
+
 StopScope::StopScope() {
   for (const int number : {SIGUSR1, SIGTERM, SIGINT, SIGXFSZ, SIGALRM})
     ::sigaction(number, nullptr, &former_[number]);
@@ -119,7 +124,11 @@ void LauncherPause::allow(double seconds) {
 
 StopWatcher::StopWatcher(const fs::path& run, std::optional<double> time_limit, bool is_root)
     : stop_file_(run / "STOP"), is_root_(is_root) {
-  if (time_limit) deadline_ = job_start + *time_limit;
+  // A restart by a supervisor does not begin the time limit anew.
+  const std::optional<Attempt> attempt = Attempt::of_this_process();
+  if (time_limit)
+    deadline_ =
+        (attempt && attempt->restart > 0 ? attempt->job_began : job_start.load()) + *time_limit;
   const char* job_end = std::getenv("SLURM_JOB_END_TIME");  // NOLINT(concurrency-mt-unsafe)
   if (const double end = job_end != nullptr ? std::strtod(job_end, nullptr) : 0; end > 0) {
     // The batch script needs a moment too, to requeue the job.

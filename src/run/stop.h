@@ -13,6 +13,9 @@ namespace lockstep {
 /// Has USR1, TERM and INT only set a flag, which `StopWatcher` reads at the end of a step.
 void catch_stop_signals();
 
+/// The Unix time at which the process started, or its `StopScope` did.
+double job_began();
+
 /// Lets a process go on after a run. While it lives the stop signals are caught, and the time limit
 /// counts from when it was made.
 class StopScope {
@@ -41,7 +44,7 @@ class LauncherPause {
   ~LauncherPause();
 
   /// A pause may last this long from now, or from its start. The launcher also sends TERM when it
-  /// has lost a rank, and then no save will come.
+  /// has lost a rank.
   static void allow(double seconds);
 };
 

@@ -12,6 +12,13 @@
 namespace lockstep {
 namespace {
 
+std::string describe_damage(const fs::path& file, std::string_view reason) {
+  return fmt::format(
+      "the shard {} is damaged: {}; restore it from a copy, or delete it and run the same "
+      "`lockstep pack` again",
+      file.string(), reason);
+}
+
 ShardLayout::Seal read_seal(const InputFile& file) {
   if (file.size() < ShardLayout::kBytesStart) fail_damaged(file.path(), "it is truncated");
   ShardLayout::Seal seal{};
@@ -123,10 +130,7 @@ auto with_hdf5(const fs::path& path, Read read) {
 }  // namespace
 
 void fail_damaged(const fs::path& file, std::string_view reason) {
-  fail_input(
-      "the shard {} is damaged: {}; restore it from a copy, or delete it and run the same "
-      "`lockstep pack` again",
-      file.string(), reason);
+  throw InputError(describe_damage(file, reason));
 }
 
 void check_items(const ShardIndex& index, uint64_t bytes) {
@@ -139,8 +143,8 @@ void check_items(const ShardIndex& index, uint64_t bytes) {
     }
     if (index.labels[item] < kNoLabel || !std::isfinite(index.peaks[item]) ||
         index.peaks[item] < 0) {
-      fail_input("{} cannot have the label {} and the peak {}", index.names[item], index.labels[item],
-           index.peaks[item]);
+      fail_input("{} cannot have the label {} and the peak {}", index.names[item],
+                 index.labels[item], index.peaks[item]);
     }
   }
 }
@@ -236,7 +240,9 @@ void verify_blocks(const fs::path& file, uint64_t first_block, std::span<const u
     std::memcpy(&expected, static_cast<const char*>(checksums) + (block * sizeof expected),
                 sizeof expected);
     if (checksum(rest.data(), std::min<uint64_t>(rest.size(), ShardLayout::kBlock)) != expected) {
-      fail_damaged(file, fmt::format("block {} does not match its checksum", first_block + block));
+      const std::string name = fmt::format("block {}", first_block + block);
+      throw DamagedBlock(describe_damage(file, name + " does not match its checksum"),
+                         fmt::format("{} of {}", name, file.string()));
     }
   }
 }

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "core/error.h"
 #include "store/manifest.h"
 
 namespace lockstep {
@@ -73,6 +74,18 @@ void verify_shard(const fs::path& store, const Manifest::Shard& shard);
 
 /// Opens a shard and compares its size and seal with the manifest's, which costs one small read.
 std::unique_ptr<InputFile> open_shard(const fs::path& store, const Manifest::Shard& shard);
+
+/// One block does not match its checksum. The rest of its shard may be sound.
+class DamagedBlock : public InputError {
+ public:
+  DamagedBlock(const std::string& message, std::string place)
+      : InputError(message), place_(std::move(place)) {}
+  /// Gives "block 7 of FILE".
+  const std::string& place() const { return place_; }
+
+ private:
+  std::string place_;
+};
 
 /// Checks consecutive blocks, of which only the shard's last may be short.
 void verify_blocks(const fs::path& file, uint64_t first_block, std::span<const uint8_t> blocks,

@@ -1,10 +1,13 @@
 #include "train/checkpointer.h"
 
+#include <algorithm>
 #include <chrono>
 #include <thread>
 
 #include "core/log.h"
+#include "core/status_lines.h"
 #include "core/text.h"
+#include "train/save_interval.h"
 
 namespace lockstep {
 namespace {
@@ -31,12 +34,22 @@ Checkpointer::Checkpointer(const CheckpointOptions& options, const std::string& 
       progress_(engine.progress()),
       comm_(comm),
       reporter_(reporter),
-      folder_(folder) {
+      folder_(folder),
+      first_step_(progress_.step) {
   if (saved) started_ = durable_ = {progress_.step, progress_.best};
+  if (progress_.save_seconds == 0) progress_.save_seconds = guess_save_seconds(engine);
   if (folder == nullptr) return;
+  history_ = read_goodput(folder->path(), std::nullopt).value_or(Goodput());
   milestones_ = milestones_of(folder->path());
   saver_.emplace(*folder, recipe);
-  if (progress_.save_seconds == 0) progress_.save_seconds = guess_save_seconds(engine);
+}
+
+bool Checkpointer::is_overdue() const {
+  const std::optional<double>& stated = options_.interval.seconds;
+  if (!saver_ || (!stated && options_.every == 0)) return false;
+  return since_save_.seconds() >
+         stated.value_or(best_save_interval(
+             progress_.save_seconds, history_.wall() + since_start_.seconds(), history_.restarts));
 }
 
 void Checkpointer::start() {
@@ -46,11 +59,22 @@ void Checkpointer::start() {
 
 void Checkpointer::launch() {
   started_ = {progress_.step, progress_.best};
+  since_save_ = {};
+  if ((progress_.best && progress_.best->step == progress_.step) ||
+      (options_.keep_every > 0 && progress_.step % options_.keep_every == 0)) {
+    last_kept_for_good_ = progress_.step;
+  }
   const Engine::StateFiles files = engine_.gather_state_files();
   if (!saver_) return;
   Retention retention{options_.keep, options_.keep_every, std::nullopt, milestones_};
   if (progress_.best) retention.best = progress_.best->step;
   retention.kept.insert(progress_.former_bests.begin(), progress_.former_bests.end());
+  // A failed audit takes the run back to the newest checkpoint that an earlier one vouches for.
+  if (progress_.audited && *progress_.audited < progress_.step) {
+    const std::vector<int64_t> steps = checkpoint_steps(folder_->path());
+    const auto doubted = std::ranges::upper_bound(steps, *progress_.audited);
+    if (doubted != steps.begin()) retention.kept.insert(*std::prev(doubted));
+  }
   saver_->start(files, progress_, retention);
 }
 
@@ -101,6 +125,7 @@ void Checkpointer::collect(bool wait) {
   }
   if (!saved) return;
   progress_.save_seconds = saved->write_seconds;
+  tell_supervisor("step", std::to_string(saved->step));
   log::info("Saved step {} ({} in {})", saved->step,
             format_bytes(static_cast<double>(saved->bytes)), format_duration(saved->write_seconds));
   reporter_.event(progress_.step, "checkpoint",

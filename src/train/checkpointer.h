@@ -5,6 +5,7 @@
 #include <string>
 
 #include "engine/engine.h"
+#include "run/goodput.h"
 #include "run/saver.h"
 #include "train/reporter.h"
 
@@ -20,6 +21,12 @@ class Checkpointer {
 
   /// The newest step that is saved, or being saved.
   std::optional<int64_t> saved_step() const { return started_.step; }
+  /// The step at which this job began.
+  int64_t first_step() const { return first_step_; }
+  /// The newest step that this job began to save as the best or as a milestone.
+  std::optional<int64_t> last_kept_for_good() const { return last_kept_for_good_; }
+  /// Whether `checkpoint.interval` has passed, by rank 0's clock. It is false on other ranks.
+  bool is_overdue() const;
   /// The saver to pass to `Engine::advance`; null except on rank 0.
   Saver* saver() { return saver_ ? &*saver_ : nullptr; }
 
@@ -32,6 +39,8 @@ class Checkpointer {
   void finish();
   /// Collective. Waits for the last save, and returns why it failed, or "".
   std::string wait();
+  /// Waits for this rank's part in the last save, whatever comes of it. It is not collective.
+  void wait_alone() { collect(true); }
   /// Records the progress in the present step's checkpoint, which must be durable.
   void amend();
 
@@ -51,6 +60,11 @@ class Checkpointer {
   Reporter& reporter_;
   const RunFolder* folder_;
   std::set<int64_t> milestones_;
+  int64_t first_step_;
+  std::optional<int64_t> last_kept_for_good_;
+  Stopwatch since_start_;
+  Stopwatch since_save_;
+  Goodput history_;  // That of the earlier jobs.
   Save started_;
   Save durable_;
   std::string failure_;

@@ -59,6 +59,21 @@ void Reporter::steps_done(Progress& progress, const StepResult& result, const St
     show_progress(progress);
   if (!due) return;
 
+  MetricFields fields = take_means(progress);
+  fields.insert(fields.end(), rates_.begin(), rates_.end());
+  for (auto& field : gather_speed()) fields.push_back(std::move(field));
+  record("train", progress.step, fields);
+  rates_.clear();
+  times_ = {};
+  steps_ = 0;
+}
+
+void Reporter::log_rescued_step(Progress& progress) {
+  if (progress.unlogged.contains("loss")) record("train", progress.step, take_means(progress));
+  progress.unlogged.clear();
+}
+
+MetricFields Reporter::take_means(Progress& progress) {
   MetricFields fields = {{"loss", progress.unlogged.at("loss").value()}};
   for (const auto& [name, mean] : progress.unlogged) {
     if (name != "loss") fields.emplace_back(name, mean.value());
@@ -69,13 +84,8 @@ void Reporter::steps_done(Progress& progress, const StepResult& result, const St
           progress.step, mean.value(), name);
     }
   }
-  fields.insert(fields.end(), rates_.begin(), rates_.end());
-  for (auto& field : gather_speed()) fields.push_back(std::move(field));
-  record("train", progress.step, fields);
   progress.unlogged.clear();
-  rates_.clear();
-  times_ = {};
-  steps_ = 0;
+  return fields;
 }
 
 MetricFields Reporter::gather_speed() const {

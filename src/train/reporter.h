@@ -43,6 +43,8 @@ class Reporter {
 
   /// Collective. When a line is due, takes its means out of `progress.unlogged`.
   void steps_done(Progress& progress, const StepResult& result, const StepTimes& times);
+  /// Writes the line of a step that a survivor saved unlogged. It has no speeds.
+  void log_rescued_step(Progress& progress);
   void validated(int64_t step, const std::map<std::string, double>& metrics);
   /// Takes each file's bytes by its path below samples/. Only the writing rank calls it.
   void save_samples(const std::map<fs::path, std::string>& files);
@@ -55,6 +57,7 @@ class Reporter {
 
  private:
   void record(const std::string& kind, int64_t step, const MetricFields& fields);
+  MetricFields take_means(Progress& progress);
   void report_skip(const Skip& skip);
   MetricFields gather_speed() const;
   void show_progress(const Progress& progress);

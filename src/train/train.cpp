@@ -6,6 +6,7 @@
 
 #include "core/file_system.h"
 #include "core/log.h"
+#include "core/status_lines.h"
 #include "core/text.h"
 #include "core/utf8.h"
 #include "engine/machine.h"
@@ -19,6 +20,7 @@
 #include "recipe/resume.h"
 #include "recipe/run_length.h"
 #include "run/lineage.h"
+#include "run/rescue_folder.h"
 #include "train/loop.h"
 
 namespace lockstep {
@@ -103,6 +105,7 @@ void find_start(const TrainRequest& request, const RunOptions& run, Communicator
   std::string folder;
   if (comm.rank() == 0) {
     start.folder.emplace(request.run);
+    RescueFolder::remove_all(request.run);
     check_for_lost_checkpoints(request.run, !request.from.empty());
     if (const auto newest = newest_checkpoint(request.run, Verify::kAllFiles)) {
       if (!request.from.empty()) check_began_from(request.run, request.from);
@@ -221,6 +224,13 @@ void restart_comparisons(const Start& start, const Recipe& recipe, const Dataset
   }
 }
 
+// A new run owes nothing to the logs of the one that it starts from, and cannot go back into it.
+void leave_parent_behind(Progress& progress) {
+  if (std::exchange(progress.unreported, false)) progress.unlogged.clear();
+  progress.audited.reset();
+  progress.bad_blocks.clear();
+}
+
 void report_start(const TrainRequest& request, const Start& start, int64_t step,
                   const std::vector<std::string>& changes, MetricFields facts, Reporter& reporter) {
   if (!start.checkpoint) return reporter.event(step, "start", facts);
@@ -266,13 +276,20 @@ ExitCode start_and_train(const TrainRequest& request, Communicator& comm, Start&
   Engine engine(recipe, data, comm, step_kinds, start.checkpoint, takes_changes);
   Progress& progress = engine.progress();
   restart_comparisons(start, recipe, data, progress);
+  if (start.from_another_run) leave_parent_behind(progress);
+  // Steps that were made without audits are taken on trust.
+  progress.audited = recipe.run.audit_period() > 0
+                         ? std::optional(progress.audited.value_or(progress.step))
+                         : std::nullopt;
   comm.barrier();  // Every rank has read the checkpoint, and has no objection.
   if (start.folder) {
     models.keep_in(*start.folder, recipe.tree);
     python.keep_in(*start.folder);
     const bool resumes = start.checkpoint && !start.from_another_run;
     start.folder->begin(resumes || progress.step == 0 ? progress.step : -1, to_toml(recipe.tree));
+    if (progress.unreported) start.folder->metrics().rewind_to(progress.last_reported());
     engine.keep_frozen_in(*start.folder, resumes);
+    tell_supervisor("step", std::to_string(progress.step));
   }
   if (recipe.uses_python) await_start_up(recipe, &comm);
   for (const std::string& note : models.notes()) log::warning("{}", note);
@@ -293,7 +310,7 @@ ExitCode start_and_train(const TrainRequest& request, Communicator& comm, Start&
   TrainingLoop loop(
       recipe, data, comm, engine, reporter,
       {request.run, start.folder ? &*start.folder : nullptr,
-       start.checkpoint && !start.from_another_run, machine.loader_threads, profiled});
+       start.checkpoint && !start.from_another_run, machine.loader_threads, profiled, job_began()});
   return loop.run(request.stop_at);
 }
 
@@ -303,6 +320,7 @@ ExitCode train(const TrainRequest& request, Communicator& comm) {
   comm.set_activity("start-up");
   if (request.stop_at && *request.stop_at < 0)
     fail_input("--stop-at must not be negative, but is {}", *request.stop_at);
+  if (comm.rank() == 0) tell_supervisor("run", fs::absolute(request.run).string());
   const LauncherPause pause;
   Start start;
   ExitCode code = ExitCode::kFailed;

@@ -40,6 +40,11 @@ class LateCommunicator : public Communicator {
   void set_timeout(double seconds) override { real_.set_timeout(seconds); }
   void set_activity(std::string activity) override { real_.set_activity(std::move(activity)); }
   double seconds_waiting() const override { return real_.seconds_waiting(); }
+  void set_grace(double seconds) override { real_.set_grace(seconds); }
+  std::optional<ExitCode> failure() const override { return real_.failure(); }
+  double time_exchange(int peer, int64_t bytes) override {
+    return real_.time_exchange(peer, bytes);
+  }
 
   std::unique_ptr<Request> all_reduce(std::vector<at::Tensor> parts,
                                       const Reduction& reduction) override {

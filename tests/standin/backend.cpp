@@ -6,6 +6,7 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <atomic>
+#include <chrono>
 #include <cstdlib>
 
 #include "standin/memory.h"
@@ -42,7 +43,12 @@ class Guard : public c10::impl::DeviceGuardImplInterface {
               c10::EventFlag /*flag*/) const override {
     note_use_of(stream.device_index());
     if (*event == nullptr) *event = new Mark;
-    *static_cast<Mark*>(*event) = mark_of(stream.id());
+    Mark& mark = *static_cast<Mark*>(*event) = mark_of(stream.id());
+    const auto now = std::chrono::steady_clock::now().time_since_epoch();
+    mark.recorded = std::chrono::duration<double, std::milli>(now).count();
+  }
+  double elapsedTime(void* start, void* end, c10::DeviceIndex /*device*/) const override {
+    return static_cast<Mark*>(end)->recorded - static_cast<Mark*>(start)->recorded;
   }
   void destroyEvent(void* event, c10::DeviceIndex /*device*/) const noexcept override {
     delete static_cast<Mark*>(event);

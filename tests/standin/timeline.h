@@ -20,6 +20,7 @@ constexpr int kStreams = 8;
 struct Mark {
   std::array<int64_t, kStreams> clock{};
   bool never_reached = false;  ///< Something before it hangs.
+  double recorded = 0;         ///< The host's time, in milliseconds, if an event holds the mark.
 
   void join(const Mark& other);
 };
