@@ -60,6 +60,7 @@ foreach(folder IN LISTS folders)
     endif()
   endforeach()
 endforeach()
+list(REMOVE_ITEM archives lockstep_supervisor)
 install(TARGETS ${archives} DESTINATION lib/lockstep)
 install(DIRECTORY include/lockstep DESTINATION include)
 

@@ -51,6 +51,13 @@ Words mpirun_words(const std::string& program, const Words& own) {
   // cores.
   if (std::ranges::none_of(own, [](auto& it) { return it.find("-bind-to") != std::string::npos; }))
     words.insert(words.end(), {"--bind-to", "none"});
+  // Open MPI 5 holds an unfinished line of stdout, and joins it to the rank's next line of stderr.
+  const auto shapes_output = [](const std::string& it) {
+    return it.find("-output") != std::string::npos;
+  };
+  if (std::ranges::none_of(own, shapes_output) &&
+      output_of({words[0], "--version"}).find(") 5.") != std::string::npos)
+    words.insert(words.end(), {"--output", ":raw"});
   return words;
 }
 
@@ -162,6 +169,16 @@ Command LaunchCommands::command(const Placement& placement, const Words& argumen
   }
   add({self_});
   add(arguments);
+  return command;
+}
+
+Command LaunchCommands::probe(const Host& host, const Words& arguments) {
+  Command command = this->command({1, {host}}, arguments, /*overlaps=*/true);
+  if (options_.uses_srun || !options_.hostfile.empty() || is_on_this_host_) return command;
+  // mpirun takes an allocation of one node to mean its own, which would answer for any other.
+  command.words = {"srun", "--mpi=none", "--nodes=1", "--ntasks=1", "--nodelist=" + host.name,
+                   self_};
+  command.words.insert(command.words.end(), arguments.begin(), arguments.end());
   return command;
 }
 

@@ -27,6 +27,8 @@ class LaunchCommands {
   /// Returns the command that runs `lockstep-run ARGUMENTS` once for each rank. With `overlaps`, it
   /// does not wait for an earlier step of the Slurm job, which a silent node keeps from ending.
   Command command(const Placement& placement, const Words& arguments, bool overlaps);
+  /// Returns the command that runs `lockstep-run ARGUMENTS` once, on that host.
+  Command probe(const Host& host, const Words& arguments);
 
  private:
   std::string hostfile_of(const std::vector<Host>& hosts);

@@ -26,8 +26,7 @@ bool Probes::advance() {
 
 bool Probes::is_over(Probe& probe) {
   if (!probe.child) {
-    const Command command =
-        commands_.command({1, {*probe.host}}, {std::string(kProbeFlag), supervisor_}, true);
+    const Command command = commands_.probe(*probe.host, {std::string(kProbeFlag), supervisor_});
     probe.child = std::make_unique<Child>(command, Child::Capture::kOutput);
     probe.began = steady_seconds();
   }

@@ -127,3 +127,10 @@ def test_a_killed_mpirun_is_a_fault_like_any_other(tmp_path):
 def test_mistakes_are_refused(args, message):
     result = subprocess.run([LAUNCHER, *args, "--program", "true"], capture_output=True, text=True)
     assert result.returncode == 2 and result.stderr.startswith(f"error: {message}")
+
+
+def test_a_line_of_output_stays_whole_around_a_line_of_errors():
+    script = "printf abc; sleep 0.2; echo warned >&2; sleep 0.2; echo def"
+    words = [LAUNCHER, "-n", "1", "--program", "sh", "-c", script]
+    result = subprocess.run(words, capture_output=True, text=True)
+    assert (result.stdout, result.stderr) == ("abcdef\n", "warned\n")
