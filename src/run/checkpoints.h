@@ -60,7 +60,9 @@ struct Progress {
   TableRecords tables;
   /// For each network that has an average, whether validation uses the average.
   std::map<std::string, bool> validates_average;
-  std::set<int64_t> former_bests;   ///< Steps that were best by another metric or on other items.
+  /// Steps that are kept for good: the best by another metric or on other items, and the last
+  /// before a cooldown.
+  std::set<int64_t> former_bests;
   bool validation_pending = false;  ///< This step's validation failed, so a resume does it first.
   std::optional<EarlyStop> early_stop;
   /// A survivor saved this step before it was logged, so a resume logs it.

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <deque>
 
+#include <memory>
 #include "core/json.h"
 #include "run/metrics_file.h"
 
@@ -23,9 +24,10 @@ std::optional<LineJson> plain_number(std::string_view text) {
   const auto is_whole = [&](std::from_chars_result read) {
     return read.ec == std::errc() && read.ptr == end;
   };
-  if (int64_t integer = 0; is_whole(std::from_chars(text.data(), end, integer)))
+  if (int64_t integer = 0; is_whole(std::from_chars(std::to_address(text.begin()), end, integer)))
     return LineJson(integer);
-  if (double real = 0; is_whole(std::from_chars(text.data(), end, real)) && std::isfinite(real))
+  if (double real = 0;
+      is_whole(std::from_chars(std::to_address(text.begin()), end, real)) && std::isfinite(real))
     return LineJson(real);
   return std::nullopt;
 }

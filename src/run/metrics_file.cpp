@@ -42,18 +42,20 @@ struct RewindPlan {
   std::vector<std::string> later_lines;            // The last comes first.
 };
 
-RewindPlan plan_rewind(const fs::path& file, int64_t step) {
+RewindPlan plan_rewind(const fs::path& file, int64_t step, bool keeps_events) {
   RewindPlan plan;
   read_lines_backward(file, [&](uint64_t offset, std::string_view line) {
     plan.old_size = std::max(plan.old_size, offset + line.size());
     const std::optional<int64_t> its_step = step_of_line(line);
-    if (its_step && *its_step <= step) {
+    const bool is_spared = keeps_events && its_step == step + 1 &&
+                           line.find(R"("kind":"event")") != std::string_view::npos;
+    if (its_step && (*its_step <= step || is_spared)) {
       if (plan.new_size == 0) {
         plan.new_size = offset + line.size();
         plan.lacks_newline = !line.ends_with('\n');
       }
       // A write that failed just before the save has left a torn line among the last kept ones.
-      return *its_step == step || plan.new_size - offset < kLineBlockBytes;
+      return *its_step >= step || plan.new_size - offset < kLineBlockBytes;
     }
     if (its_step)
       plan.later_lines.push_back(std::string(line) + (line.ends_with('\n') ? "" : "\n"));
@@ -111,8 +113,8 @@ void MetricsFile::append(const std::string& kind, int64_t step, const MetricFiel
   append_to_file(file_, line.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) + '\n');
 }
 
-void MetricsFile::rewind_to(int64_t step) const {
-  const RewindPlan plan = plan_rewind(file_, step);
+void MetricsFile::rewind_to(int64_t step, bool keeps_events) const {
+  const RewindPlan plan = plan_rewind(file_, step, keeps_events);
   if (!plan.later_lines.empty()) {
     std::string discarded;
     for (const std::string& line : std::views::reverse(plan.later_lines)) discarded += line;

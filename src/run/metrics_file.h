@@ -32,8 +32,9 @@ class MetricsFile {
   void append(const std::string& kind, int64_t step, const MetricFields& fields) const;
   /// Moves what was written after `step` to metrics.discarded.jsonl and drops torn lines, so that a
   /// resumed run reads as one. `step` is a checkpoint's, so no line up to it follows a later one,
-  /// and only the end of the file is read.
-  void rewind_to(int64_t step) const;
+  /// and only the end of the file is read. With `keeps_events`, the next step loses only its
+  /// figures.
+  void rewind_to(int64_t step, bool keeps_events = false) const;
   /// Makes the lines so far durable.
   void sync() const;
 

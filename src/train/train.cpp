@@ -287,7 +287,8 @@ ExitCode start_and_train(const TrainRequest& request, Communicator& comm, Start&
     python.keep_in(*start.folder);
     const bool resumes = start.checkpoint && !start.from_another_run;
     start.folder->begin(resumes || progress.step == 0 ? progress.step : -1, to_toml(recipe.tree));
-    if (progress.unreported) start.folder->metrics().rewind_to(progress.last_reported());
+    if (progress.unreported)
+      start.folder->metrics().rewind_to(progress.last_reported(), /*keeps_events=*/true);
     engine.keep_frozen_in(*start.folder, resumes);
     tell_supervisor("step", std::to_string(progress.step));
   }

@@ -1,16 +1,17 @@
-"""What the ranks themselves do about failures: rescues, timed saves, bad blocks, audits, stragglers."""
+"""What the ranks do about failures: rescues, timed saves, bad blocks, audits, stragglers."""
 
 import json
 import os
 import random
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import harness
 import pytest
 from classifier import classifier, column, in_empty_folder, kept, lockstep  # noqa: F401
-from continuity import wait_for
+from continuity import await_training, wait_for
 from harness import metrics, sets
 from own_code import saved_bytes, store, write_project  # noqa: F401
 
@@ -54,6 +55,7 @@ def process_of_rank(rank):
     for process in Path("/proc").glob("[0-9]*"):
         try:
             is_ours = (process / "cwd").resolve() == Path.cwd()
+            is_ours &= (process / "comm").read_text() == "lockstep\n"  # It is not the warden.
             if is_ours and f"OMPI_COMM_WORLD_RANK={rank}" in (
                 process / "environ"
             ).read_text().split("\0"):
@@ -69,12 +71,17 @@ def train_until_killed(ranks, victim, steps, settings):
         ranks, "train", "recipe.toml", "--run", "run", *sets(*settings, "run.steps=1000000")
     )
     target = max(kept("run"), default=0) + steps
-    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as job:
+    launched = time.time()
+    job = subprocess.Popen(words, stderr=subprocess.PIPE, text=True)
+    try:
+        await_training(Path("run"), since=launched)  # Until then the log may be the last job's.
         wait_for(lambda: last_logged_step() > target, "some steps")
         process = process_of_rank(victim)
         reached = last_logged_step()
         os.kill(process, signal.SIGKILL)
         output = job.communicate(timeout=120)[1]
+    finally:
+        job.kill()
     assert job.returncode == 1, output
     return reached
 
@@ -234,7 +241,8 @@ def dawdle(cause):
     is_slow = os.environ["OMPI_COMM_WORLD_RANK"] == "1"
     log = Path("run/metrics.jsonl")
     told = log.read_text() if log.exists() else ""
-    time.sleep(0.1 if is_slow and cause == ("loading" if "computing" in told else "computing") else 0)
+    here = "loading" if "computing" in told else "computing"
+    time.sleep(0.1 if is_slow and cause == here else 0)
     if "loading" in told:
         Path("run/STOP").touch()
 
@@ -252,7 +260,8 @@ def load(sample):
 
 def test_a_straggler_is_named_with_its_cause():
     Path("slow.py").write_text(SLOW)
-    slowed = '{ type = "python", function = "slow.py:compute", in = "x", out = "late" }, { type = "generator"'
+    slowed = '{ type = "python", function = "slow.py:compute", in = "x", out = "late" }'
+    slowed += ', { type = "generator"'
     Path("recipe.toml").write_text(
         Path("recipe.toml").read_text().replace('{ type = "generator"', slowed, 1)
     )
