@@ -1,7 +1,7 @@
 """Moves an optimiser's state between PyTorch and lockstep."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from safetensors import SafetensorError
@@ -10,18 +10,26 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lockstep.bridge.module_state import named_state
-from lockstep.bridge.optimizer_state import flatten, restore
+from lockstep.bridge.optimizer_state import STRUCTURE, flatten, restore
 from lockstep.errors import InputError
 
 
 def save_optimizer(
-    optimizer: Optimizer, networks: Mapping[str, nn.Module], path: str | os.PathLike[str]
+    optimizer: Optimizer | Sequence[Optimizer],
+    networks: Mapping[str, nn.Module],
+    path: str | os.PathLike[str],
 ) -> None:
     """Writes the file that a phase's `optimizer_state` names.
 
-    `networks` holds the modules that the optimiser updates, under their names in the recipe.
+    `networks` holds the modules that the optimiser updates, under their names in the recipe. A
+    `muon` phase takes the list of a Muon and an AdamW.
     """
-    tensors = flatten(optimizer, _names(optimizer, networks))
+    parts = [optimizer] if isinstance(optimizer, Optimizer) else optimizer
+    tensors: dict[str, Tensor] = {}
+    for part in parts:
+        tensors |= flatten(part, _names(part, networks))
+    if len(parts) > 1:
+        del tensors[STRUCTURE]
     copies = {
         name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, tensor in tensors.items()
@@ -30,14 +38,21 @@ def save_optimizer(
 
 
 def load_optimizer(
-    optimizer: Optimizer, networks: Mapping[str, nn.Module], path: str | os.PathLike[str]
+    optimizer: Optimizer | Sequence[Optimizer],
+    networks: Mapping[str, nn.Module],
+    path: str | os.PathLike[str],
 ) -> None:
     """Gives the optimiser the state that `lockstep export --optimizer` wrote. Its rates stay."""
     try:
         tensors = load_file(path)
     except (OSError, SafetensorError) as error:
         raise InputError(f"cannot read an optimiser's state from {path}: {error}") from None
-    restore(optimizer, _names(optimizer, networks), tensors, strict=True)
+    *others, last = [optimizer] if isinstance(optimizer, Optimizer) else optimizer
+    for part in others:
+        names = _names(part, networks)
+        keys = [key for key in tensors if key.rpartition(".")[0] in names.values()]
+        restore(part, names, {key: tensors.pop(key) for key in keys}, strict=True)
+    restore(last, _names(last, networks), tensors, strict=True)
 
 
 def _names(optimizer: Optimizer, networks: Mapping[str, nn.Module]) -> dict[Tensor, str]:

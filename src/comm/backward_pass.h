@@ -41,6 +41,9 @@ class BackwardPass {
   /// The wanted leaves that may get a gradient.
   const std::vector<int>& reached() const { return reached_; }
 
+  /// Whether the graph has leaves that need a gradient and are not wanted.
+  bool reaches_others() const { return !other_leaves_.empty(); }
+
   /// Differentiates `scale * loss`. `take` may be called on autograd's thread for the device.
   void run(double scale, const Take& take);
 

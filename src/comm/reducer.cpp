@@ -138,7 +138,9 @@ void Reducer::Implementation::backward(const at::Tensor& loss, const Tap& tap) {
   std::vector<bool> reached(leaves_.size());
   for (const int leaf : pass.reached()) {
     reached[leaf] = true;
-    if (!leaves_[leaf].holds[target]) {
+    // A user's hook may keep the gradient that it sees.
+    if (!leaves_[leaf].holds[target] &&
+        torch::autograd::impl::hooks(tensors_[leaf].tensor).empty()) {
       offer_gradient_buffer(tensors_[leaf].tensor, memory_.view(leaf, target));
     }
   }

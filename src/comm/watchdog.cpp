@@ -291,8 +291,9 @@ void Watchdog::report() {
 // These are the ranks that the diagnosis names, unless it names all.
 std::vector<int> Watchdog::suspects() const {
   if (death_seen_) return dead_;
-  for (std::vector<int> ranks : {ranks_with(Status::kFailed), ranks_with(Status::kSilent),
-                                 ranks_with(DeviceState::kHung), ranks_with(Status::kBusy)}) {
+  for (const std::vector<int>& ranks :
+       {ranks_with(Status::kFailed), ranks_with(Status::kSilent), ranks_with(DeviceState::kHung),
+        ranks_with(Status::kBusy)}) {
     if (!ranks.empty()) return ranks.size() < members_.size() ? ranks : std::vector<int>();
   }
   return {};

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <thread>
 
+#include "core/tensor/torch_version.h"
 #include "device/streams.h"
 
 namespace lockstep {
@@ -10,8 +11,7 @@ namespace lockstep {
 void StreamTimer::mark() {
   if (device_.is_cpu()) return;
   // Only the backend's own default makes an event that can be timed.
-  marks_.emplace_back(device_.type(), c10::EventFlag::BACKEND_DEFAULT)
-      .record(current_stream(device_));
+  marks_.emplace_back(device_.type(), timed_event_flag()).record(current_stream(device_));
 }
 
 double StreamTimer::take_seconds() {

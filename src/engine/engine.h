@@ -8,6 +8,7 @@
 #include "comm/partition.h"
 #include "device/stream_timer.h"
 #include "engine/audit.h"
+#include "engine/batch_losses.h"
 #include "engine/buffers.h"
 #include "engine/frozen_weights.h"
 #include "engine/pending_metrics.h"
@@ -106,13 +107,15 @@ class Engine {
   std::vector<Outcome> accumulate_gradients(const PhaseSpec& phase, const Step& step,
                                             PhaseBuffers& buffers);
   at::Tensor update_weights(const PhaseSpec& phase, const Step& step);
-  PhaseResult forward(const PhaseSpec& phase, const Step& step, size_t index, State& state);
+  Outcome run_losses(const PhaseSpec& phase, const Step& step, size_t index) const;
+  Outcome gather_batch(const PhaseSpec& phase, const Step& step, const PhaseBuffers& buffers);
+  void finish_forward(const PhaseSpec& phase, const Step& step, size_t index, Outcome& outcome);
   std::vector<LossCounts> count_uneven_losses(const PhaseSpec& phase, const Step& step,
                                               const PhaseBuffers& buffers) const;
   void recompute_shadows(const PhaseSpec& phase, const Step& step, const PhaseBuffers& buffers);
   Reducer::Tap digest_into(DigestSums& sums, const PhaseSpec& phase, const at::Tensor& loss) const;
   void record(const PhaseSpec& phase, std::vector<Outcome> outcomes, Step& step);
-  Pass pass_for(const Step& step, size_t index) const;
+  Pass pass_for(const Step& step, size_t index, PassObserver* observer = nullptr) const;
   std::vector<at::Tensor> training_buffers(const PhaseSpec& phase, StepInfo when) const;
   double schedule_factor(const PhaseSpec& phase);
   PhaseOptimizer* optimizer_of(const PhaseSpec& phase) {
@@ -133,7 +136,8 @@ class Engine {
   PendingMetrics pending_;
   StreamTimer device_time_;
   std::optional<StepAudit> audit_;
-  std::optional<PhaseBuffers> buffers_;  // Those of the phase that is under way.
+  std::optional<PhaseBuffers> buffers_;      // Those of the phase that is under way.
+  std::optional<BatchLosses> batch_losses_;  // Likewise.
   bool is_in_step_ = false;
   bool is_half_updated_ = false;
 };

@@ -39,9 +39,8 @@ void Engine::initialize_from_data(const PhaseSpec& phase, const Step& step) {
     FirstCallFinder first(progress_);
     for (size_t index = 0; index < step.states.size(); ++index) {
       State state = step.states[index];
-      Pass pass = pass_for(step, index);
+      Pass pass = pass_for(step, index, &first);
       pass.eval_networks = true;
-      pass.observer = &first;
       try {
         runner_.run_losses(phase, state, pass);
         return;  // This step does not call the network after all.

@@ -16,6 +16,7 @@
 #include "core/tensor/cpu_memory.h"
 #include "device/gpus.h"
 #include "kernels/kernel_choice.h"
+#include "kernels/tuned/routes.h"
 
 namespace lockstep {
 namespace {
@@ -57,13 +58,21 @@ void demand_deterministic_algorithms() {
 
 void set_up_process(const RunOptions& run, int64_t threads) {
   at::set_num_threads(static_cast<int>(threads));
-  keep_cpu_pages(/*of_any_size=*/false);
+  run.tuned ? keep_cpu_pages(/*of_any_size=*/false) : release_cpu_pages();
   kernel_choice();  // A wrong LOCKSTEP_KERNELS stops the run now.
+  allow_cpu_kernels(run.tuned);
+  use_tuned_operators(run.tuned);
   // Under "fp32" these are PyTorch's own defaults.
   at::globalContext().setAllowTF32CuBLAS(run.precision == "tf32");
   at::globalContext().setAllowTF32CuDNN(run.precision != "ieee");
   at::globalContext().setBenchmarkCuDNN(run.cudnn_benchmark);
   at::globalContext().setDeterministicCuDNN(run.exact);
+}
+
+void restore_process() {
+  release_cpu_pages();
+  allow_cpu_kernels(true);
+  use_tuned_operators(false);
 }
 
 at::Device set_up_alone(const RunOptions& run) {
@@ -75,11 +84,16 @@ at::Device set_up_alone(const RunOptions& run) {
   set_up_process(run, run.threads.value_or(run.exact ? 1 : at::get_num_threads()));
   if (survey.gpus.empty()) return at::kCPU;
   if (run.exact) demand_deterministic_algorithms();
+  use_tuned_operators(false);
   return use_gpu(0);
 }
 
 Machine set_up_machine(const RunOptions& run, Communicator& comm) {
   comm.use_device(run.device);
+  return adapt_machine(run, comm);
+}
+
+Machine adapt_machine(const RunOptions& run, Communicator& comm) {
   const bool on_cpu = comm.device().is_cpu();
   if (run.exact && !on_cpu) demand_deterministic_algorithms();
 
@@ -89,7 +103,8 @@ Machine set_up_machine(const RunOptions& run, Communicator& comm) {
   machine.loader_threads =
       run.loader_threads.value_or(on_cpu ? 1 : std::clamp<int64_t>(cores - 1, 1, 8));
   set_up_process(run, machine.threads);
-  keep_cpu_pages(/*of_any_size=*/true);
+  if (run.tuned) keep_cpu_pages(/*of_any_size=*/true);
+  if (!on_cpu) use_tuned_operators(false);
   if (!on_cpu && cores <= machine.loader_threads) {
     log::warning(
         "a rank has {} core(s) for itself and {} loader thread(s); ask for more CPUs a task", cores,

@@ -54,7 +54,10 @@ PhaseOptimizer::PhaseOptimizer(const RunOptions& run, const PhaseSpec& phase,
 }
 
 OptimizerShard PhaseOptimizer::shard() const {
-  OptimizerShard shard;
+  OptimizerShard shard{.rank = comm_.rank(), .ranks = comm_.size()};
+  shard.broadcast = [&comm = comm_](const auto& tensors, const auto& owners) {
+    comm.broadcast_from_owners(tensors, owners);
+  };
   for (const int owner : gradients_.owners()) shard.holds.push_back(owner == comm_.rank());
   if (shard.holds.empty()) return shard;
   shard.sum = [&comm = comm_, reduction = Reduction{.plan = plan_sum(comm_.size(), comm_.size()),
@@ -75,9 +78,12 @@ void PhaseOptimizer::backward(const at::Tensor& loss, const Reducer::Tap& tap) {
   backward_has_worked_ = true;
 }
 
-GradientCheck PhaseOptimizer::check_and_clip(const std::vector<at::Tensor>& gradients) {
+GradientCheck PhaseOptimizer::prepare(const std::vector<at::Tensor>& gradients) {
   report_unused(gradients);
-  return check_gradients(gradients, phase_.clip_norm, comm_.device(), loss_scale(), shard_.sum);
+  GradientCheck check =
+      check_gradients(gradients, phase_.clip_norm, comm_.device(), loss_scale(), shard_.sum);
+  optimizer_->prepare(gradients, check);
+  return check;
 }
 
 void PhaseOptimizer::step(const std::vector<at::Tensor>& gradients, double factor,

@@ -34,8 +34,9 @@ class PhaseOptimizer {
   std::vector<at::Tensor> finish_all_reduce() { return gradients_.finish(); }
   /// Collective. Forgets the accumulated gradients, in place of `finish_all_reduce`.
   void drop_gradients() { gradients_.finish(); }
-  /// Collective. Finds the gradients' norm, whether it is finite, and how `step` must clip them.
-  GradientCheck check_and_clip(const std::vector<at::Tensor>& gradients);
+  /// Collective. Finds the gradients' norm, whether it is finite, and how `step` must clip them,
+  /// and does the optimiser's shared work. It changes no state.
+  GradientCheck prepare(const std::vector<at::Tensor>& gradients);
   /// Collective. Updates the parameters unless `check.skip`. `factor` scales the learning rate.
   void step(const std::vector<at::Tensor>& gradients, double factor, const GradientCheck& check);
   /// Waits for the device, and returns the rates to log if there was a step since the last call.

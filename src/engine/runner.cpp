@@ -51,7 +51,8 @@ Pass training_pass(const RunOptions& run, int64_t step, int64_t number, const Mi
   return {.when = {step, true},
           .key = Key(run.seed).fold("step").fold(step).fold(number),
           .samples = run.micro_batch,
-          .items = batch.items};
+          .items = batch.items,
+          .is_part_of_batch = true};
 }
 
 Runner::Runner(Networks& networks, at::Device device, at::ScalarType type)
@@ -224,18 +225,31 @@ void Runner::inject(const std::string& scope, const std::vector<InjectorSpec>& s
 PhaseResult Runner::run_losses(const PhaseSpec& phase, State& state, const Pass& pass) const {
   PhaseResult result;
   inject(phase.name, phase.injectors, state, pass, 0, SIZE_MAX, &result);
-  const Key key = pass.key.fold(phase.name).fold("loss");
   for (size_t i = 0; i < phase.losses.size(); ++i) {
-    const LossSpec& spec = phase.losses[i];
-    if (!spec.condition.holds_at(pass.when)) continue;
-    const c10::AutoGradMode grad(c10::GradMode::is_enabled() &&
-                                 spec.weight.at(pass.when.step) != 0);
-    run_entry(spec, *spec.loss, state, pass.when, [&] {
-      result.losses[i] =
-          spec.loss->compute(state, context_for(phase.name, key.fold(spec.name), pass, &result));
-    });
+    if (!pass.is_part_of_batch || !phase.losses[i].spans_batch())
+      run_loss(phase, i, state, pass, result);
   }
   return result;
+}
+
+PhaseResult Runner::run_batch_losses(const PhaseSpec& phase, const State& state,
+                                     const Pass& pass) const {
+  PhaseResult result;
+  for (size_t i = 0; i < phase.losses.size(); ++i) {
+    if (phase.losses[i].spans_batch()) run_loss(phase, i, state, pass, result);
+  }
+  return result;
+}
+
+void Runner::run_loss(const PhaseSpec& phase, size_t number, const State& state, const Pass& pass,
+                      PhaseResult& result) const {
+  const LossSpec& spec = phase.losses[number];
+  if (!spec.condition.holds_at(pass.when)) return;
+  const Key key = pass.key.fold(phase.name).fold("loss").fold(spec.name);
+  const c10::AutoGradMode grad(c10::GradMode::is_enabled() && spec.weight.at(pass.when.step) != 0);
+  run_entry(spec, *spec.loss, state, pass.when, [&] {
+    result.losses[number] = spec.loss->compute(state, context_for(phase.name, key, pass, &result));
+  });
 }
 
 void Runner::add_losses(const PhaseSpec& phase, const Pass& pass, PhaseResult& result) {

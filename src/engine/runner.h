@@ -25,6 +25,8 @@ struct Pass {
   int64_t full_samples = 0;  ///< The size of a full micro-batch, if this one may be smaller.
   std::span<const std::string> items;  ///< The samples' names, for error messages.
   PassObserver* observer = nullptr;
+  /// Leaves out the losses over the whole batch, which otherwise take the micro-batch for it.
+  bool is_part_of_batch = false;
 };
 
 /// Returns the settings with which training runs micro-batch `number` of a step. `batch` must
@@ -70,6 +72,8 @@ class Runner {
               PhaseResult* result = nullptr) const;
   /// Runs the phase's injectors and losses, but does not add the losses up.
   PhaseResult run_losses(const PhaseSpec& phase, State& state, const Pass& pass) const;
+  /// Runs only the losses over the whole batch, on a state that holds their keys for all of it.
+  PhaseResult run_batch_losses(const PhaseSpec& phase, const State& state, const Pass& pass) const;
   /// Sets the result's total from its losses, and appends each loss to its metrics.
   static void add_losses(const PhaseSpec& phase, const Pass& pass, PhaseResult& result);
   /// Calls `run_losses` and `add_losses`, for a micro-batch that is not weighed against others.
@@ -83,6 +87,8 @@ class Runner {
   template <class Action>
   void run_entry(const RecipeEntry& entry, const Operation& operation, const State& state,
                  StepInfo when, const Action& action) const;
+  void run_loss(const PhaseSpec& phase, size_t number, const State& state, const Pass& pass,
+                PhaseResult& result) const;
   Context context_for(const std::string& scope, Key key, const Pass& pass,
                       PhaseResult* result = nullptr) const;
   void defer_padding(const InjectorSpec& spec, const State& inputs, State& state,

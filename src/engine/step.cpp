@@ -1,6 +1,7 @@
 // This file holds the training step. `advance` is all of it, and the rest are its parts in order.
 #include <ATen/ATen.h>
 #include <ATen/record_function.h>
+#include <c10/core/GradMode.h>
 
 #include "core/tensor/noise.h"
 #include "engine/engine.h"
@@ -51,6 +52,7 @@ void Engine::run_phase(const PhaseSpec& phase, Step& step, bool is_last) {
   is_half_updated_ = is_half_updated_ || !buffers.empty();
   buffers.commit(skipped);
   buffers_.reset();
+  batch_losses_.reset();
   for (const std::string& name : phase.trains) networks_.at(name).refresh_and_update_ema(skipped);
 }
 
@@ -60,12 +62,14 @@ std::vector<Engine::Outcome> Engine::accumulate_gradients(const PhaseSpec& phase
   PhaseOptimizer* optimizer = optimizer_of(phase);
   const auto read_later = keys_read_after(recipe_, &phase - recipe_.phases.data(), step.when);
   weightings_.at(phase.name).begin(count_uneven_losses(phase, step, buffers));
+  if (BatchKeys::are_needed(phase, step.when)) batch_losses_.emplace(phase, step.when);
   std::vector<Outcome> outcomes(step.states.size());
   device_time_.mark();
   for (size_t index = 0; index < outcomes.size(); ++index) {
+    const bool gathers = index == 0 && batch_losses_;
+    outcomes[index] = gathers ? gather_batch(phase, step, buffers) : run_losses(phase, step, index);
+    finish_forward(phase, step, index, outcomes[index]);
     auto& [state, result] = outcomes[index];
-    state = step.states[index];
-    result = forward(phase, step, index, state);
     keep_detached(state, read_later);
     const bool is_audited = audit_ && index == audit_->own_index;
     const Reducer::Tap tap = is_audited ? digest_into(audit_->own, phase, result.total) : nullptr;
@@ -96,6 +100,7 @@ void Engine::recompute_shadows(const PhaseSpec& phase, const Step& step,
     PhaseResult result = runner_.run_losses(phase, shadow.state, pass);
     weightings_.at(phase.name).apply(result.losses);
     Runner::add_losses(phase, pass, result);
+    if (batch_losses_) batch_losses_->add_to(result, shadow.number, shadow.state);
     keep_detached(shadow.state, read_later);
     const Reducer::Tap tap = digest_into(shadow.sums, phase, result.total);
     if (PhaseOptimizer* optimizer = optimizer_of(phase)) optimizer->probe(result.total, tap);
@@ -109,8 +114,8 @@ at::Tensor Engine::update_weights(const PhaseSpec& phase, const Step& step) {
   if (optimizer == nullptr) return at::zeros({}, at::device(comm_.device()).dtype(at::kBool));
   const std::vector<at::Tensor> gradients = optimizer->finish_all_reduce();
   RECORD_USER_SCOPE("update");
+  const GradientCheck check = optimizer->prepare(gradients);
   is_half_updated_ = true;
-  const GradientCheck check = optimizer->check_and_clip(gradients);
   pending_.add_update(phase.name, optimizer->parameters(), check, optimizer->loss_scale());
   if (step.saver != nullptr) step.saver->protect();  // It copies what it has yet to write.
   if (!phase.optimizer->is_native()) {
@@ -121,17 +126,49 @@ at::Tensor Engine::update_weights(const PhaseSpec& phase, const Step& step) {
   return check.skip;
 }
 
-PhaseResult Engine::forward(const PhaseSpec& phase, const Step& step, size_t index, State& state) {
+Engine::Outcome Engine::run_losses(const PhaseSpec& phase, const Step& step, size_t index) const {
   RECORD_USER_SCOPE("forward");
-  Pass pass = pass_for(step, index);
-  pass.observer = step.observer;
+  State state = step.states[index];
   if (step.observer != nullptr) step.observer->start_micro_batch(index, phase, state);
-  PhaseResult result = runner_.run_losses(phase, state, pass);
+  PhaseResult result = runner_.run_losses(phase, state, pass_for(step, index, step.observer));
+  return {std::move(state), std::move(result)};
+}
+
+// Collective. Finds the losses over the whole batch, and returns the first local micro-batch's
+// forward pass, which comes last so that it need not be repeated: see Note [batch losses].
+Engine::Outcome Engine::gather_batch(const PhaseSpec& phase, const Step& step,
+                                     const PhaseBuffers& buffers) {
+  BatchKeys& keys = batch_losses_->keys();
+  for (size_t index = 1; index < step.states.size(); ++index) {
+    RECORD_USER_SCOPE("gather");
+    // A pass without gradients may round differently, which would tie the bits to the ranks, and
+    // Python code may need them.
+    const c10::AutoGradMode grad(recipe_.run.exact || recipe_.uses_python);
+    State state = step.states[index];
+    if (step.observer != nullptr) step.observer->start_micro_batch(index, phase, state);
+    runner_.inject(phase.name, phase.injectors, state, pass_for(step, index, step.observer));
+    keys.put(index, state, recipe_.run.micro_batch);
+    buffers.restore();
+  }
+  Outcome first = run_losses(phase, step, 0);
+  keys.put(0, first.first, recipe_.run.micro_batch);
+  batch_losses_->compute(runner_, Key(recipe_.run.seed).fold("batch").fold(step.when.step), comm_);
+  return first;
+}
+
+// Weighs a micro-batch's losses against those of the others, and adds them up.
+void Engine::finish_forward(const PhaseSpec& phase, const Step& step, size_t index,
+                            Outcome& outcome) {
+  auto& [state, result] = outcome;
+  if (step.observer != nullptr) step.observer->start_micro_batch(index, phase, state);
   weightings_.at(phase.name).weigh(index, result.losses);
-  Runner::add_losses(phase, pass, result);
+  Runner::add_losses(phase, pass_for(step, index, step.observer), result);
+  if (batch_losses_) {
+    batch_losses_->add_to(result, own_micro_batches_.begin + static_cast<int64_t>(index), state,
+                          step.observer);
+  }
   if (step.observer != nullptr && !phase.trains.empty())
     step.observer->before_backward(optimizer_of(phase)->leaves());
-  return result;
 }
 
 // A rank's first micro-batch can be counted by its own forward pass. Exact mode counts them all in
@@ -160,9 +197,11 @@ void Engine::record(const PhaseSpec& phase, std::vector<Outcome> outcomes, Step&
   }
 }
 
-Pass Engine::pass_for(const Step& step, size_t index) const {
+Pass Engine::pass_for(const Step& step, size_t index, PassObserver* observer) const {
   const int64_t number = own_micro_batches_.begin + static_cast<int64_t>(index);
-  return training_pass(recipe_.run, step.when.step, number, step.batches[index]);
+  Pass pass = training_pass(recipe_.run, step.when.step, number, step.batches[index]);
+  pass.observer = observer;
+  return pass;
 }
 
 // A network that no phase trains stays in eval mode, so its buffers cannot change.

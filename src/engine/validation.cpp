@@ -7,6 +7,7 @@
 #include "comm/partition.h"
 #include "core/log.h"
 #include "core/ordered_prefetcher.h"
+#include "engine/batch_keys.h"
 #include "engine/micro_batch_sums.h"
 #include "engine/shared_fault.h"
 #include "engine/worst_items.h"
@@ -65,19 +66,85 @@ void tell_of_renamed(const Recipe& recipe, const std::map<std::string, double>& 
   }
 }
 
+void add_result(Meter& meter, const PhaseSpec& phase, const PhaseResult& result) {
+  for (const auto& [name, term] : result.metrics) meter.add(name, term);
+  for (const auto& [wrong, message] : result.refusals) meter.refuse_if(wrong, message);
+  for (const auto& [loss, terms] : result.losses) {
+    for (size_t i = 0; i < terms.size(); ++i) meter.add(term_name(phase, loss, i), terms[i]);
+  }
+}
+
+// Adds up the losses and the reported values of a rank's micro-batches, `mine` of `count`. A loss
+// over the whole batch takes as many in a row as a step has, on the rank that has their first.
+class LossMeter {
+ public:
+  LossMeter(const Recipe& recipe, const Runner& runner, StepInfo when, Range mine, int64_t count)
+      : recipe_(recipe), runner_(runner), when_(when), mine_(mine), count_(count) {}
+
+  void add(const PhaseSpec& phase, int64_t index, const PhaseResult& result, const State& state,
+           int64_t samples) {
+    add_result(meter_, phase, result);
+    if (!BatchKeys::are_needed(phase, when_)) return;
+    const int64_t first = first_of_batch(index);
+    BatchKeys& keys = keys_of(phase, first);
+    keys.put(keys.micro_batches(), state, samples);
+    const bool is_last = index + 1 == count_ || first_of_batch(index + 1) != first;
+    if (is_last && first >= mine_.begin) finish_batch(phase, first, nullptr);
+  }
+
+  // Collective. It first finishes the batches that lie on several ranks.
+  void gather_into(Communicator& comm, std::map<std::string, Mean>& means) {
+    meter_.gather_into(comm, means);
+    std::set<int64_t> split;
+    for (int rank = 1; rank < comm.size(); ++rank) {
+      const int64_t begin = partition(count_, rank, comm.size()).begin;
+      if (begin < count_ && first_of_batch(begin) != begin) split.insert(first_of_batch(begin));
+    }
+    for (const int64_t first : split) {
+      for (const PhaseSpec& phase : recipe_.phases) {
+        if (BatchKeys::are_needed(phase, when_)) finish_batch(phase, first, &comm);
+      }
+    }
+    batch_meter_.gather_into(comm, means);
+  }
+
+ private:
+  int64_t first_of_batch(int64_t index) const {
+    return index - (index % recipe_.run.micro_batches());
+  }
+
+  BatchKeys& keys_of(const PhaseSpec& phase, int64_t first) {
+    return keys_.try_emplace({&phase, first}, phase, when_).first->second;
+  }
+
+  void finish_batch(const PhaseSpec& phase, int64_t first, Communicator* comm) {
+    BatchKeys& keys = keys_of(phase, first);
+    keys.join(comm);
+    const Pass pass{when_, Key(recipe_.run.seed).fold("validation batch").fold(first),
+                    keys.samples()};
+    if (first >= mine_.begin && first < mine_.end)
+      add_result(batch_meter_, phase, runner_.run_batch_losses(phase, keys.state(), pass));
+    keys_.erase({&phase, first});
+  }
+
+  const Recipe& recipe_;
+  const Runner& runner_;
+  StepInfo when_;
+  Range mine_;
+  int64_t count_;
+  Meter meter_;
+  Meter batch_meter_;  // It is apart, so that a sum's order never depends on the ranks.
+  std::map<std::pair<const PhaseSpec*, int64_t>, BatchKeys> keys_;
+};
+
 // Runs the phases on one micro-batch. Its losses count only if there is a `meter`.
-State run_phases(const Recipe& recipe, const Runner& runner, const MicroBatch& batch,
-                 const Pass& pass, Meter* meter) {
+State run_phases(const Recipe& recipe, const Runner& runner, const MicroBatch& batch, int64_t index,
+                 const Pass& pass, LossMeter* meter) {
   State state = runner.state_of(batch);
   for (const PhaseSpec& phase : recipe.phases) {
     if (!phase.condition.holds_at(pass.when)) continue;
     const PhaseResult result = runner.run_losses(phase, state, pass);
-    if (meter == nullptr) continue;
-    for (const auto& [name, term] : result.metrics) meter->add(name, term);
-    for (const auto& [wrong, message] : result.refusals) meter->refuse_if(wrong, message);
-    for (const auto& [loss, terms] : result.losses) {
-      for (size_t i = 0; i < terms.size(); ++i) meter->add(term_name(phase, loss, i), terms[i]);
-    }
+    if (meter != nullptr) meter->add(phase, index, result, state, pass.samples);
   }
   return state;
 }
@@ -126,14 +193,15 @@ Validation validate_items(const Recipe& recipe, const Dataset& data, const Runne
   const Range mine = partition(count, comm.rank(), comm.size());
   OrderedPrefetcher<MicroBatch> batches(
       {.count = mine.size()}, [&](int64_t i) { return data.validation(mine.begin + i, size); });
-  Meter meter;
+  LossMeter meter(recipe, runner, when, mine, count);
   MetricGatherer gatherer(recipe, data, runner, when);
   std::map<std::string, int64_t> items;
   const auto run = [&](int64_t index, const MicroBatch& batch) {
     const bool is_mine = index < mine.end;
     Pass pass = validation_pass(recipe, steps_done, index, batch.samples);
     pass.items = batch.items;
-    const State state = run_phases(recipe, runner, batch, pass, is_mine ? &meter : nullptr);
+    pass.is_part_of_batch = true;
+    const State state = run_phases(recipe, runner, batch, index, pass, is_mine ? &meter : nullptr);
     gatherer.add(state, batch, pass, /*begins_items=*/is_mine);
     if (is_mine) count_items(recipe, batch, items);
   };

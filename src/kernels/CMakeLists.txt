@@ -1,4 +1,4 @@
-lockstep_library(kernels PLAIN cpu/*.cpp TORCH *.cpp gpu/*.cpp DEPENDS core)
+lockstep_library(kernels PLAIN cpu/*.cpp TORCH *.cpp gpu/*.cpp tuned/*.cpp DEPENDS core)
 
 set_property(SOURCE cpu/avx2_kernel.cpp cpu/avx512_kernel.cpp cpu/portable_kernel.cpp
   APPEND PROPERTY COMPILE_OPTIONS -ffp-contract=fast -Wno-psabi)

@@ -13,15 +13,6 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-// On AMD's processors MKL can take twice as long as our own products.
-bool mkl_is_tuned_here() {
-#if defined(__x86_64__)
-  return at::hasMKL() && __builtin_cpu_is("intel");
-#else
-  return false;
-#endif
-}
-
 struct FusedDense : torch::autograd::Function<FusedDense> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& weight,
                             const at::Tensor& bias, DenseActivation activation) {
@@ -52,7 +43,7 @@ struct FusedDense : torch::autograd::Function<FusedDense> {
     if (context->needs_input_grad(1) || context->needs_input_grad(2)) {
       results[1] = gradient_buffer(weight);
       results[2] = gradient_buffer(bias);
-      if (mkl_is_tuned_here()) {
+      if (!own_products_win()) {
         // With so few rows, `weight_gradients` spends too much of its time packing them.
         at::mm_out(results[1], gradient.t(), x);
         at::sum_out(results[2], gradient, {0});

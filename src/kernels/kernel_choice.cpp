@@ -1,5 +1,6 @@
 #include "kernels/kernel_choice.h"
 
+#include <ATen/Context.h>
 #include <ATen/Version.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
@@ -13,6 +14,8 @@ namespace {
 
 // Only tests set this. It is process-wide since operators run on autograd's and OpenMP's threads.
 std::atomic<const KernelSetting*> overriding_setting = nullptr;
+
+std::atomic<bool> cpu_kernels_allowed = true;
 
 KernelSetting parse_setting(const std::string& choice) {
   if (choice == "auto") return {.cpu = usable_kernel_sets().back()};
@@ -53,8 +56,21 @@ Backend backend_for(const at::Tensor& tensor) {
   const KernelSetting& setting = kernel_setting();
   if (setting.cuda) return Backend::kCuda;
   const bool autocast = !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastCPU);
-  return setting.cpu != nullptr && kernels_can_read(tensor) && !autocast ? Backend::kCpu
-                                                                         : Backend::kAten;
+  return cpu_kernels_allowed && setting.cpu != nullptr && kernels_can_read(tensor) && !autocast
+             ? Backend::kCpu
+             : Backend::kAten;
+}
+
+void allow_cpu_kernels(bool allowed) {
+  cpu_kernels_allowed = allowed;
+}
+
+bool own_products_win() {
+#if defined(__x86_64__)
+  return !at::hasMKL() || !__builtin_cpu_is("intel");
+#else
+  return true;
+#endif
 }
 
 const kernels::Kernels& cpu_kernels(const at::Tensor& tensor) {

@@ -25,6 +25,13 @@ Backend backend_for(const at::Tensor& tensor);
 ///   cuda   the CUDA kernels, which are emulated on the CPU
 std::string kernel_choice();
 
+/// Turns the CPU kernels off for the whole process, as `run.tuned = false` asks, or on again.
+void allow_cpu_kernels(bool allowed);
+
+/// Whether our matrix products beat ATen's. MKL is as fast on Intel's processors, and on AMD's it
+/// can take twice as long.
+bool own_products_win();
+
 /// Returns the chosen instruction set's loops for the type of a float32 or float64 CPU tensor.
 const kernels::Kernels& cpu_kernels(const at::Tensor& tensor);
 

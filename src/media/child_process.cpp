@@ -100,7 +100,7 @@ std::optional<fs::path> find_program(std::string_view name) {
   for (std::string_view folders = variable != nullptr ? variable : ""; !folders.empty();) {
     const std::string_view folder = folders.substr(0, folders.find(':'));
     folders.remove_prefix(std::min(folder.size() + 1, folders.size()));
-    const fs::path file = fs::path(folder) / name;
+    fs::path file = fs::path(folder) / name;
     std::error_code error;
     if (!folder.empty() && fs::is_regular_file(file, error) && access(file.c_str(), X_OK) == 0) {
       return file;

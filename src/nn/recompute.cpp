@@ -96,6 +96,11 @@ struct RecomputeBackward final : torch::autograd::Node {
       : call(its_call), device(its_device), before(its_call, its_device) {}
 
   variable_list apply(variable_list&& gradients) override {
+    if (c10::GradMode::is_enabled()) {
+      fail_input(
+          "a recomputed network has no second derivative, which a gradient penalty needs; turn its "
+          "`recompute` off");
+    }
     variable_list sources;
     const Values given = map_tensors(arguments, [&](const at::Tensor& /*empty*/) {
       return sources.emplace_back(as_new_leaf(saved.at(sources.size()).unpack()));

@@ -32,11 +32,12 @@ class CpuOptimizer final : public OptimizerBase {
     if (*check.skip.const_data_ptr<bool>()) return;
     const double scale = value_in(check.scale);
     if (hyperoptimizer_) step_hyperparameters(gradients, scale);
+    const auto factor_of = [&](size_t i) { return factor * parameters_[i].rate_factor; };
     for (size_t i = 0; i < parameters_.size(); ++i) {
       if (gradients[i].defined()) flat_.counts().data_ptr<float>()[i] += 1;
-      if (hyperoptimizer_) last_factor(i) = gradients[i].defined() ? factor : NAN;
+      if (hyperoptimizer_) last_factor(i) = gradients[i].defined() ? factor_of(i) : NAN;
     }
-    const std::vector<RuleSettings> settings = settings_of([&](size_t) { return factor; }, scale);
+    const std::vector<RuleSettings> settings = settings_of(factor_of, scale);
     const std::vector<Block> blocks = blocks_of(gradients);
     for_each_block(blocks.size(), [&](size_t index) {
       const Block& block = blocks[index];

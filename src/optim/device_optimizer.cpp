@@ -16,21 +16,27 @@ class DeviceOptimizer final : public OptimizerBase {
         counts_(flat_.counts().unbind()),
         l2_(per_parameter(&ParameterSettings::l2)),
         decay_(per_parameter(&ParameterSettings::decay)),
-        rate_indices_(per_parameter(&ParameterSettings::rate_index).to(at::kLong)) {}
+        rate_indices_(per_parameter(&ParameterSettings::rate_index).to(at::kLong)),
+        rate_factors_(per_parameter(&ParameterSettings::rate_factor)) {}
+
+  void scale_rates(const std::vector<double>& factors) override {
+    OptimizerBase::scale_rates(factors);
+    rate_factors_ = per_parameter(&ParameterSettings::rate_factor);
+  }
 
   void step(const std::vector<at::Tensor>& gradients, double factor,
             const GradientCheck& check) override {
     const at::Tensor active = given(gradients) & check.skip.logical_not();
     if (hyperoptimizer_) {
       step_hyperparameters(gradients, check);
-      const at::Tensor factors = at::full_like(last_factors_, NAN).masked_fill_(active, factor);
+      const at::Tensor factors = (rate_factors_ * factor).masked_fill_(active.logical_not(), NAN);
       last_factors_.copy_(at::where(check.skip, last_factors_, factors));
     }
     flat_.counts().add_(active);
     if (has_fused_kernel()) {
       fused_update(gradients, factor, check);
     } else {
-      passes_.update(settings_of(factor, check.scale), gradients, active);
+      passes_.update(settings_of(rate_factors_ * factor, check.scale), gradients, active);
     }
   }
 
@@ -65,8 +71,8 @@ class DeviceOptimizer final : public OptimizerBase {
     return hyper.learned ? hyper.value_of(hyper.raw) : l2_.new_full({}, hyper.start);
   }
 
-  // `factor` is a number, or a tensor with one for each parameter.
-  DeviceSettings settings_of(const auto& factor, const at::Tensor& gradient_scale) const {
+  // `factor` has an entry for each parameter.
+  DeviceSettings settings_of(const at::Tensor& factor, const at::Tensor& gradient_scale) const {
     std::vector<at::Tensor> values;
     for (const Hyperparameter& hyper : hyperparameters_) values.push_back(value_of(hyper));
     return {settings_.rule,
@@ -117,10 +123,11 @@ class DeviceOptimizer final : public OptimizerBase {
   // LibTorch's kernels read the skip flag on the device, and expect the counts already raised.
   void fused_update(const std::vector<at::Tensor>& gradients, double factor,
                     const GradientCheck& check) {
-    std::map<std::tuple<size_t, double, double>, std::vector<size_t>> alike;
+    std::map<std::tuple<size_t, double, double, double>, std::vector<size_t>> alike;
     for (size_t i = 0; i < gradients.size(); ++i) {
+      const ParameterSettings& own = parameters_[i];
       if (gradients[i].defined() && gradients[i].numel() > 0)
-        alike[{parameters_[i].rate_index, parameters_[i].l2, parameters_[i].decay}].push_back(i);
+        alike[{own.rate_index, own.rate_factor, own.l2, own.decay}].push_back(i);
     }
     const at::Tensor skip = check.skip.to(at::kFloat);
     const at::Tensor divisor = check.scale.reciprocal().to(at::kFloat);
@@ -132,7 +139,8 @@ class DeviceOptimizer final : public OptimizerBase {
         return some;
       };
       const ParameterSettings& parameter = parameters_[entry.second[0]];
-      const double rate = hyperparameters_[parameter.rate_index].start * factor;
+      const double rate =
+          hyperparameters_[parameter.rate_index].start * (factor * parameter.rate_factor);
       if (settings_.rule == Rule::kSgd) {
         const double momentum = settings_.hyper[kFirstDecay];
         at::_fused_sgd_(chosen(arrays.weight), chosen(gradients),
@@ -155,9 +163,10 @@ class DeviceOptimizer final : public OptimizerBase {
   bool scales_gradients_;
   DevicePasses passes_;
   std::vector<at::Tensor> counts_;
-  at::Tensor l2_;  // These three have an entry for each parameter.
+  at::Tensor l2_;  // These four have an entry for each parameter.
   at::Tensor decay_;
   at::Tensor rate_indices_;
+  at::Tensor rate_factors_;
   std::vector<uint8_t> given_on_host_;
   at::Tensor given_;
 };

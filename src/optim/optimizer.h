@@ -9,6 +9,7 @@
 #include "config/registry.h"
 #include "core/tensor/value.h"
 #include "optim/gradient_check.h"
+#include "optim/layer_decay.h"
 #include "optim/rules.h"
 
 namespace lockstep {
@@ -18,17 +19,26 @@ class SafetensorsFile;
 /// Where an optimiser's state comes from.
 enum class StateSource : uint8_t { kCheckpoint, kHandedOver };
 
-/// One rank's part of an optimiser whose state is spread over the ranks, a parameter at a time.
+/// One rank's part of an optimiser, whose state or work may be spread a parameter at a time.
 struct OptimizerShard {
   std::vector<bool> holds;  ///< A flag for each parameter; empty if this rank holds all.
   SumOverRanks sum;
+  int rank = 0;
+  int ranks = 1;
+  /// Collective, as `Communicator::broadcast_from_owners`. One rank needs none.
+  std::function<void(const std::vector<at::Tensor>&, const std::vector<int>& owners)> broadcast;
 };
 
-/// Updates parameters, which it shares with their networks, in place. Only `step` is collective,
-/// and only through the `OptimizerShard`.
+/// Updates parameters, which it shares with their networks, in place. Only `prepare` and `step`
+/// are collective, and only through the `OptimizerShard`.
 class Optimizer {
  public:
   virtual ~Optimizer() = default;
+
+  /// May precede `step`, with the same arguments, to do the part that needs other ranks. It changes
+  /// no state, so a rank that loses another meanwhile can still save the last step.
+  virtual void prepare(const std::vector<at::Tensor>& /*gradients*/,
+                       const GradientCheck& /*check*/) {}
 
   /// Takes a contiguous gradient for each parameter, and may overwrite it. `factor`, from a
   /// schedule, multiplies every rate. A parameter whose gradient is undefined is left alone, and so
@@ -74,14 +84,18 @@ class OptimizerType : public Component {
                                    const OptimizerShard& shard = {}) const;
   /// How many copies of the parameters its state takes.
   virtual int64_t state_copies() const;
-  /// Only native optimisers can be sharded, or stand in a tower.
+  /// Only native optimisers can be sharded.
   virtual bool is_native() const { return true; }
+  /// Whether it can be a tower's hyperoptimiser.
+  virtual bool fits_tower() const { return true; }
 
+  /// Returns the weight decay of the parameter, by its group and `no_decay`.
+  double decay_of(const std::string& parameter) const;
   /// Returns the index of the first of `groups` that matches the parameter.
   std::optional<size_t> group_of(const std::string& parameter) const;
 
   /// The names in checkpoints of the arrays that it keeps; empty for those that it does not.
-  RuleState<std::string> array_names() const;
+  virtual RuleState<std::string> array_names() const;
   /// Whether a hyperoptimiser learns this hyperparameter.
   bool learns(Hyper hyper) const;
 
@@ -94,9 +108,10 @@ class OptimizerType : public Component {
   double initial_square = 0;
   std::vector<std::string> no_decay;
   std::vector<ParameterGroup> groups;  ///< `validate` prepends a group for each of `rates`.
+  std::optional<LayerDecay> layer_decay;
   std::shared_ptr<OptimizerType> tuned_by;
   std::map<std::string, std::vector<double>> bounds;
-  /// Steps with ATen's operators on the CPU too, so that a GPU's path can be tested there.
+  /// Steps with ATen's operators on the CPU too, as on a GPU.
   bool use_aten = false;
   /// ATen's path works on about this many elements at once, which bounds its temporaries.
   int64_t run_elements = int64_t{1} << 24U;
@@ -104,7 +119,9 @@ class OptimizerType : public Component {
  protected:
   virtual std::unique_ptr<Optimizer> make(const NamedTensors& parameters,
                                           const OptimizerShard& shard) const;
-  /// Declares `no_decay` and `groups`.
+  /// Returns what `layer_decay` multiplies each parameter's rate by.
+  std::vector<double> rate_factors(const NamedTensors& parameters) const;
+  /// Declares `no_decay`, `groups` and `layer_decay`.
   void declare_groups(Options& options);
 
  private:

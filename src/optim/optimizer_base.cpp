@@ -11,6 +11,14 @@
 namespace lockstep {
 namespace {
 
+void require_all_matches(const OptimizerType& type, const NamedTensors& parameters) {
+  require_matches("no_decay", type.no_decay, parameters);
+  for (const ParameterGroup& group : type.groups)
+    require_matches("groups or rates", group.match, parameters);
+}
+
+}  // namespace
+
 void require_matches(const char* option, const std::vector<std::string>& patterns,
                      const NamedTensors& parameters) {
   for (const std::string& pattern : patterns) {
@@ -24,13 +32,26 @@ void require_matches(const char* option, const std::vector<std::string>& pattern
   }
 }
 
-void require_all_matches(const OptimizerType& type, const NamedTensors& parameters) {
-  require_matches("no_decay", type.no_decay, parameters);
-  for (const ParameterGroup& group : type.groups)
-    require_matches("groups or rates", group.match, parameters);
+void require_own_state(const SafetensorsFile& file, const NamedTensors& state) {
+  std::set<std::string> own;
+  for (const auto& [name, tensor] : state) own.insert(name);
+  std::set<std::string> given;  // The parameters that have any state in the file.
+  for (const auto& [name, entry] : file.header().tensors) {
+    if (name.starts_with("python/") || name.starts_with("loss_scale")) continue;
+    if (!own.contains(name)) {
+      fail_input("{} has '{}', which this optimiser does not keep; it has such names as '{}'",
+                 file.path().string(), name, *own.begin());
+    }
+    given.insert(name.substr(0, name.rfind('.')));
+  }
+  if (given.empty()) fail_input("{} holds no optimiser's state", file.path().string());
+  for (const auto& [name, tensor] : state) {
+    const bool needed = !name.ends_with(".step") && !name.ends_with(".previous") &&
+                        !name.ends_with(".last_factor") && !name.starts_with("tower/");
+    if (needed && !file.has(name) && given.contains(name.substr(0, name.rfind('.'))))
+      fail_input("{} lacks '{}', so it is another optimiser's", file.path().string(), name);
+  }
 }
-
-}  // namespace
 
 Hyperparameter::Hyperparameter(const OptimizerType& type, Hyper hyper, std::string name,
                                double start, at::Device device)
@@ -82,15 +103,15 @@ void OptimizerBase::assign_groups(const OptimizerType& type, const NamedTensors&
   }
   for (const NamedTensor& named : parameters) {
     ParameterSettings parameter{named.name};
-    double decay = type.weight_decay;
-    if (const auto group = type.group_of(parameter.name)) {
+    if (const auto group = type.group_of(parameter.name))
       parameter.rate_index = rate_indices[*group];
-      decay = type.groups[*group].weight_decay.value_or(decay);
-    }
-    if (!matches_any(type.no_decay, parameter.name))
-      (type.decoupled ? parameter.decay : parameter.l2) = decay;
+    (type.decoupled ? parameter.decay : parameter.l2) = type.decay_of(parameter.name);
     parameters_.push_back(std::move(parameter));
   }
+}
+
+void OptimizerBase::scale_rates(const std::vector<double>& factors) {
+  for (size_t i = 0; i < parameters_.size(); ++i) parameters_[i].rate_factor = factors.at(i);
 }
 
 NamedTensors OptimizerBase::state() const {
@@ -109,7 +130,7 @@ NamedTensors OptimizerBase::state() const {
 }
 
 void OptimizerBase::load(const SafetensorsFile& file, StateSource source) {
-  if (source == StateSource::kHandedOver) check_handed_over(file);
+  if (source == StateSource::kHandedOver) require_own_state(file, state());
   for (const auto& [name, tensor] : state()) {
     if (!tensor.is_meta() && file.has(name)) {
       file.read_into(name, tensor);
@@ -119,26 +140,6 @@ void OptimizerBase::load(const SafetensorsFile& file, StateSource source) {
     }
   }
   restart_changed_hyperparameters();
-}
-
-void OptimizerBase::check_handed_over(const SafetensorsFile& file) const {
-  std::set<std::string> own;
-  for (const auto& [name, tensor] : state()) own.insert(name);
-  std::set<std::string> given;  // The parameters that have any state in the file.
-  for (const auto& [name, entry] : file.header().tensors) {
-    if (name.starts_with("python/") || name.starts_with("loss_scale")) continue;
-    if (!own.contains(name)) {
-      fail_input("{} has '{}', which this optimiser does not keep; it has such names as '{}'",
-                 file.path().string(), name, *own.begin());
-    }
-    given.insert(name.substr(0, name.rfind('.')));
-  }
-  if (given.empty()) fail_input("{} holds no optimiser's state", file.path().string());
-  for (const auto& [name, tensor] : flat_.named()) {
-    const bool needed = !name.ends_with(".step") && !name.ends_with(".previous");
-    if (needed && !file.has(name) && given.contains(name.substr(0, name.rfind('.'))))
-      fail_input("{} lacks '{}', so it is another optimiser's", file.path().string(), name);
-  }
 }
 
 void OptimizerBase::restart_changed_hyperparameters() {
@@ -170,8 +171,16 @@ std::unique_ptr<Optimizer> OptimizerType::build(const NamedTensors& parameters,
 
 std::unique_ptr<Optimizer> OptimizerType::make(const NamedTensors& parameters,
                                                const OptimizerShard& shard) const {
+  std::unique_ptr<OptimizerBase> optimizer = native_optimizer(*this, parameters, shard);
+  optimizer->scale_rates(rate_factors(parameters));
+  return optimizer;
+}
+
+std::unique_ptr<OptimizerBase> native_optimizer(const OptimizerType& type,
+                                                const NamedTensors& parameters,
+                                                const OptimizerShard& shard) {
   const bool on_cpu = parameters.empty() || parameters[0].tensor.is_cpu();
-  return (on_cpu && !use_aten ? cpu_optimizer : device_optimizer)(*this, parameters, shard);
+  return (on_cpu && !type.use_aten ? cpu_optimizer : device_optimizer)(type, parameters, shard);
 }
 
 }  // namespace lockstep

@@ -9,6 +9,12 @@
 
 namespace lockstep {
 
+/// Throws an `InputError` that names `option` if one of its patterns matches no parameter.
+void require_matches(const char* option, const std::vector<std::string>& patterns,
+                     const NamedTensors& parameters);
+/// Throws an `InputError` unless a file that is handed over fits an optimiser with this `state`.
+void require_own_state(const SafetensorsFile& file, const NamedTensors& state);
+
 /// One hyperparameter. If it is learned, the hyperoptimiser moves its raw form, in float64: decay
 /// rates through (tanh + 1) / 2 and epsilon through its logarithm, so that each stays in its range.
 struct Hyperparameter {
@@ -51,6 +57,8 @@ class OptimizerBase : public Optimizer {
   void load(const SafetensorsFile& file, StateSource source) final;
   double rate() const final { return hyperparameters_[kRate].value(); }
   std::map<std::string, double> learned() const final;
+  /// Multiplies each parameter's rate by its factor. Call it before the first step.
+  virtual void scale_rates(const std::vector<double>& factors);
 
  protected:
   using Build = std::unique_ptr<OptimizerBase> (*)(const OptimizerType&, const NamedTensors&,
@@ -58,6 +66,7 @@ class OptimizerBase : public Optimizer {
   struct ParameterSettings {
     std::string name;
     size_t rate_index = kRate;
+    double rate_factor = 1;
     double l2 = 0;
     double decay = 0;
   };
@@ -72,13 +81,12 @@ class OptimizerBase : public Optimizer {
   std::vector<Hyperparameter> hyperparameters_;  ///< Each `Hyper`, then the groups' rates.
   std::vector<ParameterSettings> parameters_;
   std::unique_ptr<OptimizerBase> hyperoptimizer_;
-  /// A hyperoptimiser needs the last update's schedule factor: float64 [parameters], NaN where it
-  /// left the parameter alone.
+  /// A hyperoptimiser needs the last update's factor on the rate: float64 [parameters], NaN where
+  /// it left the parameter alone.
   at::Tensor last_factors_;
 
  private:
   void assign_groups(const OptimizerType& type, const NamedTensors& parameters);
-  void check_handed_over(const SafetensorsFile& file) const;
   void restart_changed_hyperparameters();
 };
 
@@ -88,6 +96,10 @@ std::unique_ptr<OptimizerBase> cpu_optimizer(const OptimizerType& type,
                                              const OptimizerShard& shard);
 /// Makes an optimiser that steps with ATen's operators, and never reads a value on the host.
 std::unique_ptr<OptimizerBase> device_optimizer(const OptimizerType& type,
+                                                const NamedTensors& parameters,
+                                                const OptimizerShard& shard);
+/// Makes whichever of the two suits the parameters' device.
+std::unique_ptr<OptimizerBase> native_optimizer(const OptimizerType& type,
                                                 const NamedTensors& parameters,
                                                 const OptimizerShard& shard);
 

@@ -62,12 +62,14 @@ class PythonOptimizerType final : public OptimizerType {
   std::unique_ptr<Optimizer> make(const NamedTensors& parameters,
                                   const OptimizerShard& /*shard*/) const override {
     const auto or_none = [](std::optional<double> x) { return x ? Value(*x) : Value(); };
+    const std::vector<double> factors = rate_factors(parameters);
     Values described;
     for (const auto& [name, tensor] : parameters) {
       ParameterGroup group;
       if (const auto found = group_of(name)) group = groups[*found];
       if (matches_any(no_decay, name)) group.weight_decay = 0;
-      described.emplace_back(Values{name, tensor, or_none(group.lr), or_none(group.weight_decay)});
+      described.emplace_back(Values{name, tensor, or_none(group.lr), or_none(group.weight_decay),
+                                    factors[described.size()]});
     }
     return std::make_unique<PythonOptimizer>(Values{code_.text(), described},
                                              parameters.at(0).tensor.device());

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <ranges>
 
 namespace lockstep {
 namespace {
@@ -115,6 +116,43 @@ class CosineSchedule final : public Schedule {
   }
 
   std::optional<double> length_;
+  double min_factor_ = 0;
+};
+
+class WarmupStableDecaySchedule final : public Schedule {
+ public:
+  void declare(Options& options) override {
+    options
+        .add("cooldown", cooldown_, "How long the final fall takes. By default a fifth of the run.")
+        .above(0);
+    options.add("shape", shape_, "How the rate falls as t goes from 0 to 1; \"sqrt\" is 1 - √t.")
+        .one_of({"sqrt", "linear", "cosine"});
+    declare_min_factor(options, min_factor_);
+    Schedule::declare(options);
+  }
+
+  std::optional<int64_t> steps_before_cooldown() const override {
+    return steps_until(cooldown_begins());
+  }
+
+ private:
+  double cooldown() const { return cooldown_.value_or(run_length() / 5); }
+  double cooldown_begins() const { return run_length() - cooldown(); }
+
+  void check_fit() const override {
+    if (warmup() <= cooldown_begins()) return;
+    fail_option(cooldown_ ? "cooldown" : "warmup",
+                "the warm-up of {} and the cooldown of {} overlap in a run of {}; shorten one",
+                in_units(warmup()), in_units(cooldown()), in_units(run_length()));
+  }
+  double factor(double position) const override {
+    const double t = std::clamp((position - cooldown_begins()) / cooldown(), 0.0, 1.0);
+    if (shape_ == "cosine") return std::lerp(min_factor_, 1.0, half_cosine(t));
+    return std::lerp(1.0, min_factor_, shape_ == "sqrt" ? std::sqrt(t) : t);
+  }
+
+  std::optional<double> cooldown_;
+  std::string shape_ = "sqrt";
   double min_factor_ = 0;
 };
 
@@ -265,6 +303,12 @@ double Schedule::position_of(int64_t step) const {
   return unit_ == "samples" ? samples : samples / static_cast<double>(run_.epoch_items.value_or(1));
 }
 
+int64_t Schedule::steps_until(double position) const {
+  const auto steps = std::views::iota(int64_t{0}, run_.steps);
+  const auto has_begun = [&](int64_t step) { return position_of(step) <= position; };
+  return std::ranges::partition_point(steps, has_begun) - steps.begin();
+}
+
 const Registry<Schedule>& Schedule::registry() {
   static const Registry<Schedule> types = [] {
     Registry<Schedule> all("schedule");
@@ -277,6 +321,10 @@ const Registry<Schedule>& Schedule::registry() {
                             "Lowers the rate along half a cosine, and then stays at the minimum.");
     all.add<CosineRestartsSchedule>("cosine_restarts",
                                     "Repeats half cosines (Loshchilov and Hutter, 2017).");
+    all.add<WarmupStableDecaySchedule>(
+        "wsd",
+        "Warm-up, stable, decay (Hägele et al., 2024): holds the rate until a cooldown ends the "
+        "run. The checkpoint before the cooldown is kept, so that a longer run can start there.");
     all.add<PlateauSchedule>("plateau",
                              "Drops the rate when a validation metric has stopped improving.");
     return all;

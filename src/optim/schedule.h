@@ -37,6 +37,9 @@ class Schedule : public Component {
   /// The share of the rate at `step` if the run had `steps` steps. It leaves the schedule as it is.
   double share_in_run_of(int64_t steps, int64_t step);
 
+  /// The most steps after which no cooldown has begun, so that a longer run can go on from there.
+  virtual std::optional<int64_t> steps_before_cooldown() const { return std::nullopt; }
+
   /// The validation metric that it follows, if it is a plateau schedule. The rate is then
   /// multiplied by the factor of a `PlateauState`, which `follow` moves after each validation.
   virtual std::optional<std::string> metric() const { return std::nullopt; }
@@ -54,6 +57,8 @@ class Schedule : public Component {
 
   double warmup() const { return warmup_; }
   double run_length() const { return position_of(run_.steps); }
+  /// The number of steps that begin at or before `position`.
+  int64_t steps_until(double position) const;
   /// Formats a length for messages, such as "100 steps".
   std::string in_units(double length) const;
 

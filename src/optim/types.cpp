@@ -124,6 +124,7 @@ void ParameterGroup::declare(Options& options) {
 void OptimizerType::declare_groups(Options& options) {
   options.add("no_decay", no_decay, "Patterns of parameters that get no weight decay.");
   options.add("groups", groups, "A parameter belongs to the first that matches it.");
+  options.add("layer_decay", layer_decay, "Lowers the rate from layer to layer towards the input.");
 }
 
 void OptimizerType::declare(Options& options) {
@@ -171,6 +172,8 @@ void OptimizerType::validate_groups() {
 void OptimizerType::validate_hyperoptimizer() {
   if (tuned_by && !tuned_by->is_native())
     fail_option("tuned_by", "cannot be a Python optimiser; a tower is made of native ones");
+  if (tuned_by && (!tuned_by->fits_tower() || tuned_by->layer_decay))
+    fail_option("tuned_by", "learns single numbers, so it cannot be Muon or have a 'layer_decay'");
   if (height_ > 0 && tuned_by)
     fail_option("height",
                 "stands for 'tuned_by'; give one of them, or put 'height' inside 'tuned_by'");
@@ -215,6 +218,18 @@ std::optional<size_t> OptimizerType::group_of(const std::string& parameter) cons
   return std::nullopt;
 }
 
+double OptimizerType::decay_of(const std::string& parameter) const {
+  if (matches_any(no_decay, parameter)) return 0;
+  const std::optional<size_t> group = group_of(parameter);
+  return group ? groups[*group].weight_decay.value_or(weight_decay) : weight_decay;
+}
+
+std::vector<double> OptimizerType::rate_factors(const NamedTensors& parameters) const {
+  std::vector<std::string> names;
+  for (const NamedTensor& parameter : parameters) names.push_back(parameter.name);
+  return layer_decay ? layer_decay->factors(names) : std::vector(names.size(), 1.0);
+}
+
 bool OptimizerType::learns(Hyper hyper) const {
   if (!tuned_by || hyper_names[hyper].empty()) return false;
   if (learn_) return std::ranges::count(*learn_, hyper_names[hyper]) > 0;
@@ -256,6 +271,7 @@ const Registry<OptimizerType>& OptimizerType::registry() {
                          "RMSProp (Tieleman and Hinton, 2012), as `torch.optim.RMSprop`.");
     all.add<AdaGradType>("adagrad",
                          "AdaGrad (Duchi, Hazan and Singer, 2011), as `torch.optim.Adagrad`.");
+    LOCKSTEP_REGISTER(all, add_muon_optimizer);
     LOCKSTEP_REGISTER(all, add_python_optimizer);
     return all;
   }();

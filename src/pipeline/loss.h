@@ -28,6 +28,9 @@ class Loss : public Operation {
   /// Returns the counts of the terms that `compute` would give.
   virtual std::vector<Count> counts(const State& state, const Context& context) const;
 
+  /// Whether it sees the whole batch at once, unless its entry states a `scope`.
+  virtual bool spans_batch() const { return false; }
+
   virtual std::optional<ClassLabels> class_labels() const { return std::nullopt; }
 
   static const Registry<Loss>& registry();

@@ -12,7 +12,7 @@
 #include "comm/launch.h"
 #include "comm/watchdog.h"
 #include "core/log.h"
-#include "core/tensor/cpu_memory.h"
+#include "engine/machine.h"
 #include "python/pack.h"
 #include "recipe/record.h"
 #include "run/stop.h"
@@ -43,7 +43,7 @@ Value leaving_no_trace(Value (*entry)(const Values&), const Values& arguments) {
   const auto tidy = c10::make_scope_exit([before = names_of_mpi_variables()] {
     log::copy_to({});
     log::set_quiet(false);
-    release_cpu_pages();
+    restore_process();
     // These would make a program that the script starts take itself for one of our ranks.
     for (const std::string& name : names_of_mpi_variables()) {
       if (!before.contains(name)) ::unsetenv(name.c_str());  // NOLINT(concurrency-mt-unsafe)

@@ -62,11 +62,21 @@ void LossSpec::declare(Options& options) {
   options.add("name", name,
               "Its name in the metrics and in --set. By default its `key` or `type`.");
   options.add("weight", weight, "Its factor in the phase's total. At 0 it is only logged.");
+  options
+      .add("scope", scope,
+           "\"batch\" hands it its keys from all micro-batches, in order. That is the default of "
+           "`info_nce` alone.")
+      .one_of({"micro_batch", "batch"});
   condition.declare(options);
 }
 
 void LossSpec::read(Node& node, const Place& place) {
   loss = read_operation<LossSpec, Loss>(*this, node, place);
+  if (!loss || !spans_batch() || loss->calls().empty()) return;
+  fail_input(
+      "has scope = \"batch\", so it cannot call the network '{}'; call that in an injector, and "
+      "give the loss its result",
+      loss->calls().front().network);
 }
 
 std::vector<std::pair<const RecipeEntry*, const Operation*>> PhaseSpec::operations() const {

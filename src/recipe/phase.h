@@ -52,7 +52,10 @@ struct InjectorSpec : RecipeEntry {
 struct LossSpec : RecipeEntry {
   std::shared_ptr<Loss> loss;
   Scalar weight{1};
+  std::optional<std::string> scope;
 
+  /// Whether it gets its keys from all micro-batches at once.
+  bool spans_batch() const { return scope ? *scope == "batch" : loss->spans_batch(); }
   /// Returns false for a loss that is only ever logged.
   bool can_train() const;
 

@@ -291,6 +291,9 @@ Recipe read_recipe(Node tree) {
     network.ema.delivered =
         network.ema.enabled && network.ema.deliver.value_or(!(calls.averaged && calls.plain));
   }
+  for (const PhaseSpec& phase : recipe.phases) {
+    if (phase.optimizer) phase.optimizer->use_aten = !recipe.run.tuned;
+  }
   tell_metrics_of_class_losses(recipe);
   recipe.uses_python = !code_uses(tree).empty();
   recipe.tree = std::move(tree);

@@ -47,11 +47,20 @@ void add_lifted_rates(const Checkpoint& checkpoint, const Recipe& before, const 
     const double old = phase.schedule->share_in_run_of(before.run.steps, step);
     const double now = phase.schedule->share_in_run_of(recipe.run.steps, step);
     if (!(now > old)) continue;
+    const bool has_cooldown = phase.schedule->steps_before_cooldown().has_value();
+    if (has_cooldown && phase.schedule->share_in_run_of(before.run.steps, step - 1) ==
+                            phase.schedule->share_in_run_of(recipe.run.steps, step - 1))
+      continue;  // No step has had a lowered rate yet.
+    const std::string advice =
+        has_cooldown
+            ? "; to extend the run, start another --from its checkpoint before the cooldown"
+            : "";
     changes.push_back(
         {fmt::format("the share of its rate that phase {} has after step {}", phase.name, step),
          fmt::format("{:.3g}", old),
-         fmt::format("{:.3g}, since its schedule ends with the run and {} is {}, not {}", now,
-                     recipe.run.length_key(), recipe.run.length_text(), before.run.length_text())});
+         fmt::format("{:.3g}, since its schedule ends with the run and {} is {}, not {}{}", now,
+                     recipe.run.length_key(), recipe.run.length_text(), before.run.length_text(),
+                     advice)});
   }
 }
 

@@ -59,6 +59,9 @@ void RunOptions::declare(Options& o) {
         "is for checking. On a GPU, fp32 lets convolutions use TF32, as PyTorch does; ieee forbids "
         "that.")
       .one_of({"fp32", "ieee", "tf32", "bf16", "fp16", "fp64"});
+  o.add("tuned", tuned,
+        "False leaves all arithmetic and memory on a CPU to PyTorch: no tuned operator, kernel, "
+        "optimiser loop or allocator.");
   o.add("cudnn_benchmark", cudnn_benchmark,
         "Lets cuDNN time its algorithms for each new shape, which pays where shapes do not vary.")
       .on_resume(kFree);

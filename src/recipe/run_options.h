@@ -36,6 +36,7 @@ struct RunOptions {
   int64_t micro_batch = 1;
   bool exact = false;
   std::string precision = "fp32";
+  bool tuned = true;
   bool cudnn_benchmark = false;
   std::string device = "auto";
   std::optional<int64_t> threads;

@@ -156,7 +156,8 @@ int64_t Store::neighbours(int64_t first, int64_t count, uint64_t bytes) const {
   count = std::min(count, shard.first + shard.items - first);
   uint64_t taken = 0;
   for (int64_t i = 0; i < count; ++i) {
-    if ((taken += byte_size(first + i)) > bytes) return i;
+    taken += byte_size(first + i);
+    if (taken > bytes) return i;
   }
   return count;
 }

@@ -7,6 +7,7 @@
 
 #include "comm/backward_pass.h"
 #include "core/text.h"
+#include "engine/batch_keys.h"
 #include "engine/fault_origin.h"
 #include "engine/metric_gatherer.h"
 #include "tools/allocation_meter.h"
@@ -68,6 +69,12 @@ DryRun dry_run(const Recipe& recipe, Networks& networks, const Runner& runner,
       learn_only(networks, phase.trains);
       try {
         const at::Tensor total = runner.run_phase(phase, state, pass).total;
+        if (BatchKeys::are_needed(phase, when)) {
+          BatchKeys keys(phase, when);
+          keys.put(0, state, batch.samples);
+          keys.join(nullptr);
+          runner.run_batch_losses(phase, keys.state(), pass);
+        }
         activations = std::max(activations, meter.take_peak());
         if (when.training && total.defined() && !phase.trains.empty()) {
           // Python's backward pass may fail, or reach what its graph does not show.

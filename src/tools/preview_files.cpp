@@ -117,7 +117,7 @@ std::string write_preview(const Preview& preview, const fs::path& path) {
   }
   if (sheet.has_parent_path()) make_folder(sheet.parent_path());
   for (const auto& [file, bytes] : files) write_file(file, bytes, /*durable=*/false);
-  const std::string line =
+  std::string line =
       fmt::format("Preview of {} training samples: {}", preview.samples.size(), sheet.string());
   if (sheet_only) return line;
   remove_earlier_sounds(path, files);

@@ -33,6 +33,7 @@ class FaultFinder final : public StepObserver {
  public:
   struct Fault {
     int64_t phase = 0;
+    bool is_in_key = false;
     size_t index = 0;
     std::string what;
     NamedTensors state;
@@ -57,7 +58,9 @@ class FaultFinder final : public StepObserver {
   }
 
   void after_metric(const std::string& name, const at::Tensor& value) override {
+    const bool was_found = fault_.has_value();
     look_at(value, name);
+    if (!was_found && fault_) fault_->is_in_key = false;
   }
 
   // Hooks see the gradients of the step's own backward pass. Some graphs allow no second one.
@@ -80,7 +83,7 @@ class FaultFinder final : public StepObserver {
     int64_t bad = 0;
     for (const at::Tensor& tensor : value.tensors()) bad += count_non_finite(tensor);
     if (bad == 0) return;
-    fault_ = {phase_ - recipe_.phases.data(), index_,
+    fault_ = {phase_ - recipe_.phases.data(), /*is_in_key=*/state_ != &forward_state_, index_,
               fmt::format("In phase {}, {} is the first that is not finite: {} value(s) of {}",
                           phase_->name, what, bad, value.describe())};
     for (const std::string& key : state.keys()) {
@@ -109,8 +112,16 @@ class FaultFinder final : public StepObserver {
 };
 
 // Returns the rank whose fault one process would have met first, if any has one.
-std::optional<int> first_faulty_rank(const FaultFinder& finder, Communicator& comm) {
-  const auto phases = comm.all_gather(finder.fault() ? finder.fault()->phase : INT64_MAX);
+std::optional<int> first_faulty_rank(const Recipe& recipe, const FaultFinder& finder,
+                                     Communicator& comm) {
+  int64_t place = INT64_MAX;
+  if (const auto& fault = finder.fault()) {
+    // A loss over the whole batch is spoilt on every rank by one rank's key.
+    const bool is_shared =
+        std::ranges::any_of(recipe.phases[fault->phase].losses, &LossSpec::spans_batch);
+    place = (2 * fault->phase) + (is_shared && !fault->is_in_key ? 1 : 0);
+  }
+  const auto phases = comm.all_gather(place);
   const auto first = std::ranges::min_element(phases);
   if (*first == INT64_MAX) return std::nullopt;
   return static_cast<int>(first - phases.begin());
@@ -166,7 +177,7 @@ ExitCode replay(const ReplayRequest& request, Communicator& comm) {
   FaultFinder finder(recipe);
   const std::vector<MicroBatch> batches = loader.next();
   const StepResult result = engine.step(batches, &finder);
-  const std::optional<int> faulty = first_faulty_rank(finder, comm);
+  const std::optional<int> faulty = first_faulty_rank(recipe, finder, comm);
   if (!faulty) {
     log::info("Step {}: every key, loss and micro-batch's gradient is finite{}", request.step,
               result.skips.empty() ? "" : ", but their sum is not: " + result.skips[0].cause);

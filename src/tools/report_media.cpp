@@ -165,7 +165,8 @@ std::string item_facts(const WorstJson& entry) {
   for (const auto& [key, value] : entry.items()) {
     if (key == "name" || key == "item") continue;
     // A transcript may well be empty, but a picture has neither text.
-    if (value == "" && entry.value("prediction", "").empty() && entry.value("target", "").empty())
+    const bool is_blank = value.is_string() && value.get<std::string>().empty();
+    if (is_blank && entry.value("prediction", "").empty() && entry.value("target", "").empty())
       continue;
     html += fmt::format("<dt>{}</dt><dd>{}</dd>", escape_html(key),
                         escape_html(metric_text(key, value)));

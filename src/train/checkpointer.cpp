@@ -26,10 +26,9 @@ double guess_save_seconds(const Engine& engine) {
 
 }  // namespace
 
-Checkpointer::Checkpointer(const CheckpointOptions& options, const std::string& recipe,
-                           Engine& engine, Communicator& comm, Reporter& reporter,
-                           const RunFolder* folder, bool saved)
-    : options_(options),
+Checkpointer::Checkpointer(const Recipe& recipe, Engine& engine, Communicator& comm,
+                           Reporter& reporter, const RunFolder* folder, bool saved)
+    : options_(recipe.checkpoint),
       engine_(engine),
       progress_(engine.progress()),
       comm_(comm),
@@ -38,10 +37,18 @@ Checkpointer::Checkpointer(const CheckpointOptions& options, const std::string& 
       first_step_(progress_.step) {
   if (saved) started_ = durable_ = {progress_.step, progress_.best};
   if (progress_.save_seconds == 0) progress_.save_seconds = guess_save_seconds(engine);
+  for (const PhaseSpec& phase : recipe.phases) {
+    if (const auto step = phase.schedule ? phase.schedule->steps_before_cooldown() : std::nullopt)
+      cooldowns_.insert(*step);
+  }
   if (folder == nullptr) return;
   history_ = read_goodput(folder->path(), std::nullopt).value_or(Goodput());
   milestones_ = milestones_of(folder->path());
-  saver_.emplace(*folder, recipe);
+  saver_.emplace(*folder, to_toml(recipe.tree));
+}
+
+bool Checkpointer::is_milestone(int64_t step) const {
+  return (options_.keep_every > 0 && step % options_.keep_every == 0) || cooldowns_.contains(step);
 }
 
 bool Checkpointer::is_overdue() const {
@@ -60,10 +67,9 @@ void Checkpointer::start() {
 void Checkpointer::launch() {
   started_ = {progress_.step, progress_.best};
   since_save_ = {};
-  if ((progress_.best && progress_.best->step == progress_.step) ||
-      (options_.keep_every > 0 && progress_.step % options_.keep_every == 0)) {
+  if (cooldowns_.contains(progress_.step)) progress_.former_bests.insert(progress_.step);
+  if ((progress_.best && progress_.best->step == progress_.step) || is_milestone(progress_.step))
     last_kept_for_good_ = progress_.step;
-  }
   const Engine::StateFiles files = engine_.gather_state_files();
   if (!saver_) return;
   Retention retention{options_.keep, options_.keep_every, std::nullopt, milestones_};

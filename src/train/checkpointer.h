@@ -16,8 +16,8 @@ namespace lockstep {
 class Checkpointer {
  public:
   /// `folder` is null except on rank 0. `saved` says whether it has the present step.
-  Checkpointer(const CheckpointOptions& options, const std::string& recipe, Engine& engine,
-               Communicator& comm, Reporter& reporter, const RunFolder* folder, bool saved);
+  Checkpointer(const Recipe& recipe, Engine& engine, Communicator& comm, Reporter& reporter,
+               const RunFolder* folder, bool saved);
 
   /// The newest step that is saved, or being saved.
   std::optional<int64_t> saved_step() const { return started_.step; }
@@ -25,6 +25,8 @@ class Checkpointer {
   int64_t first_step() const { return first_step_; }
   /// The newest step that this job began to save as the best or as a milestone.
   std::optional<int64_t> last_kept_for_good() const { return last_kept_for_good_; }
+  /// Whether the step is to be saved and kept for good: by `keep_every`, or before a cooldown.
+  bool is_milestone(int64_t step) const;
   /// Whether `checkpoint.interval` has passed, by rank 0's clock. It is false on other ranks.
   bool is_overdue() const;
   /// The saver to pass to `Engine::advance`; null except on rank 0.
@@ -59,6 +61,7 @@ class Checkpointer {
   Communicator& comm_;
   Reporter& reporter_;
   const RunFolder* folder_;
+  std::set<int64_t> cooldowns_;
   std::set<int64_t> milestones_;
   int64_t first_step_;
   std::optional<int64_t> last_kept_for_good_;

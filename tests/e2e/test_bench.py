@@ -20,7 +20,9 @@ from benchkit.measure import (
     compare,
     training_rate,
 )
+from benchkit.races import Finish
 from benchmarks.python import build_workload, lower_of
+from benchmarks.time_to_accuracy import shortest
 from harness import ROOT, lockstep, metrics, sets
 from safetensors.torch import load_file
 
@@ -103,6 +105,16 @@ def test_the_peer_multiplies_with_the_chosen_library(monkeypatch, name):
     assert str(64**3) in output.splitlines()
     assert ("MKL_VERBOSE SGEMM" in output) == (name == "mkl")
     assert dict(os.environ) == before
+
+
+@pytest.mark.parametrize("first", [0.8, 2, 2.5, 10])
+def test_the_time_to_accuracy_is_that_of_the_shortest_run_that_reaches_it(first):
+    def race(epochs):
+        return Finish(epochs, 10 * epochs, 0.92 if epochs > 2 else 0.9199)
+
+    assert shortest(race, first).seconds == 25
+    with pytest.raises(BenchError, match="no run"):
+        shortest(lambda epochs: Finish(epochs, 1, 0.5), first)
 
 
 def test_the_ratio_of_python_models_is_the_lower():

@@ -113,5 +113,7 @@ def test_a_damaged_block_stops_every_rank_with_the_shards_name(pairs, tmp_path):
     data = bytearray(shard.read_bytes())
     data[4096 + 100] ^= 1
     shard.write_bytes(data)
-    result = train(pairs, tmp_path / "run", f"data.high.store={store}", ranks=2, code=2)
+    result = train(
+        pairs, tmp_path / "run", f"data.high.store={store}", "run.max_bad_blocks=0", ranks=2, code=2
+    )
     assert "shard-00001.h5 is damaged: block 0" in result.stderr

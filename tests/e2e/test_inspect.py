@@ -115,7 +115,7 @@ def test_verify_notices_an_edited_manifest(speech):
 
 
 def test_the_manuals_h5py_lines_read_a_sample(speech, tmp_path, monkeypatch):
-    page = (ROOT / "docs" / "packing.md").read_text()
+    page = (ROOT / "docs" / "store-format.md").read_text()
     monkeypatch.chdir(speech.parent)
     names = {}
     [lines] = [code for code in re.findall(r"```python\n(.*?)```", page, re.S) if "h5py" in code]

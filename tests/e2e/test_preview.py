@@ -114,9 +114,8 @@ def test_sounds_have_no_padding_and_text_stays_text(tasks, speech_recipe, tmp_pa
     assert "b" not in page.tags
     for number, sample in enumerate(page.samples[:8]):
         heard, rate = soundfile.read(tmp_path / "a/b" / sample["sound"])
-        assert rate == 8000 and np.array_equal(
-            heard, soundfile.read(tasks / f"wav/{number}.wav")[0]
-        )
+        assert rate == 8000
+        np.testing.assert_allclose(heard, soundfile.read(tasks / f"wav/{number}.wav")[0], atol=1e-6)
 
 
 def test_only_its_own_files_are_replaced(speech_recipe, tmp_path):

@@ -90,3 +90,30 @@ def test_the_recogniser_has_the_same_bits_on_one_two_and_three_ranks(scripted, t
         results.append((saved_bytes(run), line["loss"], line["padding"]))
     assert "network.model.safetensors" in results[0][0]
     assert results[0] == results[1] == results[2]
+
+
+@pytest.fixture(scope="module")
+def fashion(tmp_path_factory):
+    """The example, with noisy stripes of ten widths in place of clothes."""
+    folder = tmp_path_factory.mktemp("fashion")
+    torch.manual_seed(0)
+    for store, count in (("fashion", 640), ("fashion-test", 200)):
+        labels = torch.arange(count) % 10
+        stripes = torch.cos(torch.arange(28) * (labels[:, None] + 1) / 5)[:, :, None]
+        pixels = 60 + 50 * stripes + 8 * torch.rand(count, 7, 7).kron(torch.full((4, 4), 15.0))
+        items = ({"array": x, "label": int(y)} for x, y in zip(pixels.byte(), labels, strict=True))
+        lockstep.pack(items, folder / "stores" / store, kind="arrays")
+    return shutil.copytree(ROOT / "examples" / "fashion", folder / "examples" / "fashion")
+
+
+def test_the_fashion_classifier_learns(fashion, tmp_path):
+    assert (
+        train(fashion / "classify.toml", tmp_path, **{"run.epochs": 6})["validation/accuracy"] > 0.9
+    )
+
+
+def test_the_contrastive_example_finds_its_partners(fashion, tmp_path):
+    last = train(fashion / "contrast.toml", tmp_path, **{"run.batch": 128, "run.epochs": 5})
+    assert (
+        last["validation/found"] > 0.1 and last["validation/accuracy"] > 0.5
+    )  # Chance is 0.01 and 0.1.

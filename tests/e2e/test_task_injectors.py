@@ -68,7 +68,7 @@ def test_spec_augment_is_torchaudios_on_each_clip_alone(tasks, tmp_path):
         for mel, masked, frames in zip(seen["mel"], seen["y"], FRAMES, strict=True):
             assert torch.equal(masked[:, frames:], mel[:, frames:])
             clip, ours, draws = mel[None, :, :frames], masked[None, :, :frames], []
-            for other, most, size in ((1, min(12, int(0.4 * frames)), frames), (2, 5, 10)):
+            for other, most, size in ((1, min(12, int(0.4 * frames)), frames), (2, 4, 10)):
                 # These are the draws that give torchaudio the same width and start.
                 places = (ours != clip).all(other).nonzero()[:, 1].tolist()
                 width = len(places) + 1e-3

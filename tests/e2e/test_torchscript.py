@@ -178,13 +178,18 @@ def test_other_convolutions_compute_the_same(train, tmp_path, convolutions, trac
     assert_moved_alike(start, model.state_dict(), exported(tmp_path / "run", "classifier"), 1e-3)
 
 
-def test_a_gradient_penalty_works_except_through_winograd(train, tmp_path):
+def test_a_gradient_penalty_is_the_same_through_tuned_convolutions(train, tmp_path):
     file = save_plainly(Layouts(), tmp_path / "model.pt")
     penalty = "phases.classify.losses=[{type='r1_penalty',network='classifier',real='image'}]"
-    train("run", file, penalty, "run.steps=1", "networks.classifier.convolutions=channels_last")
-    assert metrics(tmp_path / "run", "train")[0]["classify/grad_norm"] > 0
-    result = train("other", file, penalty, "networks.classifier.convolutions=winograd", code=2)
-    assert "no second derivative" in result.stderr
+    choices = ("run.tuned=false", "run.tuned=true", "networks.classifier.convolutions=winograd")
+    norms = []
+    for run, choice in enumerate(choices):
+        train(str(run), file, penalty, "run.steps=1", choice)
+        norms.append(metrics(tmp_path / str(run), "train")[0]["classify/grad_norm"])
+    assert norms[0] > 0
+    refused = train("again", file, penalty, "networks.classifier.recompute=true", code=2)
+    assert "no second derivative" in refused.stderr
+    assert norms[1:] == pytest.approx([norms[0]] * 2, rel=1e-4)
 
 
 @pytest.fixture(scope="module")

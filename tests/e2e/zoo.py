@@ -112,9 +112,10 @@ def googlenet(p):
 
     model = GoogLeNet(CLASSES, init_weights=False, dropout=p, dropout_aux=p)
     # Normalising two values, 20 layers deep, would make even PyTorch's order of summation matter.
+    # At an eps of 0.1, a change of 1e-7 in the first weights still moves its fifth loss by 1e-3.
     for module in model.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
-            module.eps = 0.1
+            module.eps = 0.3
     return model
 
 

@@ -25,7 +25,9 @@ class Tiny final : public NativeNetwork {
     for (const at::Tensor& weight : {mix_, taps_})
       weight.detach().copy_(normal_noise(Key(weight.numel()), weight.sizes(), at::kDouble) / 2);
   }
-  std::vector<std::string> methods() const override { return {"forward", "judge", "mean"}; }
+  std::vector<std::string> methods() const override {
+    return {"forward", "judge", "mean", "embed"};
+  }
   Values call(const std::string& method, const Values& arguments) override {
     ++calls;
     const at::Tensor& x = arguments.at(0).tensor();
@@ -35,6 +37,7 @@ class Tiny final : public NativeNetwork {
     }
     const at::Tensor y = at::conv1d(x, mix_).tanh() + 0.25;
     if (method == "forward") return {y};
+    if (method == "embed") return {y.select(2, 0), y.select(2, 1)};
     const at::Tensor counted = at::arange(x.size(2)) < arguments.at(1).tensor().unsqueeze(1) - 20;
     return {(y.select(1, 0) * counted).sum() / counted.sum(), counted.sum()};
   }
@@ -120,6 +123,7 @@ std::vector<Case> cases() {
       {"binary_cross_entropy", "logits = 'a', labels = 'flags'", mono},
       {"ctc", "logits = 'y', labels = 'ids', class_dim = 1"},
       {"ctc", "logits = 'y', labels = 'ids', class_dim = 1, reduction = 'per_label'"},
+      {"info_nce", "a = 'p', b = 'q'", call + "method = 'embed', in = 'x', out = ['p', 'q'] }"},
       {"feature", maps + ", map_weights = [1, 3]"},
       {"feature_matching", pair},
       {"gram", maps + ", results = 0"},

@@ -35,6 +35,22 @@ void expect_refusal(const std::string& keys, const std::string& text,
   EXPECT_THAT([&] { fitted(keys, run); }, ThrowsMessage<InputError>(HasSubstr(text)));
 }
 
+TEST(Schedule, WsdHoldsAndThenCoolsDown) {
+  expect_factors("type = 'wsd', warmup = 10", {0, 5, 10, 80, 85, 100}, {0, 0.5, 1, 1, 0.5, 0});
+  expect_factors("type = 'wsd', unit = 'epochs', cooldown = 4, shape = 'linear', min_factor = 0.2",
+                 {60, 70, 100}, {1, 0.8, 0.2});
+  expect_refusal("type = 'wsd', warmup = 50, cooldown = 60", "overlap");
+}
+
+TEST(Schedule, ALongerWsdRunIsTheSameUpToTheCooldown) {
+  for (const char* keys : {"type = 'wsd'", "type = 'wsd', unit = 'samples', cooldown = 101"}) {
+    const auto schedule = fitted(keys);
+    const int64_t steps = schedule->steps_before_cooldown().value();
+    EXPECT_EQ(schedule->rate(1, steps - 1), schedule->share_in_run_of(300, steps - 1));
+    EXPECT_LT(schedule->rate(1, steps), schedule->share_in_run_of(300, steps));
+  }
+}
+
 TEST(Schedule, CosineMatchesTheGoldenRates) {
   const testing::Golden golden("diffusion", at::kFloat);
   for (const char* name : {"warmup_cosine", "warmup_cosine_no_warmup"}) {

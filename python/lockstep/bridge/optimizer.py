@@ -16,18 +16,19 @@ from lockstep.errors import InputError
 
 class Optimizer:
     def __init__(self, text: str, parameters: list[list[Any]]) -> None:
-        """Each parameter is a name, a tensor, and its own rate and weight decay or None."""
+        """Each has a name, a tensor, a rate and a weight decay or None, and its layer's share."""
         code, current = Code.parse(text), session.current()
         self._reference = code.reference
-        self._names: dict[Tensor, str] = {tensor: name for name, tensor, _, _ in parameters}
+        self._names: dict[Tensor, str] = {tensor: name for name, tensor, *_ in parameters}
         self._memory = [(name, tensor, tensor.data) for tensor, name in self._names.items()]
-        groups: dict[tuple[float | None, float | None], dict[str, Any]] = {}
-        for _, tensor, rate, decay in parameters:
+        groups: dict[tuple[float | None, float | None, float], dict[str, Any]] = {}
+        for _, tensor, rate, decay, share in parameters:
             own = {k: v for k, v in (("lr", rate), ("weight_decay", decay)) if v is not None}
-            groups.setdefault((rate, decay), {"params": [], **own})["params"].append(tensor)
-        given = list(self._names) if list(groups) == [(None, None)] else list(groups.values())
+            groups.setdefault((rate, decay, share), {"params": [], **own})["params"].append(tensor)
+        given = list(self._names) if list(groups) == [(None, None, 1)] else list(groups.values())
         self._optimizer = current.resolve(code)(given, **code.arguments)
         self._check()
+        self._decay_layers({tensor: share for _, tensor, *_, share in parameters})
         self._rates = [group.get("lr") for group in self._optimizer.param_groups]
         self._factor = 1.0
         self._attributes = SimpleNamespace()
@@ -52,6 +53,18 @@ class Optimizer:
             )
         if not updated <= self._names.keys():
             raise InputError(f"{self._reference} updates tensors that it was not given")
+
+    def _decay_layers(self, shares: dict[Tensor, float]) -> None:
+        for group in self._optimizer.param_groups:
+            found = {shares[parameter] for parameter in group["params"]}
+            if found <= {1}:
+                continue
+            if len(found) > 1 or group.get("lr") is None:
+                raise InputError(
+                    f"layer_decay needs a rate for each layer, but {self._reference} does not keep "
+                    "the groups that it is given, each with an `lr`"
+                )
+            group["lr"] = group["lr"] * found.pop()
 
     def step(self, gradients: list[Tensor | None], scale: float, factor: float, seed: int) -> None:
         """`scale` multiplies the gradients, and `factor` the rates."""

@@ -3,6 +3,7 @@
 // All that differs between the versions of LibTorch that lockstep builds against. Each difference
 // is found from LibTorch's own declarations, so that no list of versions needs keeping.
 
+#include <c10/core/Event.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/version.h>
 
@@ -17,6 +18,16 @@ namespace lockstep {
 
 /// Owns a node of an autograd graph: a `std::shared_ptr` in 2.10, a `c10::intrusive_ptr` in 2.16.
 using AutogradNodePtr = decltype(torch::autograd::Edge::function);
+
+/// Returns the flag of an event that records its time.
+template <class Flag = c10::EventFlag>
+constexpr Flag timed_event_flag() {
+  if constexpr (requires { Flag::TIMING; }) {
+    return Flag::TIMING;
+  } else {
+    return Flag::BACKEND_DEFAULT;
+  }
+}
 
 /// Makes a node of a class derived from `torch::autograd::Node`. The result converts to
 /// `AutogradNodePtr`.

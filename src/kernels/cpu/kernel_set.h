@@ -1,7 +1,9 @@
 #pragma once
 
+#include "kernels/cpu/batch_norm_loops.h"
 #include "kernels/cpu/group_loops.h"
 #include "kernels/cpu/mix_loops.h"
+#include "kernels/cpu/pool_loops.h"
 #include "kernels/cpu/product_loops.h"
 #include "kernels/cpu/row_loops.h"
 #include "kernels/cpu/sort_loops.h"
@@ -12,9 +14,10 @@ namespace lockstep::kernels {
 
 template <class Target, class T>
 constexpr Kernels make_kernels() {
-  using Winograd = WinogradLoops<Target, T>;
+  using Winograd = WidestWinogradLoops<Target, T>;
   return {
       .pack = PackLoops<Target, T>::pack,
+      .transpose = PackLoops<Target, T>::transpose_matrix,
       .multiply = ProductLoops<Target, T>::multiply,
       .multiply_unpacked = ProductLoops<Target, T>::multiply_unpacked,
       .correlate = ProductLoops<Target, T>::correlate,
@@ -25,6 +28,9 @@ constexpr Kernels make_kernels() {
       .weight_norm_backward = WeightNormLoops<Target, T>::backward,
       .upsample = UpsamplingLoops<Target, T>::forward,
       .upsample_backward = UpsamplingLoops<Target, T>::backward,
+      .max_pool = PoolLoops<Target, T>::max_pool,
+      .batch_norm = BatchNormLoops<Target, T>::forward,
+      .batch_norm_backward = BatchNormLoops<Target, T>::backward,
       .transformer = {.attend = AttentionLoops<Target, T>::forward,
                       .attend_backward = AttentionLoops<Target, T>::backward,
                       .modulate = ModulationLoops<Target, T>::forward,

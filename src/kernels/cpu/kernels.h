@@ -108,8 +108,10 @@ struct Attention {
   Matrix query;
   Matrix key;
   Matrix value;
-  void* weights = nullptr;  ///< [keys, queries], in `attention_weights` elements.
-  void* scratch = nullptr;  ///< `attention_scratch` elements.
+  void* weights = nullptr;     ///< [keys, queries], in `attention_weights` elements.
+  void* scratch = nullptr;     ///< `attention_scratch` elements.
+  double scale = 0;            ///< Multiplies the scores; 0 stands for 1 / sqrt(width).
+  void* log_totals = nullptr;  ///< Unless null, it gets the log-sum-exp of each query's scores.
 };
 
 /// An adaptive layer norm of one sample's tokens: normalised(input) * (1 + scale) + shift.
@@ -118,6 +120,29 @@ struct Modulation {
   const void* shift = nullptr;  ///< `shift` and `scale` have a value for each column.
   const void* scale = nullptr;
   double epsilon = 0;
+};
+
+/// A batch norm of one channel. Its matrices are [samples, pixels], of at least `kMaxLanes` pixels.
+struct ChannelNorm {
+  Matrix input;
+  Matrix result;  ///< The output, or the input's gradient, which may be absent.
+  double gain = 1;
+  double shift = 0;
+  double epsilon = 0;
+  double mean = 0;
+  double variance = 0;
+  double inverse_deviation = 0;
+};
+
+/// One contiguous map through max pooling with a square window at stride 2.
+struct Pooling {
+  Matrix input;
+  Matrix output;
+  int64_t* places = nullptr;  ///< Where in the input each output was found.
+  int64_t size = 2;
+  int64_t padding = 0;
+  /// A `pooling_row` for each row of the input, all minus infinity before the first call.
+  void* scratch = nullptr;
 };
 
 inline constexpr int64_t kMaxLanes = 16;
@@ -134,6 +159,10 @@ constexpr int64_t upsampling_scratch(int64_t bands, int64_t factor) {
   return (6 * factor + 9) * (bands + 2 * kMaxLanes);
 }
 
+constexpr int64_t pooling_row(int64_t columns, int64_t size) {
+  return columns + 2 * (size + kMaxLanes);
+}
+
 constexpr int64_t attention_weights(int64_t tokens) {
   return tokens * ((tokens + kMaxLanes - 1) / kMaxLanes * kMaxLanes);
 }
@@ -145,6 +174,7 @@ constexpr int64_t attention_scratch(int64_t tokens, int64_t width) {
 
 /// The loops of a transformer block. Each overwrites its results.
 struct TransformerKernels {
+  /// If `output` is absent, it only computes `job.weights`.
   void (*attend)(const Attention& job, const Matrix& output);
   /// `job.weights` are as `attend` left them.
   void (*attend_backward)(const Attention& job, const Matrix& to_output, const Matrix& to_query,
@@ -170,6 +200,7 @@ struct TransformerKernels {
 struct Kernels {
   /// Copies `weights`, or its transpose, to the rows of `packed` from `first_row` on.
   void (*pack)(const Matrix& weights, bool transpose, int64_t first_row, const Packed& packed);
+  void (*transpose)(const Matrix& from, const Matrix& to);
   /// Rows [begin, end) of output = epilogue(input * weights).
   void (*multiply)(const Segments& input, const Packed& weights, const Epilogue& epilogue,
                    const Matrix& output, int64_t begin, int64_t end);
@@ -201,6 +232,12 @@ struct Kernels {
   /// Adds to `input_gradient`, and writes the weight's gradient and then the bias's to `gradients`.
   void (*upsample_backward)(const Upsampling& job, const Matrix& output_gradient,
                             const Matrix& input_gradient, void* gradients);
+
+  void (*max_pool)(const Pooling& job);
+  /// Returns the channel's mean and variance through `job`, and writes its output.
+  void (*batch_norm)(ChannelNorm& job);
+  /// Returns the gradients of the gain and the shift in their places, and writes the input's.
+  void (*batch_norm_backward)(ChannelNorm& job, const Matrix& to_output);
 
   TransformerKernels transformer;
   ImageKernels image;

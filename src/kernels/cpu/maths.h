@@ -59,10 +59,6 @@ struct Maths {
     return x * share * (T(1) - share) * (x * x * T(3 * kGeluCubic) + T(kGeluLinear)) + share;
   }
 
-  /// A softmax's weight before it is divided by the total. `top` is the greatest score.
-  LOCKSTEP_ANYWHERE static V softmax_power(V score, V top, T scale) {
-    return S::expm1((score - top) * scale) + T(1);
-  }
   /// `along` is the total of given * weight.
   LOCKSTEP_ANYWHERE static V softmax_backward(V given, V weight, V along, T scale) {
     return (given - along) * weight * scale;

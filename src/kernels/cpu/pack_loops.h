@@ -32,6 +32,14 @@ class PackLoops : Simd<Target, T> {
     }
   }
 
+  static void transpose_matrix(const Matrix& from, const Matrix& to) {
+    constexpr int64_t kBand = 8 * kLine;  // So many of the result's rows stay in the cache.
+    for (int64_t left = 0, count = 0; left < from.columns; left += count) {
+      count = from.columns - left < 2 * kBand ? from.columns - left : kBand;
+      transpose_panel(row(from, 0) + left, from.stride, from.rows, count, row(to, left), to.stride);
+    }
+  }
+
   /// Packs the block of `weights` that has the size of `packed`, and its corner at (`top`, `left`).
   static void pack_block(const Unpacked& weights, int64_t top, int64_t left, const Packed& packed) {
     for (int64_t p = 0, start = 0; p < weights.count; ++p) {
@@ -149,10 +157,17 @@ class PackLoops : Simd<Target, T> {
   /// to[k][j] = from[j][k], for j below `count` and k below `depth`.
   static void transpose_panel(const T* from, int64_t stride, int64_t count, int64_t depth, T* to,
                               int64_t width) {
-    const int64_t whole_count = count / kLanes * kLanes;
-    const int64_t whole_depth = depth / kLanes * kLanes;
-    for (int64_t j = 0; j < whole_count; j += kLanes) {
-      for (int64_t k = 0; k < whole_depth; k += kLanes) {
+    if (count < kLanes || depth < kLanes) {
+      for (int64_t j = 0; j < count; ++j) {
+        for (int64_t k = 0; k < depth; ++k) to[k * width + j] = from[j * stride + k];
+      }
+      return;
+    }
+    // The last square of each side overlaps the one before it.
+    for (int64_t top = 0; top < count; top += kLanes) {
+      for (int64_t left = 0; left < depth; left += kLanes) {
+        const int64_t j = min(top, count - kLanes);
+        const int64_t k = min(left, depth - kLanes);
         Vector square[kLanes];
 #pragma GCC unroll 16
         for (int64_t i = 0; i < kLanes; ++i) {
@@ -162,11 +177,6 @@ class PackLoops : Simd<Target, T> {
         transpose<kLanes / 2>(square, std::make_index_sequence<kLanes>{});
 #pragma GCC unroll 16
         for (int64_t i = 0; i < kLanes; ++i) S::store(to + (k + i) * width + j, square[i]);
-      }
-    }
-    for (int64_t j = 0; j < count; ++j) {
-      for (int64_t k = j < whole_count ? whole_depth : 0; k < depth; ++k) {
-        to[k * width + j] = from[j * stride + k];
       }
     }
   }

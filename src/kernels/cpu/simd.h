@@ -78,7 +78,12 @@ struct Simd {
   }
 
   /// exp(x) - 1 to a few units in the last place, with x clamped to +-40. NaN stays NaN.
-  static Vector expm1(Vector x) {
+  static Vector expm1(Vector x) { return exp_minus(x, 1); }
+  /// exp(x) likewise, but 0 below -40.
+  static Vector exp(Vector x) { return all(-40) > x ? Vector{} : exp_minus(x, 0); }
+
+ private:
+  [[gnu::always_inline]] static Vector exp_minus(Vector x, T offset) {
     constexpr bool kSingle = sizeof(T) == 4;
     constexpr int kMantissa = kSingle ? 23 : 52;
     constexpr int kDegree = kSingle ? 7 : 13;
@@ -90,10 +95,9 @@ struct Simd {
     const Vector n = rounded - kRounder;
     const Vector r = x - n * T(0.693145751953125) - n * T(1.4286068203094173e-6);
     const auto power = __builtin_bit_cast(Vector, __builtin_bit_cast(Bits, rounded) << kMantissa);
-    return power * (r * taylor<1, kDegree>(r, 1)) + (power - T(1));
+    return power * (r * taylor<1, kDegree>(r, 1)) + (power - offset);
   }
 
- private:
   /// The sum of r^(k - kFrom) / k! for k from kFrom to kTo, given 1 / kFrom!.
   template <int kFrom, int kTo>
   [[gnu::always_inline]] static Vector taylor(Vector r, double coefficient) {

@@ -18,8 +18,9 @@ class AttentionLoops : Simd<Target, T> {
     const Matrix weights = square(job, job.weights);
     multiply_transposed(job.key, job.query, weights, job.scratch);
     const T scale = scale_of(job);
-    for (int64_t j = 0; j < weights.columns; j += kLanes) softmax(weights, j, scale);
-    correlate(weights, job.value, output, job.scratch);
+    for (int64_t j = 0; j < weights.columns; j += kLanes)
+      softmax(weights, j, scale, static_cast<T*>(job.log_totals));
+    if (output.data != nullptr) correlate(weights, job.value, output, job.scratch);
   }
 
   static void backward(const Attention& job, const Matrix& to_output, const Matrix& to_query,
@@ -49,10 +50,10 @@ class AttentionLoops : Simd<Target, T> {
     return {data, job.key.rows, job.key.rows, round_up(job.key.rows, kMaxLanes)};
   }
   static T scale_of(const Attention& job) {
-    return T(1 / __builtin_sqrt(static_cast<double>(job.key.columns)));
+    return T(job.scale != 0 ? job.scale : 1 / __builtin_sqrt(static_cast<double>(job.key.columns)));
   }
 
-  static void softmax(const Matrix& scores, int64_t column, T scale) {
+  static void softmax(const Matrix& scores, int64_t column, T scale, T* log_totals) {
     const int64_t stride = scores.stride;
     T* const first = row(scores, 0) + column;
     const T* const end = first + scores.rows * stride;
@@ -60,10 +61,12 @@ class AttentionLoops : Simd<Target, T> {
     for (const T* at = first; at != end; at += stride) top = load(at) > top ? load(at) : top;
     Vector total{};
     for (T* at = first; at != end; at += stride) {
-      const Vector power = M::softmax_power(load(at), top, scale);
+      const Vector power = S::exp((load(at) - top) * scale);
       total += power;
       store(at, power);
     }
+    for (int64_t i = 0; log_totals != nullptr && i < S::min(kLanes, scores.columns - column); ++i)
+      log_totals[column + i] = T(top[i] * scale + __builtin_log(total[i]));
     const Vector share = T(1) / total;
     for (T* at = first; at != end; at += stride) store(at, load(at) * share);
   }

@@ -8,9 +8,9 @@
 
 namespace lockstep::kernels {
 
-template <class Target, class T>
-class WinogradLoops : NarrowSimd<Target, T> {
-  using S = NarrowSimd<Target, T>;
+template <class S>
+class WinogradLoops : S {
+  using T = typename S::Element;
   using S::kLanes, S::load, S::store;
   using typename S::Vector;
 
@@ -233,6 +233,36 @@ class WinogradLoops : NarrowSimd<Target, T> {
     plus_minus(y[0] + y[2] * kAA, (y[1] + y[3] * kAA) * kA, m + 1);
     plus_minus(y[0] + y[2] * kBB, (y[1] + y[3] * kBB) * kB, m + 3);
     m[5] = y[3];
+  }
+};
+
+/// Uses the target's widest vectors where they divide the channels, which changes no bit.
+template <class Target, class T>
+struct WidestWinogradLoops {
+  using Wide = WinogradLoops<Simd<Target, T>>;
+  using Narrow = WinogradLoops<NarrowSimd<Target, T>>;
+  static bool fits(int64_t channels) { return channels % Simd<Target, T>::kLanes == 0; }
+
+  static void weights(const Planes& taps, const Planes& points, int64_t count) {
+    (fits(count) ? Wide::weights : Narrow::weights)(taps, points, count);
+  }
+  static void weights_backward(const Planes& taps, const Planes& points, int64_t count) {
+    (fits(count) ? Wide::weights_backward : Narrow::weights_backward)(taps, points, count);
+  }
+  static void input(const Window& maps, const Tiles& tiles, const Planes& points) {
+    (fits(maps.channels) ? Wide::input : Narrow::input)(maps, tiles, points);
+  }
+  static void input_backward(const Window& maps, const Tiles& tiles, const Planes& points) {
+    (fits(maps.channels) ? Wide::input_backward : Narrow::input_backward)(maps, tiles, points);
+  }
+  static void output(const Window& maps, const Finish& finish, const Tiles& tiles,
+                     const Planes& points) {
+    (fits(maps.channels) ? Wide::output : Narrow::output)(maps, finish, tiles, points);
+  }
+  static void output_backward(const Window& maps, const void* output, const Finish& finish,
+                              const Tiles& tiles, const Planes& points) {
+    (fits(maps.channels) ? Wide::output_backward : Narrow::output_backward)(maps, output, finish,
+                                                                            tiles, points);
   }
 };
 

@@ -49,8 +49,8 @@ LOCKSTEP_VECTORISED double sum_of(std::span<const float> values) {
   return std::accumulate(values.begin(), values.end(), total);
 }
 
-/// The least and the greatest value. Floats that are not negative are ordered as their bits are, and
-/// only a search among integers vectorises.
+/// The least and the greatest value. Floats that are not negative are ordered as their bits are,
+/// and only a search among integers vectorises.
 LOCKSTEP_VECTORISED std::pair<float, float> extremes_of(std::span<const float> values) {
   auto least = std::bit_cast<int32_t>(1.F);
   int32_t most = 0;

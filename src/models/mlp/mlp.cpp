@@ -29,11 +29,11 @@ class Mlp final : public NativeNetwork {
     const int64_t inputs = options_.sizes[0];
     at::Tensor x =
         arguments.size() == 1 && arguments[0].is_tensor() ? arguments[0].tensor() : at::Tensor();
-    if (!x.defined() || x.dim() < 2 || x.numel() != x.size(0) * inputs || !x.is_floating_point()) {
+    if (!x.defined() || x.dim() < 1 || x.numel() != x.size(0) * inputs || !x.is_floating_point()) {
       fail_input("this mlp takes floats [B, ...] with {} values a sample, but was given {}", inputs,
                  Value(arguments).describe());
     }
-    x = x.flatten(1);
+    x = x.dim() == 1 ? x.unsqueeze(1) : x.flatten(1);
     const auto activation =
         options_.activation == "tanh" ? DenseActivation::kTanh : DenseActivation::kRelu;
     for (size_t i = 0; i < weights_.size(); ++i) {

@@ -3,7 +3,7 @@
 namespace lockstep {
 
 /// Registers `lockstep::conv2d` and `lockstep::_convolution`, once. Each takes the arguments of
-/// ATen's operator of its name, up to `groups`, and then `bool winograd`, and computes the same
+/// ATen's operator of its name, up to `groups`, and computes the same
 /// function with 2-D maps in the channels-last layout.
 void register_script_convolutions();
 

@@ -30,20 +30,15 @@ void replace_script_node(jit::Node* node, const char* name,
   node->destroy();
 }
 
-void use_channels_last(jit::Node* node, bool winograd) {
-  const auto with_flag = [&](size_t count) {
-    const jit::WithInsertPoint here(node);
-    std::vector<jit::Value*> inputs = node->inputs().slice(0, count).vec();
-    inputs.push_back(node->owningGraph()->insertConstant(winograd));
-    return inputs;
-  };
+void use_channels_last(jit::Node* node) {
+  const auto first_inputs = [&](size_t count) { return node->inputs().slice(0, count).vec(); };
   const auto takes_list = [&](size_t i) {
     return node->input(i)->type()->kind() == c10::TypeKind::ListType;
   };
   if (node->kind() == c10::aten::conv2d && takes_list(4)) {  // A string padding is left alone.
-    replace_script_node(node, "lockstep::conv2d", with_flag(7));
+    replace_script_node(node, "lockstep::conv2d", first_inputs(7));
   } else if (node->kind() == c10::aten::_convolution) {
-    replace_script_node(node, "lockstep::_convolution", with_flag(9));
+    replace_script_node(node, "lockstep::_convolution", first_inputs(9));
   } else if (node->kind() == c10::aten::view && takes_list(1)) {
     replace_script_node(node, "aten::reshape", node->inputs().vec());
   }
@@ -77,7 +72,7 @@ AssignedAttributes prepare_graphs(const ScriptObject& module, const GraphChanges
       if (hides_writes_to_parameter(*node)) {
         replace_script_node(node, "aten::detach", node->inputs().vec());
       } else if (changes.channels_last) {
-        use_channels_last(node, changes.winograd);
+        use_channels_last(node);
       }
     }
   }

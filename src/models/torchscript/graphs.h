@@ -12,7 +12,6 @@ struct GraphChanges {
   at::Device device;  ///< The device that replaces the one on which a trace was made.
   /// Whether 2-D convolutions use those of convolutions.h, and `view`s copy where they must.
   bool channels_last = false;
-  bool winograd = false;
 };
 
 /// Changes every function in the module's file, and returns the attributes that any assigns to.

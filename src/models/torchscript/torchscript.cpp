@@ -83,9 +83,8 @@ class ScriptNetwork final : public Network, public NamedResults {
         layer_stuck_in_eval_(find_layer_traced_in_eval(*module_._ivalue())),
         state_(
             module_._ivalue(),
-            prepare_graphs(module_._ivalue(), {.device = device_,
-                                               .channels_last = options.convolutions != "pytorch",
-                                               .winograd = options.convolutions == "winograd"}),
+            prepare_graphs(module_._ivalue(),
+                           {.device = device_, .channels_last = options.convolutions != "pytorch"}),
             archive.unsaved, tensors) {
     // Autocast then acts on each operator as it runs, as in Python, and not through a rewrite.
     torch::jit::setAutocastMode(false);
@@ -224,8 +223,8 @@ class ScriptArchitecture final : public FileArchitecture, ScriptOptions {
           "For each argument that is a dict, its keys: a call passes a list of their values.")
         .on_resume(OnResume::kAccept);
     o.add("convolutions", convolutions,
-          "Runs 2-D convolutions as PyTorch does; or on channels-last maps; or that, and on a CPU "
-          "the 3x3 ones by Winograd's method.")
+          "Keeps maps in the layout that PyTorch would; or channels-last, which \"winograd\" means "
+          "too.")
         .one_of({"pytorch", "channels_last", "winograd"})
         .on_resume(OnResume::kAccept);
   }

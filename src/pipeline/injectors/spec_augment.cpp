@@ -35,7 +35,7 @@ class SpecAugment final : public InOutInjector {
     o.add("time_mask_param", time_width_, "A run has fewer frames than this.")
         .required()
         .at_least(0);
-    o.add("p", time_share_, "A run also has fewer than this share of the sample's true frames.")
+    o.add("p", share_, "A run also has less than this share of the true frames, or of the bands.")
         .at_least(0)
         .at_most(1);
     o.add("n_freq_masks", band_masks_, "How many runs of bands are masked.")
@@ -68,11 +68,13 @@ class SpecAugment final : public InOutInjector {
     }
     const at::Tensor frames = lengths_.along(state, in_, time);
     const at::Tensor bands = at::full({x.size(0)}, x.size(band), at::kLong);
-    const at::Tensor longest = (frames.to(at::kDouble) * time_share_).to(at::kLong);
+    const auto widest = [&](const at::Tensor& sizes, int64_t limit) {
+      return (sizes.to(at::kDouble) * share_).to(at::kLong).clamp_max(limit);
+    };
     const at::Tensor in_time = draw_masked_runs(context.key.fold("time"), time_masks_, frames,
-                                                longest.clamp_max(time_width_), x.size(time));
+                                                widest(frames, time_width_), x.size(time));
     const at::Tensor in_bands = draw_masked_runs(context.key.fold("bands"), band_masks_, bands,
-                                                 bands.clamp_max(band_width_), x.size(band));
+                                                 widest(bands, band_width_), x.size(band));
     const Padding true_part(time, frames, x.size(time));
     const at::Tensor masked =
         true_part.fill(along_dim(to_device_of(in_time, x), x, time)
@@ -91,7 +93,7 @@ class SpecAugment final : public InOutInjector {
  private:
   int64_t time_masks_ = 2;
   int64_t time_width_ = 0;
-  double time_share_ = 1;
+  double share_ = 1;
   int64_t band_masks_ = 2;
   int64_t band_width_ = 0;
   bool zeros_ = false;

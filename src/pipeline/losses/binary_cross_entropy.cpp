@@ -74,7 +74,7 @@ class BinaryCrossEntropyLoss final : public Loss {
 
   std::optional<at::Tensor> positive_weights(const at::Tensor& logits) const {
     if (positive_weights_.empty()) return std::nullopt;
-    const at::Tensor weights = on_device(positive_weights_, logits.device()).to(logits.dtype());
+    at::Tensor weights = on_device(positive_weights_, logits.device()).to(logits.dtype());
     if (weights.numel() == 1) return weights;
     if (logits.dim() < 2 || logits.size(1) != weights.numel()) {
       fail_shape(logits_, logits,

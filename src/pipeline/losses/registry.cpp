@@ -13,6 +13,7 @@ static Registry<Loss> built_in_losses() {
   LOCKSTEP_REGISTER(all, add_diffusion_losses);
   LOCKSTEP_REGISTER(all, add_distribution_losses);
   LOCKSTEP_REGISTER(all, add_feature_losses);
+  LOCKSTEP_REGISTER(all, add_info_nce_loss);
   LOCKSTEP_REGISTER(all, add_python_loss);
   LOCKSTEP_REGISTER(all, add_spectral_losses);
   return all;

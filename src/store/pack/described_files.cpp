@@ -7,6 +7,7 @@
 #include <cmath>
 #include <deque>
 
+#include <memory>
 #include "core/file_system.h"
 #include "core/log.h"
 #include "core/text.h"
@@ -33,7 +34,7 @@ std::optional<double> seconds_in(const MetadataTable& table, int64_t row, std::s
   if (text.empty()) return std::nullopt;
   double seconds = 0;
   const char* end = text.data() + text.size();
-  const auto result = std::from_chars(text.data(), end, seconds);
+  const auto result = std::from_chars(std::to_address(text.begin()), end, seconds);
   if (result.ec == std::errc() && result.ptr == end && std::isfinite(seconds) && seconds >= 0) {
     return std::abs(seconds);  // This drops the sign of -0.
   }

@@ -6,6 +6,7 @@
 #include <array>
 #include <set>
 
+#include <utility>
 #include "core/error.h"
 #include "core/text.h"
 #include "core/utf8.h"
@@ -37,8 +38,8 @@ void read_json_rows(std::string_view text, MetadataTable& table) {
   const bool is_list = text.starts_with('[') && text.ends_with(']');
   if (is_list) text = without_blanks(text.substr(1, text.size() - 2));
   while (!text.empty()) {
-    line += std::count(counted, text.data(), '\n');
-    counted = text.data();
+    const char* const here = text.data();
+    line += std::count(std::exchange(counted, here), here, '\n');
     table.lines.push_back(line);
     table.records.add_row();
     try {
