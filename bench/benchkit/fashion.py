@@ -1,6 +1,9 @@
 """Fashion-MNIST, for the benchmarks of optimisers."""
 
+import gzip
 from pathlib import Path
+
+import numpy
 
 from benchkit.measure import BenchError, Context, lockstep
 
@@ -23,3 +26,12 @@ def pack_split(context: Context, split: str) -> Path:
     images, labels = idx_files(context, split)
     lockstep("pack", "arrays", images, context.work / split, "--labels", labels)
     return context.work / split
+
+
+def read_split(context: Context, split: str) -> tuple[numpy.ndarray, numpy.ndarray]:
+    """The images, uint8 [N, 28, 28], and the labels, int64 [N]."""
+    images, labels = (gzip.decompress(file.read_bytes()) for file in idx_files(context, split))
+    return (
+        numpy.frombuffer(images, numpy.uint8, offset=16).reshape(-1, 28, 28),
+        numpy.frombuffer(labels, numpy.uint8, offset=8).astype(numpy.int64),
+    )

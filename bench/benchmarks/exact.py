@@ -4,12 +4,12 @@ from benchkit.measure import Context, Result, Steps, Training, compare
 from benchkit.recipes import packed
 
 
-def compare_setting(context: Context, setting: str, without: str) -> Result:
+def compare_setting(context: Context, setting: str, without: str, *common: str) -> Result:
     """The speed of `flowavenet-small` with one setting, over that without it."""
     store = packed(context, "audio", "speech")
 
     def side(*extra: str) -> Training:
-        settings = [f"data.speech.store={store}", "validation.every=0", *extra]
+        settings = [f"data.speech.store={store}", "validation.every=0", *common, *extra]
         return Training(context, "flowavenet-small", settings, Steps(warm_up=3, timed=20))
 
     return compare(side(setting), side(), context.rounds or 3, peer_name=without)

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy
 import torch
-from benchkit import standin
+from benchkit import resnet, standin
 from benchkit.ddp import Build, Workload, train_step
 from benchkit.measure import ROOT, Context, Result, lockstep, say, significant
 from benchkit.processes import run_processes
@@ -29,7 +29,7 @@ from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 from torchvision.models import resnet18
 
-from benchmarks import aesfa, diffusion, flowavenet, hyper, torchscript
+from benchmarks import aesfa, diffusion, flowavenet, hyper
 
 type Recipe = dict[str, Any]
 type Step = Callable[[], object]
@@ -107,7 +107,7 @@ def shipped_models(context: Context) -> dict[str, Model]:
     numpy.save(work / "x.npy", numpy.zeros((64, 28, 28), numpy.uint8))
     numpy.save(work / "y.npy", numpy.arange(64) % 10)
     lockstep("pack", "arrays", work / "x.npy", work / "digits", "--labels", work / "y.npy")
-    for name in torchscript.CLASSES:
+    for name in resnet.CLASSES:
         shutil.copytree(context.folder(name), work / "pictures" / name)
     lockstep("pack", "images", work / "pictures", work / "classes", "--labels", "folders")
     with warnings.catch_warnings(action="ignore"):  # TorchScript warns that it is deprecated.
@@ -117,7 +117,7 @@ def shipped_models(context: Context) -> dict[str, Model]:
     styles = [f"data.content.store={photos}", f"data.style.store={paintings}"]
     styles += ["shared.pictures.resize=[64, 64]", "shared.pictures.crop=32"]
     gan = [f"data.image.store={photos}", "data.image.crop=32", "shared.adversarial.after=0"]
-    resnet = [f"data.image.store={work / 'classes'}", "data.image.crop=64"]
+    scripted = [f"data.image.store={work / 'classes'}", "data.image.crop=64"]
     return {
         "flowavenet": Model("flowavenet", vocoder, under_ddp(flowavenet.build_workload, clips)),
         "aesfa": Model(
@@ -130,8 +130,8 @@ def shipped_models(context: Context) -> dict[str, Model]:
         "hyper": Model("hyper-mlp", [f"data.image.store={work / 'digits'}"], hyper_step),
         "torchscript": Model(
             "../examples/resnet/recipe",
-            [*resnet, f"networks.classifier.file={work / 'resnet18.pt'}"],
-            under_ddp(torchscript.build_workload, False),
+            [*scripted, f"networks.classifier.file={work / 'resnet18.pt'}"],
+            under_ddp(resnet.build_workload, False),
         ),
     }
 

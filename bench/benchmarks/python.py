@@ -1,7 +1,7 @@
 """transformers' ViT-S/16 and wav2vec2-base, as the same Python under lockstep and under DDP.
 
-Both sides run PyTorch's own operators, so both get the same BLAS library. lockstep reads and crops
-its samples as it goes, and the peer has them ready in memory. `ratio` is the lower of the two.
+lockstep has PyTorch as it is installed, and reads and crops its samples as it goes. The peer gets
+the faster BLAS library, and has its samples ready in memory. `ratio` is the lower of the two.
 """
 
 import functools
@@ -11,9 +11,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from benchkit.blas import using_blas
 from benchkit.ddp import Peer, Workload
-from benchkit.measure import Context, Measurement, Result, Steps, Training, compare, lockstep, say
+from benchkit.measure import Context, Result, Steps, Training, compare, lockstep, say
 from torch import Tensor, nn
 
 FLAGS = ("--blas",)
@@ -64,12 +63,7 @@ def pack_stores(context: Context) -> dict[str, str]:
 def compare_model(context: Context, name: str, setting: str) -> Result:
     say(f"{name}:")
     training = Training(context, f"../bench/benchmarks/python_{name}", [setting], STEPS)
-
-    def ours() -> Measurement:
-        with using_blas(context.blas):
-            return training()
-
-    return compare(ours, Peer(build_workload, training), context.rounds or 3)
+    return compare(training, Peer(build_workload, training), context.rounds or 3)
 
 
 def lower_of(models: dict[str, Result]) -> Result:
@@ -80,4 +74,4 @@ def lower_of(models: dict[str, Result]) -> Result:
 def run(context: Context) -> Result:
     settings = pack_stores(context)
     models = {name: compare_model(context, name, setting) for name, setting in settings.items()}
-    return {**lower_of(models), "lockstep_blas": context.blas}
+    return lower_of(models)
