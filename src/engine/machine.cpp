@@ -4,7 +4,6 @@
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/Parallel.h>
 #include <sched.h>
-#include <sys/resource.h>
 #include <torch/version.h>
 
 #include <algorithm>
@@ -131,9 +130,12 @@ Machine adapt_machine(const RunOptions& run, Communicator& comm) {
 int64_t peak_memory(at::Device device) {
   if (!device.is_cpu())
     return at::accelerator::getDeviceStats(device.index()).allocated_bytes[0].peak;
-  rusage usage{};
-  ::getrusage(RUSAGE_SELF, &usage);
-  return int64_t{usage.ru_maxrss} * 1024;
+  // getrusage would count the peak of the process that started this one.
+  std::ifstream status("/proc/self/status");
+  for (std::string line; std::getline(status, line);) {
+    if (line.starts_with("VmHWM:")) return std::stoll(line.substr(line.find(':') + 1)) * 1024;
+  }
+  return 0;
 }
 
 }  // namespace lockstep

@@ -193,7 +193,6 @@ def test_memory_follows_the_micro_batch_and_not_the_batch(tmp_path):
             tmp_path / f"{batch}-{micro}",
         )
         settings = sets("run.device=cpu", "run.exact=false", "run.steps=1", "validation.every=0")
-        # A process that pytest started itself would inherit its peak.
-        command("train", file, "--run", run, *settings, ranks=1)
+        command("train", file, "--run", run, *settings)
         peaks[batch, micro] = metrics(run, "train")[-1]["peak_memory"]
     assert peaks[1024, 64] < 1.3 * peaks[64, 64] < peaks[1024, 1024]
