@@ -107,7 +107,8 @@ def test_a_towers_memory_is_flat(digits, tmp_path):
     quiet = ["log.every=1000", "validation.every=0", "checkpoint.every=0"]
     train(digits / "digits.toml", tmp_path, *settings, *quiet)
     memory = [line["peak_memory"] for line in metrics(tmp_path, "train")]
-    assert memory[-1] - memory[0] < 2**20
+    # A leak shows in every interval, unlike the one-time growth of the heap by huge pages.
+    assert np.median(np.diff(memory)) * (len(memory) - 1) < 2**20
 
 
 @pytest.mark.parametrize(
