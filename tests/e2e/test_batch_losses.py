@@ -185,15 +185,16 @@ def test_the_figures_depend_on_neither_the_micro_batch_nor_the_device(store, tmp
         assert ours == pytest.approx(theirs, abs=1e-5)
 
 
-def test_memory_follows_the_micro_batch_and_not_the_batch(tmp_path):
+def test_live_memory_follows_the_micro_batch_and_not_the_batch(tmp_path):
+    """glibc's thread cache leaves holes in the heap, which add up to 40% by default."""
+    env = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
     store = pack_rows(tmp_path)
 
     def peak(batch, micro, attempt=0):
         file = towers(tmp_path, store, batch, micro, width=40_000)
         run = tmp_path / f"{batch}-{micro}-{attempt}"
         settings = sets("run.device=cpu", "run.exact=false", "run.steps=1", "validation.every=0")
-        command("train", file, "--run", run, *settings)
+        command("train", file, "--run", run, *settings, env=env)
         return metrics(run, "train")[-1]["peak_memory"]
 
-    # Holes in the heap add to what is alive, by an amount that differs from run to run.
     assert min(peak(1024, 64, n) for n in range(3)) < 1.3 * peak(64, 64) < peak(1024, 1024)
