@@ -107,7 +107,11 @@ int Testimony::exit_code(int launcher_code) const {
     return agreed && (is_final(*agreed) || agreed == kStopped) ? static_cast<int>(*agreed)
                                                                : kFailure;
   if (first_error) return static_cast<int>(*first_error);
-  return codes.contains(kStopped) ? kStopped : launcher_code;
+  if (codes.contains(kStopped)) return kStopped;
+  if (!codes.empty() || ranks.empty()) return launcher_code;
+  // An mpirun that is told to end may drop the ranks' last words, and still exit with 0.
+  if (agreed && *agreed != 0) return static_cast<int>(*agreed);
+  return agreed || launcher_code != 0 ? launcher_code : kFailure;
 }
 
 }  // namespace lockstep::supervisor

@@ -104,6 +104,18 @@ TEST(Testimony, TheExitCodeIsThatOfTheCause) {
   EXPECT_EQ(code("lockstep-status: ended 75\nlockstep-status: run /next\n" + killed), 1);
 }
 
+TEST(Testimony, ALaunchersSuccessDoesNotStandForRanksWhoseEndWasNotHeard) {
+  const std::string started = from_warden("up 0 2 a") + from_warden("up 1 2 b");
+  EXPECT_EQ(testimony_of(started).exit_code(0), 1);
+  EXPECT_EQ(testimony_of(started).exit_code(143), 143);
+  for (const int agreed : {0, 1, 2, 3, 75}) {
+    const std::string ended = "lockstep-status: ended " + std::to_string(agreed) + '\n';
+    EXPECT_EQ(testimony_of(started + ended).exit_code(0), agreed);
+  }
+  // An option of the launcher may send all that the ranks say to files.
+  EXPECT_EQ(testimony_of("").exit_code(0), 0);
+}
+
 TEST(Testimony, ARankThatTheSupervisorEndedIsNoSuspect) {
   Testimony testimony;
   testimony.add({Kind::kKilled, "a", SIGSEGV, 0}, false);
