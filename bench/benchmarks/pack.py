@@ -5,43 +5,26 @@ the program's start, so 1 is linear growth.
 """
 
 import io
-import os
 import shutil
 import struct
-import subprocess
-import time
 import zlib
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
+from benchkit.cost import Cost, run_for_cost
 from benchkit.measure import BINARY, BenchError, Context, Result, ratio_of, say
 from PIL import Image
 
 SIZES = (20_000, 200_000)
 
 
-@dataclass(frozen=True)
-class Cost:
-    seconds: float
-    cpu_seconds: float
-    peak_memory: int
-
-
 def cost_of(*arguments: object, code: int = 0, saying: str = "") -> Cost:
-    start = time.perf_counter()
     command = [str(word) for word in (BINARY, *arguments)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
-        assert process.stdout is not None
-        text = process.stdout.read().decode(errors="replace")
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode != code or saying not in text:
-        raise BenchError(f"`{' '.join(command)}` ended with {process.returncode}:\n{text}", code=1)
-    cpu_seconds = usage.ru_utime + usage.ru_stime
-    return Cost(
-        round(time.perf_counter() - start, 3), round(cpu_seconds, 3), usage.ru_maxrss * 1024
-    )
+    ended, text, cost = run_for_cost(command)
+    if ended != code or saying not in text:
+        raise BenchError(f"`{' '.join(command)}` ended with {ended}:\n{text}", code=1)
+    return cost
 
 
 def write_thumbnails(folder: Path, count: int) -> None:

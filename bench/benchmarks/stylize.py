@@ -5,15 +5,13 @@ starting Python, building the networks and a first pass. `peak_memory_4k` is loc
 pair of 3840x2160 pictures. Memory is resident memory, also beside a GPU.
 """
 
-import os
-import subprocess
-import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from benchkit.arithmetic import clock, count_flops, sgemm_rate
 from benchkit.blas import using_blas
+from benchkit.cost import run_for_cost
 from benchkit.measure import (
     BINARY,
     ROOT,
@@ -53,14 +51,10 @@ def with_lockstep(pair: list[Path], context: Context) -> Measurement:
     command += ["--overwrite"]  # A later round would otherwise find its result there.
     for setting in (*settings, f"run.threads={THREADS}", f"run.device={context.device}"):
         command += ["--set", setting]
-    start = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
-        output = process.stdout.read().decode(errors="replace") if process.stdout else ""
-        _, status, usage = os.wait4(process.pid, 0)
-    seconds = time.perf_counter() - start
-    if status != 0:
+    code, output, cost = run_for_cost(command)
+    if code != 0:
         raise BenchError(f"`lockstep infer` failed:\n{output}".rstrip(), code=1)
-    return Measurement(1 / seconds, usage.ru_maxrss * 1024)
+    return Measurement(1 / cost.seconds, cost.peak_memory)
 
 
 @dataclass(frozen=True)
