@@ -44,6 +44,7 @@ void BatchLosses::add_to(PhaseResult& result, int64_t number, const State& state
     if (observer != nullptr) observer->after_metric(name, term.mean);
     result.metrics.emplace_back(name, term);
   }
+  result.batch_metrics = result_.metrics.size();
   result.refusals.insert(result.refusals.end(), result_.refusals.begin(), result_.refusals.end());
   if (!result_.total.defined()) return;
   result.total = result.total.defined() ? result.total + result_.total : result_.total;

@@ -63,8 +63,9 @@ void PendingMetrics::add_padding(const DataTables& tables, const MicroBatch& bat
 void PendingMetrics::add_result(size_t index, const PhaseResult& result) {
   for (const auto& [wrong, message] : result.refusals)
     meter_.refuse_if(wrong, fmt::format("step {}: {}", steps_.back().number, message));
+  size_t left = result.metrics.size();
   for (const auto& [name, term] : result.metrics)
-    losses_.push_back({name, index, meter_.add(name, term)});
+    losses_.push_back({name, index, meter_.add(name, term), left-- <= result.batch_metrics});
   at::Tensor& sum = totals_[index];
   if (result.total.defined()) sum = sum.defined() ? sum + result.total : result.total;
 }
@@ -137,13 +138,19 @@ void PendingMetrics::count_update(const Update& update, double norm, Progress& p
   mean.count += 1;
 }
 
-// Collective. Where every loss is finite, the cause is left empty and all items are suspect.
+// Collective. All items are suspect unless a micro-batch's own loss is to blame. Where every loss
+// is finite, the cause is left empty.
 Skip PendingMetrics::blame_losses(Communicator& comm, const Step& step, const Update& update,
                                   const std::vector<double>& values) const {
   std::string cause;
+  std::string batch_cause;
   std::set<size_t> blamed;
   for (const Loss& loss : update.losses) {
     if (std::isfinite(values[loss.value])) continue;
+    if (loss.spans_batch) {
+      batch_cause = fmt::format("{} is {} over the whole batch", loss.name, values[loss.value]);
+      continue;
+    }
     blamed.insert(loss.index);
     if (!cause.empty()) continue;
     cause = fmt::format("{} is {} in micro-batch {}, on rank {}", loss.name, values[loss.value],
@@ -164,6 +171,7 @@ Skip PendingMetrics::blame_losses(Communicator& comm, const Step& step, const Up
     if (skip.cause.empty() || !theirs.empty())
       std::ranges::copy(items, std::back_inserter(skip.items));
   }
+  if (skip.cause.empty()) skip.cause = batch_cause;
   return skip;
 }
 

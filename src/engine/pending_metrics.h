@@ -57,6 +57,7 @@ class PendingMetrics {
     std::string name;
     size_t index;
     size_t value;
+    bool spans_batch;
   };
   struct Update {
     std::string phase;

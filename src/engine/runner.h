@@ -40,6 +40,7 @@ struct PhaseResult {
   /// The reported metrics as "PHASE/NAME", then the unweighted losses as "PHASE/loss/NAME";
   /// detached.
   std::vector<std::pair<std::string, Term>> metrics;
+  size_t batch_metrics = 0;  ///< How many of the last `metrics` are of the whole batch.
   /// Each message ends the run with an `InputError` if its boolean, on the device, is true.
   std::vector<std::pair<at::Tensor, std::string>> refusals;
 

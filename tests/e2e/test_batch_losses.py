@@ -115,6 +115,12 @@ def test_a_python_loss_gets_the_batch_in_order_beside_an_ordinary_one(store, tmp
     assert_same_weights(ours, theirs)
 
 
+def test_a_batch_loss_that_is_not_finite_blames_no_one_micro_batch(store, tmp_path):
+    broken = {"type": "python", "function": lambda a: a.sum() / 0, "in": "a", "scope": "batch"}
+    train(store, tmp_path, Towers(), [broken], run={"steps": 1})
+    assert "inf over the whole batch" in (tmp_path / "train.log").read_text()
+
+
 def test_the_second_run_draws_what_the_first_drew(store, tmp_path):
     drawn = []
 
@@ -185,16 +191,14 @@ def test_the_figures_depend_on_neither_the_micro_batch_nor_the_device(store, tmp
         assert ours == pytest.approx(theirs, abs=1e-5)
 
 
-def test_live_memory_follows_the_micro_batch_and_not_the_batch(tmp_path):
-    """glibc's thread cache leaves holes in the heap, which add up to 40% by default."""
-    env = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+def test_memory_follows_the_micro_batch_and_not_the_batch(tmp_path):
     store = pack_rows(tmp_path)
 
-    def peak(batch, micro, attempt=0):
+    def peak(batch, micro):
         file = towers(tmp_path, store, batch, micro, width=40_000)
-        run = tmp_path / f"{batch}-{micro}-{attempt}"
-        settings = sets("run.device=cpu", "run.exact=false", "run.steps=1", "validation.every=0")
-        command("train", file, "--run", run, *settings, env=env)
+        run = tmp_path / f"{batch}-{micro}"
+        settings = sets("run.device=cpu", "run.exact=false", "run.steps=6", "validation.every=0")
+        command("train", file, "--run", run, *settings)
         return metrics(run, "train")[-1]["peak_memory"]
 
-    assert min(peak(1024, 64, n) for n in range(3)) < 1.3 * peak(64, 64) < peak(1024, 1024)
+    assert peak(1024, 64) < 1.3 * peak(64, 64) < peak(1024, 1024)
