@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <fstream>
 #include <thread>
 
 namespace lockstep {
@@ -19,6 +20,15 @@ cpu_set_t allowed_cores() {
   if (::sched_getaffinity(0, sizeof cores, &cores) == 0) return cores;
   for (unsigned core = 0; core < std::thread::hardware_concurrency(); ++core) CPU_SET(core, &cores);
   return cores;
+}
+
+// getrusage would count the peak of the process that started this one.
+int64_t peak_resident_bytes() {
+  std::ifstream status("/proc/self/status");
+  for (std::string line; std::getline(status, line);) {
+    if (line.starts_with("VmHWM:")) return std::stoll(line.substr(line.find(':') + 1)) * 1024;
+  }
+  return 0;
 }
 
 std::filesystem::path program_file() {

@@ -55,12 +55,13 @@ void demand_deterministic_algorithms() {
 
 }  // namespace
 
-void set_up_process(const RunOptions& run, int64_t threads) {
+void set_up_process(const RunOptions& run, int64_t threads, bool on_cpu) {
   at::set_num_threads(static_cast<int>(threads));
   run.tuned ? keep_cpu_pages(/*of_any_size=*/false) : release_cpu_pages();
   kernel_choice();  // A wrong LOCKSTEP_KERNELS stops the run now.
   allow_cpu_kernels(run.tuned);
-  use_tuned_operators(run.tuned);
+  use_tuned_operators(run.tuned && on_cpu);
+  if (run.exact && !on_cpu) demand_deterministic_algorithms();
   // Under "fp32" these are PyTorch's own defaults.
   at::globalContext().setAllowTF32CuBLAS(run.precision == "tf32");
   at::globalContext().setAllowTF32CuDNN(run.precision != "ieee");
@@ -80,11 +81,9 @@ at::Device set_up_alone(const RunOptions& run) {
     fail_input("run.device is \"cuda\", but there is no GPU: {}. Add --set run.device=cpu",
                survey.why_none);
   }
-  set_up_process(run, run.threads.value_or(run.exact ? 1 : at::get_num_threads()));
-  if (survey.gpus.empty()) return at::kCPU;
-  if (run.exact) demand_deterministic_algorithms();
-  use_tuned_operators(false);
-  return use_gpu(0);
+  const bool on_cpu = survey.gpus.empty();
+  set_up_process(run, run.threads.value_or(run.exact ? 1 : at::get_num_threads()), on_cpu);
+  return on_cpu ? at::kCPU : use_gpu(0);
 }
 
 Machine set_up_machine(const RunOptions& run, Communicator& comm) {
@@ -94,16 +93,13 @@ Machine set_up_machine(const RunOptions& run, Communicator& comm) {
 
 Machine adapt_machine(const RunOptions& run, Communicator& comm) {
   const bool on_cpu = comm.device().is_cpu();
-  if (run.exact && !on_cpu) demand_deterministic_algorithms();
-
   const int64_t cores = own_cores(comm);
   Machine machine;
   machine.threads = run.threads.value_or(run.exact || !on_cpu ? 1 : cores);
   machine.loader_threads =
       run.loader_threads.value_or(on_cpu ? 1 : std::clamp<int64_t>(cores - 1, 1, 8));
-  set_up_process(run, machine.threads);
+  set_up_process(run, machine.threads, on_cpu);
   if (run.tuned) keep_cpu_pages(/*of_any_size=*/true);
-  if (!on_cpu) use_tuned_operators(false);
   if (!on_cpu && cores <= machine.loader_threads) {
     log::warning(
         "a rank has {} core(s) for itself and {} loader thread(s); ask for more CPUs a task", cores,
@@ -128,14 +124,8 @@ Machine adapt_machine(const RunOptions& run, Communicator& comm) {
 }
 
 int64_t peak_memory(at::Device device) {
-  if (!device.is_cpu())
-    return at::accelerator::getDeviceStats(device.index()).allocated_bytes[0].peak;
-  // getrusage would count the peak of the process that started this one.
-  std::ifstream status("/proc/self/status");
-  for (std::string line; std::getline(status, line);) {
-    if (line.starts_with("VmHWM:")) return std::stoll(line.substr(line.find(':') + 1)) * 1024;
-  }
-  return 0;
+  if (device.is_cpu()) return peak_resident_bytes();
+  return at::accelerator::getDeviceStats(device.index()).allocated_bytes[0].peak;
 }
 
 }  // namespace lockstep

@@ -16,7 +16,7 @@ struct Machine {
 };
 
 /// Sets this process's threads, allocator and numerics for the run. It is not collective.
-void set_up_process(const RunOptions& run, int64_t threads);
+void set_up_process(const RunOptions& run, int64_t threads, bool on_cpu);
 
 /// Gives PyTorch its own allocator and operators back, for a script that goes on after a run.
 void restore_process();

@@ -2,8 +2,8 @@
 
 #include <chrono>
 #include <ctime>
-#include <fstream>
 
+#include "core/host.h"
 #include "loader/loader.h"
 
 namespace lockstep {
@@ -30,17 +30,6 @@ Node parse_setting(const std::string& setting) {
     table.set(setting.substr(0, equals), Node(setting.substr(equals + 1), {"--set"}));
     return table;
   }
-}
-
-// getrusage would count the parent's memory before the exec too.
-int64_t peak_resident_bytes() {
-  std::ifstream status("/proc/self/status");
-  std::string word;
-  while (status >> word && word != "VmHWM:") {
-  }
-  int64_t kibibytes = 0;
-  status >> kibibytes;
-  return kibibytes * 1024;
 }
 
 }  // namespace

@@ -62,7 +62,7 @@ struct Progress {
   std::map<std::string, bool> validates_average;
   /// Steps that are kept for good: the best by another metric or on other items, and the last
   /// before a cooldown.
-  std::set<int64_t> former_bests;
+  std::set<int64_t> kept_steps;
   bool validation_pending = false;  ///< This step's validation failed, so a resume does it first.
   std::optional<EarlyStop> early_stop;
   /// A survivor saved this step before it was logged, so a resume logs it.

@@ -108,7 +108,7 @@ void RunFolder::keep_file(const std::string& name, std::string bytes) {
   kept_[name] = std::move(bytes);
 }
 
-void RunFolder::begin(int64_t step, const std::string& recipe) const {
+void RunFolder::begin(int64_t step, const std::string& recipe, bool unreported) const {
   remove_half_written(path_);
   remove_half_written(path_ / "checkpoints");
   // The recipe is written first, since it marks the folder as a run's.
@@ -120,7 +120,7 @@ void RunFolder::begin(int64_t step, const std::string& recipe) const {
     log::warning("the damaged checkpoint of step {} is now {}, and may be deleted", later,
                  set_aside(later, "damaged").string());
   }
-  metrics_.rewind_to(step);
+  metrics_.rewind_to(unreported ? step - 1 : step, /*keeps_events=*/unreported);
   remove_worst_items_after(path_, step);
 }
 

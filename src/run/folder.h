@@ -49,8 +49,9 @@ class RunFolder {
   const std::map<std::string, std::string>& kept_files() const { return kept_; }
 
   /// Readies the folder for going on after `step`: records the recipe, starts train.log, drops
-  /// half-written files, and sets later metrics and later (damaged) checkpoints aside.
-  void begin(int64_t step, const std::string& recipe) const;
+  /// half-written files, and sets later metrics and later (damaged) checkpoints aside. If the step
+  /// is `unreported`, its own figures go too, since the resume logs them.
+  void begin(int64_t step, const std::string& recipe, bool unreported = false) const;
 
   /// Gives a checkpoint a name that starts with `reason`, which readers ignore, and returns it.
   fs::path set_aside(int64_t step, std::string_view reason) const;

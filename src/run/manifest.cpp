@@ -59,7 +59,7 @@ void read_record(const nlohmann::json& json, Progress& progress) {
   if (!json.contains("tables")) return;
   json.at("tables").get_to(progress.tables);
   json.at("validates_average").get_to(progress.validates_average);
-  for (const auto& step : json.at("former_bests")) progress.former_bests.insert(json_count(step));
+  for (const auto& step : json.at("former_bests")) progress.kept_steps.insert(json_count(step));
   json.at("validation_pending").get_to(progress.validation_pending);
 }
 
@@ -150,7 +150,7 @@ std::string Checkpoint::manifest() const {
       {"validation_seconds", progress.validation_seconds},
       {"tables", progress.tables},
       {"validates_average", progress.validates_average},
-      {"former_bests", progress.former_bests},
+      {"former_bests", progress.kept_steps},
       {"validation_pending", progress.validation_pending},
       {"files", nlohmann::json::object()}};
   for (const auto& [name, mean] : progress.unlogged) {

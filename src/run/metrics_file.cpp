@@ -17,12 +17,17 @@ namespace {
 
 constexpr uint64_t kLineBlockBytes = 32'768;
 
-std::optional<int64_t> step_of_line(std::string_view line) {
+struct LineHead {
+  int64_t step = 0;
+  bool is_event = false;
+};
+
+// Returns nothing for a torn line.
+std::optional<LineHead> head_of(std::string_view line) {
   if (json_nests_too_deeply(line)) return std::nullopt;
-  const auto json = nlohmann::json::parse(line, nullptr, false);
-  if (!json.is_object() || !json.contains("step") || !json["step"].is_number_integer())
-    return std::nullopt;
-  return json["step"].get<int64_t>();
+  auto json = nlohmann::json::parse(line, nullptr, false);
+  if (!json.is_object() || !json["step"].is_number_integer()) return std::nullopt;
+  return LineHead{json["step"].get<int64_t>(), json["kind"] == "event"};
 }
 
 void overwrite_bytes(const fs::path& file, uint64_t offset, const std::string& bytes) {
@@ -46,19 +51,16 @@ RewindPlan plan_rewind(const fs::path& file, int64_t step, bool keeps_events) {
   RewindPlan plan;
   read_lines_backward(file, [&](uint64_t offset, std::string_view line) {
     plan.old_size = std::max(plan.old_size, offset + line.size());
-    const std::optional<int64_t> its_step = step_of_line(line);
-    const bool is_spared = keeps_events && its_step == step + 1 &&
-                           line.find(R"("kind":"event")") != std::string_view::npos;
-    if (its_step && (*its_step <= step || is_spared)) {
+    const std::optional<LineHead> head = head_of(line);
+    if (head && head->step <= step + (keeps_events && head->is_event ? 1 : 0)) {
       if (plan.new_size == 0) {
         plan.new_size = offset + line.size();
         plan.lacks_newline = !line.ends_with('\n');
       }
       // A write that failed just before the save has left a torn line among the last kept ones.
-      return *its_step >= step || plan.new_size - offset < kLineBlockBytes;
+      return head->step >= step || plan.new_size - offset < kLineBlockBytes;
     }
-    if (its_step)
-      plan.later_lines.push_back(std::string(line) + (line.ends_with('\n') ? "" : "\n"));
+    if (head) plan.later_lines.push_back(std::string(line) + (line.ends_with('\n') ? "" : "\n"));
     if (plan.new_size > 0) plan.holes.emplace_back(offset, line.size());
     return true;
   });

@@ -75,7 +75,8 @@ class RecipeCheck {
       skipped_.push_back(fmt::format("{}: shapes and activations are those of fp32",
                                      std::exchange(recipe_.run.precision, "fp32")));
     }
-    set_up_process(recipe_.run, std::min(at::get_num_threads(), 4));  // A login node is shared.
+    // A login node is shared.
+    set_up_process(recipe_.run, std::min(at::get_num_threads(), 4), /*on_cpu=*/true);
     check_data();
     check_code();
     const bool has_models = check_models();

@@ -67,14 +67,14 @@ void Checkpointer::start() {
 void Checkpointer::launch() {
   started_ = {progress_.step, progress_.best};
   since_save_ = {};
-  if (cooldowns_.contains(progress_.step)) progress_.former_bests.insert(progress_.step);
+  if (cooldowns_.contains(progress_.step)) progress_.kept_steps.insert(progress_.step);
   if ((progress_.best && progress_.best->step == progress_.step) || is_milestone(progress_.step))
     last_kept_for_good_ = progress_.step;
   const Engine::StateFiles files = engine_.gather_state_files();
   if (!saver_) return;
   Retention retention{options_.keep, options_.keep_every, std::nullopt, milestones_};
   if (progress_.best) retention.best = progress_.best->step;
-  retention.kept.insert(progress_.former_bests.begin(), progress_.former_bests.end());
+  retention.kept.insert(progress_.kept_steps.begin(), progress_.kept_steps.end());
   // A failed audit takes the run back to the newest checkpoint that an earlier one vouches for.
   if (progress_.audited && *progress_.audited < progress_.step) {
     const std::vector<int64_t> steps = checkpoint_steps(folder_->path());

@@ -101,7 +101,7 @@ bool TrainingLoop::follow_best() {
   const std::string mode = mode_of(wanted->metric, wanted->mode);
   auto& best = progress_.best;
   if (best && (wanted->metric != best->metric || mode != best->mode)) {
-    progress_.former_bests.insert(best->step);
+    progress_.kept_steps.insert(best->step);
   } else if (best && (mode == "min" ? value >= best->value : value <= best->value)) {
     return false;
   }

@@ -204,7 +204,7 @@ void restart_comparisons(const Start& start, const Recipe& recipe, const Dataset
                          Progress& progress) {
   if (start.from_another_run) {
     progress.best.reset();
-    progress.former_bests.clear();
+    progress.kept_steps.clear();
     progress.early_stop.reset();
   }
   if (!start.checkpoint) return;
@@ -212,7 +212,7 @@ void restart_comparisons(const Start& start, const Recipe& recipe, const Dataset
     return !is_comparable(*start.checkpoint, recipe, data, metric);
   };
   if (progress.best && differs(progress.best->metric)) {
-    progress.former_bests.insert(progress.best->step);
+    progress.kept_steps.insert(progress.best->step);
     progress.best.reset();
   }
   if (progress.early_stop && differs(progress.early_stop->metric)) progress.early_stop.reset();
@@ -286,9 +286,8 @@ ExitCode start_and_train(const TrainRequest& request, Communicator& comm, Start&
     models.keep_in(*start.folder, recipe.tree);
     python.keep_in(*start.folder);
     const bool resumes = start.checkpoint && !start.from_another_run;
-    start.folder->begin(resumes || progress.step == 0 ? progress.step : -1, to_toml(recipe.tree));
-    if (progress.unreported)
-      start.folder->metrics().rewind_to(progress.last_reported(), /*keeps_events=*/true);
+    start.folder->begin(resumes || progress.step == 0 ? progress.step : -1, to_toml(recipe.tree),
+                        progress.unreported);
     engine.keep_frozen_in(*start.folder, resumes);
     tell_supervisor("step", std::to_string(progress.step));
   }

@@ -24,7 +24,7 @@ TEST(Manifest, RoundTripsAndNoticesAnyChangedByte) {
                          .best = {{"m", "min", 8, -2.5}},
                          .tables = {{"x", {"image", {"cat", "dog"}, 0, 256, "5e"}}},
                          .validates_average = {{"a", true}},
-                         .former_bests = {4}};
+                         .kept_steps = {4}};
   checkpoint.files["network.a.safetensors"] = {100, 0xfedcba9876543210ULL};
   const std::string text = checkpoint.manifest();
   EXPECT_EQ(Checkpoint::from_manifest(text, {}).manifest(), text);

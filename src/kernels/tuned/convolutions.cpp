@@ -1,12 +1,12 @@
 // Most convolutions are faster on channels-last maps. A channels-first map is transposed on
 // the way in and out, since the user's code may take a view of the result.
 #include <ATen/ATen.h>
+#include <ATen/TensorUtils.h>
 #include <ATen/ops/convolution_backward_compositeexplicitautograd_dispatch.h>
 #include <ATen/ops/convolution_compositeexplicitautograd_dispatch.h>
 
 #include <algorithm>
 
-#include <ATen/TensorUtils.h>
 #include "core/tensor/gradient_buffer.h"
 #include "core/tensor/parallel.h"
 #include "kernels/tuned/operators.h"
