@@ -91,26 +91,35 @@ TEST(TunedOperators, AFirstConvolutionIsATens) {
 }
 
 TEST(TunedOperators, PoolingFindsATensPlacesAmongTiesAndInfinities) {
-  for (const int64_t width : {3, 28, 67}) {
-    const at::Tensor noise = drawn({2, 3, 9, width});
+  for (const at::Tensor& noise :
+       {drawn({2, 3, 9, 3}), drawn({2, 3, 9, 28}), drawn({2, 3, 9, 67}), drawn_last({2, 8, 9, 3}),
+        drawn_last({3, 40, 6, 7}), drawn_last({1, 16, 3, 3})}) {
     const at::Tensor x =
-        noise.round().masked_fill(noise < 0, -INFINITY).masked_fill(noise > 2, NAN);
+        noise.round().masked_fill_(noise < 0, -INFINITY).masked_fill_(noise > 2, NAN);
     for (const auto& [size, padding] : {std::pair{2, 0}, {2, 1}, {3, 0}, {3, 1}}) {
       const auto [values, places] = at::max_pool2d_with_indices(x, size, 2, padding);
+      const at::Tensor given = drawn(values.sizes());
+      const at::Tensor to_x =
+          at::max_pool2d_with_indices_backward(given, x, size, 2, padding, 1, false, places);
       for (const kernels::KernelSet* set : usable_kernel_sets()) {
         const KernelOverride chosen(set);
         const auto ours = tuned::max_pool2d(x, size, 2, padding, 1, false);
-        ASSERT_EQ(ours.has_value(), set != &kernels::kPortable);
-        EXPECT_TRUE(!ours || (std::get<0>(*ours).allclose(values, 0, 0, true) &&
-                              std::get<1>(*ours).equal(places)));
+        const auto back = tuned::max_pool2d_backward(given, x, size, 2, padding, 1, false, places);
+        ASSERT_EQ(ours && back, set != &kernels::kPortable) << x.sizes();
+        if (!ours || !back) continue;
+        EXPECT_TRUE(std::get<0>(*ours).allclose(values, 0, 0, true));
+        EXPECT_TRUE(std::get<1>(*ours).equal(places));
+        EXPECT_TRUE(back->equal(to_x));
+        EXPECT_EQ(std::get<0>(*ours).strides(), values.strides());
+        EXPECT_EQ(back->strides(), to_x.strides());
       }
     }
   }
 }
 
 TEST(TunedOperators, PoolingAndBatchNormAreATens) {
-  expect_as_aten([](const TensorRow& t) { return at::max_pool2d(t[0].relu(), 3, 2, 1); },
-                 {drawn({2, 19, 13, 15})});
+  for (const at::Tensor& x : {drawn({2, 19, 13, 15}), drawn_last({2, 24, 13, 15})})
+    expect_as_aten([](const TensorRow& t) { return at::max_pool2d(t[0].relu(), 3, 2, 1); }, {x});
   for (const int64_t side : {4, 7, 50}) {
     expect_as_aten(
         [](const TensorRow& t) {

@@ -29,6 +29,8 @@ constexpr Kernels make_kernels() {
       .upsample = UpsamplingLoops<Target, T>::forward,
       .upsample_backward = UpsamplingLoops<Target, T>::backward,
       .max_pool = PoolLoops<Target, T>::max_pool,
+      .max_pool_last = ChannelsLastPoolLoops<Target, T>::forward,
+      .max_pool_last_backward = ChannelsLastPoolLoops<Target, T>::backward,
       .batch_norm = BatchNormLoops<Target, T>::forward,
       .batch_norm_backward = BatchNormLoops<Target, T>::backward,
       .transformer = {.attend = AttentionLoops<Target, T>::forward,

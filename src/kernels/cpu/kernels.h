@@ -143,6 +143,8 @@ struct Pooling {
   int64_t padding = 0;
   /// A `pooling_row` for each row of the input, all minus infinity before the first call.
   void* scratch = nullptr;
+  /// For a channels-last sample, whose matrices count pixels and which needs no scratch.
+  int64_t channels = 1;
 };
 
 inline constexpr int64_t kMaxLanes = 16;
@@ -234,6 +236,10 @@ struct Kernels {
                             const Matrix& input_gradient, void* gradients);
 
   void (*max_pool)(const Pooling& job);
+  /// These two take a channels-last sample, whose channels are a multiple of `kChannelUnit`.
+  void (*max_pool_last)(const Pooling& job);
+  /// Writes the gradient to `input`, from that in `output`.
+  void (*max_pool_last_backward)(const Pooling& job);
   /// Returns the channel's mean and variance through `job`, and writes its output.
   void (*batch_norm)(ChannelNorm& job);
   /// Returns the gradients of the gain and the shift in their places, and writes the input's.

@@ -69,4 +69,78 @@ class PoolLoops : Simd<Target, T> {
   }
 };
 
+/// A vector holds some channels of one pixel.
+template <class Target, class T>
+class ChannelsLastPoolLoops : NarrowSimd<Target, T> {
+  using S = NarrowSimd<Target, T>;
+  using S::all, S::kLanes, S::load, S::max, S::min, S::store;
+  using typename S::Vector;
+  static_assert(kChannelUnit % kLanes == 0);
+
+ public:
+  static void forward(const Pooling& job) {
+    const T* const input = static_cast<const T*>(job.input.data);
+    T* const output = static_cast<T*>(job.output.data);
+    int64_t* const places = job.places;
+    const int64_t channels = job.channels;
+    for_each_window(job, [=](const Window& window, int64_t at, int64_t c) {
+      Vector best = all(-__builtin_inff());
+      Vector place = all(T(window.top * window.width + window.left));
+      window.each([&](int64_t pixel) {
+        const Vector value = load(input + pixel * channels + c);
+        S::prefetch(input, (pixel + 2 * window.width) * channels + c);
+        const auto wins = (value > best) | (value != value);  // NOLINT(misc-redundant-expression)
+        best = wins ? value : best;
+        place = wins ? all(T(pixel)) : place;
+      });
+      store(output + at, best);
+      for (int64_t i = 0; i < kLanes; ++i) places[at + i] = static_cast<int32_t>(place[i]);
+    });
+  }
+
+  static void backward(const Pooling& job) {
+    T* const input = static_cast<T*>(job.input.data);
+    const T* const output = static_cast<const T*>(job.output.data);
+    const int64_t* const places = job.places;
+    const int64_t channels = job.channels;
+    std::memset(input, 0, job.input.rows * job.input.columns * channels * sizeof(T));
+    for_each_window(job, [=](const Window& window, int64_t at, int64_t c) {
+      T found[kLanes];
+      for (int64_t i = 0; i < kLanes; ++i) found[i] = T(static_cast<int32_t>(places[at + i]));
+      const Vector place = load(found);
+      const Vector given = load(output + at);
+      window.each([&](int64_t pixel) {
+        T* const sum = input + pixel * channels + c;
+        store(sum, load(sum) + (place == T(pixel) ? given : Vector{}));
+      });
+    });
+  }
+
+ private:
+  struct Window {
+    int64_t top, bottom, left, right, width;
+
+    template <class Work>
+    [[gnu::always_inline]] void each(const Work& work) const {
+      for (int64_t y = top; y < bottom; ++y) {
+        for (int64_t x = left; x < right; ++x) work(y * width + x);
+      }
+    }
+  };
+
+  /// Calls `work(window, offset in the output, first channel)` for each vector of the output.
+  template <class Work>
+  [[gnu::flatten]] static void for_each_window(const Pooling job, const Work work) {
+    for (int64_t y = 0, at = 0; y < job.output.rows; ++y) {
+      for (int64_t x = 0; x < job.output.columns; ++x) {
+        const int64_t top = 2 * y - job.padding;
+        const int64_t left = 2 * x - job.padding;
+        const Window window{max(top, 0), min(top + job.size, job.input.rows), max(left, 0),
+                            min(left + job.size, job.input.columns), job.input.columns};
+        for (int64_t c = 0; c < job.channels; c += kLanes, at += kLanes) work(window, at, c);
+      }
+    }
+  }
+};
+
 }  // namespace lockstep::kernels
