@@ -6,6 +6,7 @@ As a program, this is the command `lockstep` for a recipe that names Python code
 import atexit
 import ctypes
 import functools
+import gc
 import importlib.util
 import os
 import signal
@@ -65,6 +66,12 @@ def _main() -> int:
     # The engine handles the signals of a run, and any other command ends on Ctrl-C.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
+        # PyTorch's modules live as long as the process, so searching them for garbage, as they
+        # load and again at the exit, would only cost time.
+        gc.disable()
+        _native()
+        gc.freeze()
+        gc.enable()
         return call("command", *sys.argv[1:])
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
