@@ -85,7 +85,7 @@ def main(plan: Plan) -> None:
     example = runpy.run_path(plan.models)
     data = {key: torch.from_numpy(array) for key, array in numpy.load(plan.data).items()}
     torch.manual_seed(plan.seed * ranks + rank)
-    model = example["classifier"]().to(memory_format=torch.channels_last)
+    model = example["classifier"]()
     parallel = DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False)
     items = len(data["y"])
     steps = math.ceil(plan.epochs * items / plan.batch)

@@ -19,7 +19,7 @@ def layer(inputs: int, outputs: int, pool: bool = True) -> nn.Module:
 
 def encoder() -> nn.Module:
     layers = layer(1, 32), layer(32, 48, pool=False), layer(48, 64), layer(64, 96)
-    return nn.Sequential(*layers, nn.Flatten())
+    return nn.Sequential(*layers, nn.Flatten()).to(memory_format=torch.channels_last)
 
 
 def classifier() -> nn.Module:
