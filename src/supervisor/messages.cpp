@@ -96,12 +96,14 @@ MessageReader::Result MessageReader::read(std::string_view bytes) {
 
 MessageReader::Result MessageReader::finish() {
   Result result;
-  if (!unfinished_line_.empty()) read_line(std::exchange(unfinished_line_, ""), result);
+  if (unfinished_line_.find_first_not_of('\0') != std::string::npos)
+    read_line(std::exchange(unfinished_line_, ""), result);
   result.text += std::exchange(banner_, "");
   return result;
 }
 
 void MessageReader::read_line(std::string line, Result& result) {
+  line.erase(0, line.find_first_not_of('\0'));  // mpirun leaves one after a banner.
   // A message may follow a line that is not yet finished, such as a progress bar. But lockstep's
   // own errors and warnings only quote one.
   const bool quotes = line.starts_with("error: ") || line.starts_with("warning: ");
@@ -146,6 +148,8 @@ void MessageReader::read_banner(Result& result) {
   } else if (contains(text, "lost communication with a remote daemon")) {
     result.messages.push_back(
         {Kind::kDaemonLost, word_after(text, " on node ", text.find("Remote daemon:"))});
+  } else if (contains(text, "srun returned non-zero")) {
+    result.messages.push_back({Kind::kSrunEnded});
   } else if (!contains(text, "non-zero") &&
              !(expects_complaints_ &&
                (contains(text, "\"abort\"") || contains(text, "improperly")))) {

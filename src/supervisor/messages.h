@@ -26,6 +26,7 @@ struct Message {
     kWardenKilled,  ///< mpirun has seen the warden of `rank` on the host `text` die of `number`.
     kPeerDropped,   ///< MPI has lost its connection to a rank on the host `text`.
     kDaemonLost,    ///< mpirun has lost the host `text`, after which it exits with 0.
+    kSrunEnded,     ///< The srun under mpirun has ended, after which mpirun exits with 0.
     kNodeFailed,    ///< Slurm has taken the host `text` out of the job.
   };
 

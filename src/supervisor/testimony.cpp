@@ -42,6 +42,7 @@ void Testimony::add(const Message& message, bool is_provoked) {
   if (kind == Kind::kSuspect) suspects.insert(text);
   if (kind == Kind::kEnded) agreed = number;
   if (kind == Kind::kError) is_explained = true;
+  if (kind == Kind::kSrunEnded) is_cut_short = true;
   if (kind == Kind::kUp) {
     size = number;
     ranks.try_emplace(rank, text);
@@ -108,10 +109,13 @@ int Testimony::exit_code(int launcher_code) const {
                                                                : kFailure;
   if (first_error) return static_cast<int>(*first_error);
   if (codes.contains(kStopped)) return kStopped;
-  if (!codes.empty() || ranks.empty()) return launcher_code;
-  // An mpirun that is told to end may drop the ranks' last words, and still exit with 0.
-  if (agreed && *agreed != 0) return static_cast<int>(*agreed);
-  return agreed || launcher_code != 0 ? launcher_code : kFailure;
+  return codes.empty() && !have_all_ended() && agreed.value_or(0) != 0 ? static_cast<int>(*agreed)
+                                                                       : launcher_code;
+}
+
+bool Testimony::bears_out_success() const {
+  // An option of the launcher may send all that the ranks say to files.
+  return have_all_ended() || (!is_cut_short && (ranks.empty() || agreed || !codes.empty()));
 }
 
 }  // namespace lockstep::supervisor

@@ -27,6 +27,7 @@ struct Testimony {
   std::string death;                   ///< Describes the first loss of a rank or a host.
   bool is_explained = false;           ///< Whether a rank has printed an error.
   bool is_interrupted = false;         ///< Whether USR1 came before a rank could catch it.
+  bool is_cut_short = false;           ///< Whether the launcher may end before the ranks have.
   std::set<std::string> blamed;
   std::set<std::string> suspects;
   std::set<std::string> lost;  ///< The hosts whose ranks will report nothing more.
@@ -44,6 +45,9 @@ struct Testimony {
   bool has_failed() const;
   /// `launcher_code` counts only where the ranks have left the matter open.
   int exit_code(int launcher_code) const;
+  /// Whether a launcher's exit code of 0 speaks for the ranks. mpirun gives it even when it has
+  /// been cut off from them.
+  bool bears_out_success() const;
 };
 
 /// Returns a name such as "SIGKILL".

@@ -74,6 +74,11 @@ Watch::Result Watch::run() {
   }
   const int own_code = testimony_.has_failed() ? 1 : WEXITSTATUS(status);
   result_.code = testimony_.exit_code(dismissed_at_ ? code_if_dismissed_ : own_code);
+  if (result_.code == 0 && !testimony_.bears_out_success()) {
+    testimony_.note_death(
+        "", result_.was_asked_to_stop ? "interrupted" : "the launcher ended before its ranks");
+    result_.code = 1;
+  }
   return result_;
 }
 
@@ -95,7 +100,7 @@ void Watch::take(const MessageReader::Result& read) {
 }
 
 void Watch::obey(int signal) {
-  result_.was_asked_to_stop = true;
+  result_.was_asked_to_stop = testimony_.is_cut_short = true;
   if (signal == SIGINT && interrupts_++ > 0) return dismiss();
   // Launchers answer INT and TERM by killing the ranks, but pass USR1 on. Slurm's TERM reaches
   // mpirun too, and a signal just then would hasten its killing of the ranks.

@@ -326,6 +326,9 @@ ExitCode train(const TrainRequest& request, Communicator& comm) {
   ExitCode code = ExitCode::kFailed;
   explain_lack_of_memory([&] { code = start_and_train(request, comm, start); });
   start.folder.reset();
+  // An mpirun that has had TERM passes on little of what is said after the pause.
+  if (comm.rank() == 0 && code == ExitCode::kContinue)
+    tell_supervisor("ended", std::to_string(static_cast<int>(code)));
   comm.barrier();  // Once a rank leaves, mpirun may kill the one that holds the lock.
   return code;
 }

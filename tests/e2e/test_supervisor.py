@@ -55,7 +55,7 @@ RULES = {
     "the same steps again": ([f"begin 0; save 9; {KILL_ONE}"], ["--restarts=1"], 1, 2),
     "deaths in start-up": ([KILL_ONE, f"begin 0; {KILL_ONE}", KILL_ONE, "exit 0"], [], 0, 4),
     "an error before any run": (["exit 1"], [], 1, 1),
-    "an error after the run": (["begin 0; status ended 0; exit 7"], [], 7, 1),
+    "an error after the run": (["begin 0; status ended 0; sleep 0.5; exit 7"], [], 7, 1),
     "a blamed host that is the only one": (
         ["begin 0; status blame $HOSTNAME; status ended 1; exit 1"],
         [],

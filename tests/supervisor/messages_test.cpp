@@ -106,14 +106,22 @@ TEST(Testimony, TheExitCodeIsThatOfTheCause) {
 
 TEST(Testimony, ALaunchersSuccessDoesNotStandForRanksWhoseEndWasNotHeard) {
   const std::string started = from_warden("up 0 2 a") + from_warden("up 1 2 b");
-  EXPECT_EQ(testimony_of(started).exit_code(0), 1);
-  EXPECT_EQ(testimony_of(started).exit_code(143), 143);
-  for (const int agreed : {0, 1, 2, 3, 75}) {
-    const std::string ended = "lockstep-status: ended " + std::to_string(agreed) + '\n';
-    EXPECT_EQ(testimony_of(started + ended).exit_code(0), agreed);
-  }
-  // An option of the launcher may send all that the ranks say to files.
-  EXPECT_EQ(testimony_of("").exit_code(0), 0);
+  const std::string ended = "lockstep-status: ended 0\n";
+  const std::string exited = from_warden("exited 0 0 a") + from_warden("exited 1 0 b");
+  const std::string cut = banner("srun returned non-zero exit status (143) from launching");
+  for (const std::string& bytes : {started, cut, started + ended + cut})
+    EXPECT_FALSE(testimony_of(bytes).bears_out_success()) << bytes;
+  for (const std::string& bytes : {std::string(), started + ended, started + exited + cut})
+    EXPECT_TRUE(testimony_of(bytes).bears_out_success()) << bytes;
+  EXPECT_EQ(testimony_of(started + "lockstep-status: ended 75\n" + cut).exit_code(0), 75);
+}
+
+TEST(MessageReader, TheNulAfterABannerHidesNothing) {
+  const std::string first = banner("a rank exited with non-zero status") + '\0';
+  const auto [messages, text] =
+      read_in_pieces(first + banner("srun returned non-zero exit status") + '\0');
+  EXPECT_EQ(messages, std::vector<Message>{{Kind::kSrunEnded}});
+  EXPECT_EQ(text, "");
 }
 
 TEST(Testimony, ARankThatTheSupervisorEndedIsNoSuspect) {
