@@ -1,9 +1,10 @@
 # lockstep-run also starts on hosts that have none of our libraries, such as one that runs lockstep
-# in a container. So it needs only the C library, and compiles the two files of others that it uses.
+# in a container. So it needs only the C library, and compiles the few files of others that it uses.
 set_property(DIRECTORY PROPERTY LINK_OPTIONS "")
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")
-add_library(lockstep_supervisor STATIC ${sources} ../core/host.cpp ../comm/launcher.cpp)
+add_library(lockstep_supervisor STATIC ${sources}
+  ../core/host.cpp ../core/processes.cpp ../comm/launcher.cpp)
 add_executable(lockstep-run main.cpp)
 target_include_directories(lockstep_supervisor PUBLIC ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(lockstep_supervisor PRIVATE fmt::fmt-header-only Threads::Threads ${CMAKE_DL_LIBS})

@@ -111,8 +111,6 @@ class Child {
 /// Returns what a command prints, or "" if it fails or takes longer than half a minute.
 std::string output_of(const Words& words);
 
-/// Lists the living processes below one, parents first.
-std::vector<pid_t> descendants_of(pid_t process);
 /// Kills the processes below one, stopped ones too. Returns whether all have ended within a second.
 bool kill_descendants(pid_t process);
 /// Makes this process the parent of its descendants' orphans, so that none can get out of sight.

@@ -14,6 +14,7 @@
 #include "comm/launch.h"
 #include "core/error.h"
 #include "core/host.h"
+#include "core/processes.h"
 #include "supervisor/attempt.h"
 #include "supervisor/held_sockets.h"
 

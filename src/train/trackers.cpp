@@ -18,6 +18,7 @@
 #include "core/embedded.h"
 #include "core/error.h"
 #include "core/log.h"
+#include "core/processes.h"
 #include "run/clock.h"
 
 namespace lockstep {
@@ -115,6 +116,9 @@ bool receive_for(int socket, double seconds, std::string& text) {
 
 // The group's number cannot be given to another before its leader has been waited for.
 void end_process_group(pid_t leader, int socket) {
+  // A client may have started a service in a session of its own, which would go on retrying.
+  ::kill(-leader, SIGSTOP);
+  for (const pid_t process : descendants_of(leader)) ::kill(process, SIGKILL);
   ::kill(-leader, SIGKILL);
   ::close(socket);
   // A process that a hung file system holds does not die at once, and must not hold up the job.

@@ -173,7 +173,8 @@ def test_a_hung_mlflow_holds_nothing_up_and_gets_the_run_later(classifier, serve
         secret = with_password(hung)
         said = lockstep("train recipe.toml --run run", *SHORT, "log.mlflow=true", env=secret).stderr
     assert time.time() - metrics(RUN, "event")[-1]["time"] < 10
-    assert "lockstep track" in said and not followers()
+    assert "lockstep track" in said
+    wait_for(lambda: not followers(), "the killed follower to end", seconds=10)
     with socket.socket() as down:
         down.bind(("127.0.0.1", 0))
         refused = lockstep("track run", env=with_password(down), code=1).stderr
@@ -212,7 +213,7 @@ def test_wandb_has_each_step_once_across_a_resume(classifier, monkeypatch):
     lockstep("train recipe.toml --run run --stop-at 30", *SHORT, asked, "log.live=false", code=75)
     lockstep("track run")
     said = lockstep("train --run run", "log.live=true").stderr
-    assert not followers()
+    wait_for(lambda: not followers(), "the killed follower to end", seconds=10)
     if "wandb has the run up to step 60" not in said:  # Five seconds are few on a busy machine.
         assert "lockstep track" in said
         lockstep("track run")
