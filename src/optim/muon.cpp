@@ -9,6 +9,7 @@
 #include "core/tensor/safetensors.h"
 #include "core/text.h"
 #include "optim/optimizer_base.h"
+#include "optim/saved_state.h"
 
 namespace lockstep {
 namespace {
@@ -124,10 +125,7 @@ class MuonOptimizer final : public Optimizer {
   }
 
   void load(const SafetensorsFile& file, StateSource source) override {
-    if (source == StateSource::kHandedOver) require_own_state(file, state());
-    for (const auto& [name, tensor] : state()) {
-      if (!tensor.is_meta() && file.has(name)) file.read_into(name, tensor);
-    }
+    load_state_by_name(file, source, state());
   }
 
   double rate() const override { return rate_; }

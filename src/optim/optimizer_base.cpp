@@ -7,6 +7,7 @@
 
 #include "core/tensor/safetensors.h"
 #include "core/text.h"
+#include "optim/saved_state.h"
 
 namespace lockstep {
 namespace {
@@ -29,27 +30,6 @@ void require_matches(const char* option, const std::vector<std::string>& pattern
         "the optimiser's {} has '{}', which matches nothing that it updates; those have names such "
         "as '{}'",
         option, pattern, parameters.empty() ? "" : parameters[0].name);
-  }
-}
-
-void require_own_state(const SafetensorsFile& file, const NamedTensors& state) {
-  std::set<std::string> own;
-  for (const auto& [name, tensor] : state) own.insert(name);
-  std::set<std::string> given;  // The parameters that have any state in the file.
-  for (const auto& [name, entry] : file.header().tensors) {
-    if (name.starts_with("python/") || name.starts_with("loss_scale")) continue;
-    if (!own.contains(name)) {
-      fail_input("{} has '{}', which this optimiser does not keep; it has such names as '{}'",
-                 file.path().string(), name, *own.begin());
-    }
-    given.insert(name.substr(0, name.rfind('.')));
-  }
-  if (given.empty()) fail_input("{} holds no optimiser's state", file.path().string());
-  for (const auto& [name, tensor] : state) {
-    const bool needed = !name.ends_with(".step") && !name.ends_with(".previous") &&
-                        !name.ends_with(".last_factor") && !name.starts_with("tower/");
-    if (needed && !file.has(name) && given.contains(name.substr(0, name.rfind('.'))))
-      fail_input("{} lacks '{}', so it is another optimiser's", file.path().string(), name);
   }
 }
 
@@ -130,15 +110,7 @@ NamedTensors OptimizerBase::state() const {
 }
 
 void OptimizerBase::load(const SafetensorsFile& file, StateSource source) {
-  if (source == StateSource::kHandedOver) require_own_state(file, state());
-  for (const auto& [name, tensor] : state()) {
-    if (!tensor.is_meta() && file.has(name)) {
-      file.read_into(name, tensor);
-    } else if (name.ends_with(".step") &&
-               file.has(name.substr(0, name.rfind('.')) + ".momentum_buffer")) {
-      tensor.fill_(1);  // PyTorch's SGD counts no steps, and ours treats only the first apart.
-    }
-  }
+  load_state_by_name(file, source, state());
   restart_changed_hyperparameters();
 }
 

@@ -12,8 +12,6 @@ namespace lockstep {
 /// Throws an `InputError` that names `option` if one of its patterns matches no parameter.
 void require_matches(const char* option, const std::vector<std::string>& patterns,
                      const NamedTensors& parameters);
-/// Throws an `InputError` unless a file that is handed over fits an optimiser with this `state`.
-void require_own_state(const SafetensorsFile& file, const NamedTensors& state);
 
 /// One hyperparameter. If it is learned, the hyperoptimiser moves its raw form, in float64: decay
 /// rates through (tanh + 1) / 2 and epsilon through its logarithm, so that each stays in its range.

@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/autograd.h>
 
 #include "core/tensor/noise.h"
+#include "core/tensor/safetensors.h"
 #include "optim/loss_scale.h"
 #include "optim/schedule.h"
 #include "support/files.h"
@@ -29,6 +30,30 @@ TensorsByName copy_of_state(const Optimizer& optimizer) {
 
 void plain_step(Optimizer& optimizer, const std::vector<at::Tensor>& gradients, double factor = 1) {
   optimizer.step(gradients, factor, check_gradients(gradients, {}, at::kCPU));
+}
+
+TEST(Optimizer, TakesOnlyTheStateOfItsOwnRuleFromACheckpoint) {
+  const std::vector<std::pair<std::string, std::string>> rules = {
+      {"sgd", "{type='sgd', momentum=0.9}"},
+      {"rmsprop", "{type='rmsprop', momentum=0.9}"},
+      {"adagrad", "{type='adagrad'}"},
+      {"adam", "{type='adam'}"},
+      {"adam", "{type='adamw'}"},
+      {"muon", "{type='muon'}"}};
+  const testing::TemporaryFolder folder;
+  const at::Tensor w = at::ones({2, 3});
+  for (const auto& [former_rule, former_table] : rules) {
+    const auto former = optimizer_type(former_table)->build({{"w", w}});
+    for (int step = 0; step < 3; ++step) plain_step(*former, {w.clone()});
+    write_safetensors(folder / "state", former->state());
+    for (const auto& [rule, table] : rules) {
+      const auto optimizer = optimizer_type(table)->build({{"w", w}});
+      const TensorsByName expected = copy_of_state(rule == former_rule ? *former : *optimizer);
+      optimizer->load(SafetensorsFile(folder / "state"), StateSource::kCheckpoint);
+      for (const auto& [name, tensor] : optimizer->state())
+        EXPECT_TRUE(tensor.equal(expected.at(name))) << former_table << table << name;
+    }
+  }
 }
 
 // Five steps on (w1^2 + 2 w2^2 + 3 w3^2) / 2; the values are those of the authors' 2022 package.
