@@ -130,6 +130,11 @@ class Signatures(nn.Module):
         return {"z": torch.stack(items).sum(0), "a": product, "m": named["b"] - named["a"] + plain}
 
     @torch.jit.export
+    def halve(self, x: Tensor) -> Tensor:
+        x /= 2
+        return x
+
+    @torch.jit.export
     def nest(self, x: Tensor) -> tuple[list[Tensor], int, float, Tensor | None]:
         return [x, x + 1], x.size(1), 0.5, None
 

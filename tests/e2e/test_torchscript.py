@@ -229,6 +229,11 @@ def test_arguments_and_results_of_every_kind(call):
     assert found == [[6, 12], [4, 8], [-6, -12], [1, 2], [3, 5], [2, 4], [15, 20]]
 
 
+def test_a_method_that_changes_its_argument_leaves_the_key_alone(call):
+    injectors = [f"method = 'halve', in = 'x', out = '{key}'" for key in "ab"]
+    assert call(injectors, "a", "b") == [[0.5, 1], [0.5, 1]]
+
+
 def test_a_call_in_eval_mode_changes_no_attribute(call):
     assert call([f"method = 'count', out = '{key}'" for key in "ab"], "a", "b") == [[1], [1]]
 

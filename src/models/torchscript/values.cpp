@@ -38,7 +38,10 @@ struct ScriptConverter {
 
   Result to_single(const Value& value, c10::TypeKind kind) const {
     const bool any = kind == c10::TypeKind::AnyType;
-    if (value.is_tensor() && (any || kind == c10::TypeKind::TensorType)) return value.tensor();
+    if (value.is_tensor() && (any || kind == c10::TypeKind::TensorType)) {
+      // A method may change its arguments in place, but the engine may pass the same data again.
+      return value.tensor().requires_grad() ? value.tensor() : value.tensor().clone();
+    }
     if (value.is_tensor() && value.tensor().numel() != 1) return std::nullopt;
     at::Scalar number = scalar_of(value);
     const bool whole = number.isIntegral(/*includeBool=*/false);
