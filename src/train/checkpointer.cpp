@@ -41,6 +41,8 @@ Checkpointer::Checkpointer(const Recipe& recipe, Engine& engine, Communicator& c
     if (const auto step = phase.schedule ? phase.schedule->steps_before_cooldown() : std::nullopt)
       cooldowns_.insert(*step);
   }
+  // A rescue, or a run of another length, has saved this step without knowing to keep it.
+  if (saved && cooldowns_.contains(progress_.step)) progress_.kept_steps.insert(progress_.step);
   if (folder == nullptr) return;
   history_ = read_goodput(folder->path(), std::nullopt).value_or(Goodput());
   milestones_ = milestones_of(folder->path());

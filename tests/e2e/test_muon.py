@@ -144,6 +144,13 @@ def test_a_wsd_run_is_extended_from_before_its_cooldown(classifier, tmp_path):
     assert saved_bytes(tmp_path / "extended") == saved_bytes(tmp_path / "long")
 
 
+def test_a_checkpoint_that_turns_out_to_precede_the_cooldown_is_kept(classifier):
+    settings = ('phases.p.schedule={type="wsd"}', "checkpoint.every=1", "checkpoint.keep=1")
+    line("train recipe.toml --run run --stop-at 17", *settings, "run.steps=40", code=75)
+    line("train recipe.toml --run run --accept-changes", *settings, "run.steps=20")
+    assert kept("run") == [17, 20]
+
+
 def test_muons_state_moves_to_pytorch_and_back(store, tmp_path):
     def mlp():
         torch.manual_seed(0)
