@@ -79,8 +79,6 @@ std::vector<Knob> knobs_of(const Recipe& recipe, const Trial& first, const Commu
   }
   if (on_cpu)
     knobs.push_back({"run.tuned", as_values({!run.tuned}), run.exact ? "the last bits" : ""});
-  if (!on_cpu && !run.exact)
-    knobs.push_back({"run.cudnn_benchmark", as_values({!run.cudnn_benchmark})});
   if (comm.size() > 1) {
     knobs.push_back({"run.bucket_mb", as_values({run.bucket_mb / 4})});
     knobs.push_back({"run.bucket_mb", as_values({std::min(run.bucket_mb * 4, 2000.0)})});

@@ -66,8 +66,10 @@ Trial run_trial(Recipe recipe, double seconds, Communicator& comm) {
   const double step = time_steps(1);
   const double left = std::max(comm.broadcast(seconds - whole.seconds()), seconds / 2);
   const int64_t count = std::clamp<int64_t>(std::llround(left / step), 1, 1000);
-  return {static_cast<double>(count * recipe.run.batch) / time_steps(count), machine.threads,
-          machine.loader_threads, memory_headroom(comm)};
+  // Ranks may differ in their cores, but must all go on to the same trials.
+  return {static_cast<double>(count * recipe.run.batch) / time_steps(count),
+          comm.broadcast(machine.threads), comm.broadcast(machine.loader_threads),
+          memory_headroom(comm)};
 }
 
 }  // namespace lockstep
