@@ -202,6 +202,7 @@ def test_a_flipped_bit_is_caught_and_its_rank_named(store):  # noqa: F811
         "run.steps=10",
         "run.audit_every=4",
         "checkpoint.every=3",
+        "checkpoint.interval=3600",
         "checkpoint.keep=1",
     )
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from classifier import lockstep as line
 from devices import on_device
-from own_code import losses, recipe
+from own_code import assert_same_weights, losses, recipe, train_plainly
 from torch import nn
 
 # Each call has a fixed cost, which dwarfs any noise, so fewer and larger micro-batches must win.
@@ -20,7 +20,7 @@ class Slow(torch.nn.Linear):
         super().__init__(16, 4)
 
     def forward(self, x):
-        time.sleep(0.01)
+        time.sleep(0.02)
         return super().forward(x)
 """
 
@@ -29,7 +29,7 @@ def test_it_finds_the_faster_micro_batch_and_says_that_the_result_changes(classi
     Path("slow.py").write_text(SLOW)
     network = 'networks.net={type="python", factory="slow.py:Slow"}'
     before = set(Path().rglob("*"))
-    report = line("check recipe.toml --tune 8", network, "run.micro_batch=4").stdout
+    report = line("check recipe.toml --tune 16", network, "run.micro_batch=4").stdout
     assert {it for it in set(Path().rglob("*")) - before if "__pycache__" not in it.parts} == set()
     gain, settings = re.search(
         r"(\S+) times as fast, but with another result:\n(.*)", report
@@ -87,3 +87,26 @@ def test_one_key_turns_the_tuned_operators_off_and_none_outlasts_its_run(store, 
     assert nodes["plain"] == nodes["off"] != nodes["on"]
     assert losses(tmp_path / "on") == pytest.approx(losses(tmp_path / "off"), rel=1e-5)
     assert torch.equal(Pictures()(torch.ones(2, 6)), before) and Pictures.node == nodes["plain"]
+
+
+class ChannelsLast(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.draw, self.head = nn.Linear(6, 3 * 64), nn.Linear(8 * 16, 3)
+        self.body = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.MaxPool2d(2))
+        self.to(memory_format=torch.channels_last)
+
+    def forward(self, x):
+        maps = self.body(self.draw(x).view(-1, 3, 8, 8))
+        return self.head(maps.permute(0, 2, 3, 1).view(len(x), -1))  # It fails on other maps.
+
+
+def test_a_channels_last_network_stays_so(store, tmp_path):
+    ours, theirs = ChannelsLast(), ChannelsLast()
+    tables = recipe(store, network={"ema": {"rate": 0.5, "deliver": False}})
+    lockstep.train(tables, tmp_path, networks={"model": ours})
+    train_plainly(theirs, torch.optim.SGD(theirs.parameters(), lr=0.1))
+    assert_same_weights(ours, theirs)
+    assert ours.body[0].weight.stride() == theirs.body[0].weight.stride()
+    assert not ours.body[0]._forward_pre_hooks

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from lockstep.bridge import blocks, session
+from lockstep.bridge.channels_last import keep_channels_last
 from lockstep.bridge.code import Code
 from lockstep.bridge.layout import layout
 from lockstep.bridge.module_state import ModuleState, move, refuse_unfit, unwrapped
@@ -56,6 +57,8 @@ class Network:
         # A module that the user has compiled is called as that.
         self._forward: Callable[..., Any] = made if "_orig_mod" in made._modules else module
         refuse_unfit(module)
+        self._undo = contextlib.ExitStack()
+        keep_channels_last(module, self._undo)
         move(module, like.device, like.dtype)
         module.zero_grad()
         self._state = ModuleState(module)
@@ -70,7 +73,6 @@ class Network:
         self._watcher = Watcher(name, module, self._session.exact, self._state.held_buffers)
         self._training: bool | None = None
         self._changes_in_eval: bool | None = None
-        self._undo = contextlib.ExitStack()
         self._undo.callback(module.train, module.training)
 
     def _make(self, code: Code, seed: int, device: torch.device, is_average: bool) -> nn.Module:
