@@ -204,20 +204,25 @@ at::Tensor SampleReader::read(std::span<const Pick> picks, PixelSize size, bool 
   shape.insert(shape.begin(), std::ssize(picks));
   at::Tensor batch = tensors_.empty(shape, dtype_, pin);
   auto* sample = static_cast<char*>(batch.data_ptr());
-  while (!picks.empty()) {
-    const int64_t count = neighbours(picks);
+  // For small items, finding a record costs about as much as reading the item.
+  std::vector<ItemRecord> records;
+  records.reserve(picks.size());
+  for (const Pick& pick : picks) records.push_back(store_->record(pick.item));
+  for (const ItemRecord* record = records.data(); !picks.empty();) {
+    const int64_t count = neighbours(picks, record);
     const uint8_t* stored =
         count > 1 ? store_->read_neighbours(picks[0].item, count, thread_read_buffer()).data()
                   : nullptr;
     for (const Pick& pick : picks.first(count)) {
       if (store_->kind() == StoreKind::kImage || store_->kind() == StoreKind::kMask) {
-        read_image(pick, size, sample);
+        read_image(pick, *record, size, sample);
       } else {
-        read_numbers(pick, size, stored, sample);
+        read_numbers(pick, *record, size, stored, sample);
       }
       finish(pick, size, repeat, sample);
       sample += sample_bytes;
-      if (stored != nullptr) stored += store_->byte_size(pick.item);
+      if (stored != nullptr) stored += record->size;
+      ++record;
     }
     picks = picks.subspan(count);
   }
@@ -226,32 +231,32 @@ at::Tensor SampleReader::read(std::span<const Pick> picks, PixelSize size, bool 
 
 // Returns how many of the first picks to read at once. Small arrays in their stored order share
 // blocks, and would each cost two system calls and a checksum of more than themselves.
-int64_t SampleReader::neighbours(std::span<const Pick> picks) const {
+int64_t SampleReader::neighbours(std::span<const Pick> picks, const ItemRecord* records) const {
   constexpr uint64_t kMostBytes = 128 << 10;  // This much stays in the processor's cache.
   if (store_->kind() != StoreKind::kArray) return 1;
-  const auto follows = [&](int64_t i) {
-    return picks[i].item == picks[0].item + i &&
-           store_->byte_size(picks[i].item) <= 4 * ShardLayout::kBlock;
-  };
+  const int64_t most = std::min(std::ssize(picks), store_->neighbours(picks[0].item));
   int64_t count = 0;
-  while (count < std::ssize(picks) && follows(count)) ++count;
-  return std::max<int64_t>(store_->neighbours(picks[0].item, count, kMostBytes), 1);
+  for (uint64_t bytes = 0; count < most && picks[count].item == picks[0].item + count; ++count) {
+    bytes += records[count].size;
+    if (records[count].size > 4 * ShardLayout::kBlock || bytes > kMostBytes) break;
+  }
+  return std::max<int64_t>(count, 1);
 }
 
-void SampleReader::read_numbers(const Pick& pick, PixelSize size, const uint8_t* stored,
-                                void* sample) const {
-  const PixelSize whole = extent(pick.item);
+void SampleReader::read_numbers(const Pick& pick, const ItemRecord& record, PixelSize size,
+                                const uint8_t* stored, void* sample) const {
+  const PixelSize whole = extent_of(record.shape());
   const PixelWindow& window = pick.crop.window;
   const int64_t run = window.width * after_;
   if (run * window.height * before_ == 0) return;
-  const Encoding encoding = store_->encoding(pick.item);
+  const Encoding encoding = record.encoding;
   const int64_t element = element_size(encoding);
   const auto offset_of = [&](int64_t plane, int64_t y) {
     return ((((plane * whole.height) + window.top + y) * whole.width) + window.left) * after_ *
            element;
   };
   const int64_t around = first_axis_ > 0 ? before_ * size.height * size.width * after_ : after_;
-  const NumberWriter writer{values_, encoding, store_->peak(pick.item),
+  const NumberWriter writer{values_, encoding, record.peak,
                             dtype_,  sample,   around / values_.channels()};
 
   // One read covers all the runs, unless they lie so far apart that a read each is cheaper.
@@ -272,14 +277,21 @@ void SampleReader::read_numbers(const Pick& pick, PixelSize size, const uint8_t*
   }
 }
 
-void SampleReader::read_image(const Pick& pick, PixelSize size, void* sample) const {
+void SampleReader::read_image(const Pick& pick, const ItemRecord& record, PixelSize size,
+                              void* sample) const {
   if (pick.crop.window.height * pick.crop.window.width == 0) return;
-  const WindowRequest request{extent(pick.item), pick.used,        pick.crop.size,
-                              pick.crop.window,  pick.crop.flip,   filter_,
-                              fast_decode_,      values_.levels(), pick.origin};
+  const WindowRequest request{extent_of(record.shape()),
+                              pick.used,
+                              pick.crop.size,
+                              pick.crop.window,
+                              pick.crop.flip,
+                              filter_,
+                              fast_decode_,
+                              values_.levels(),
+                              pick.origin};
   const Planes planes{static_cast<float*>(sample), size.width, size.height * size.width};
   const std::span<const uint8_t> bytes = store_->read(pick.item, thread_read_buffer());
-  const Encoding encoding = store_->encoding(pick.item);
+  const Encoding encoding = record.encoding;
   if (encoding == Encoding::kUint8) return rgb_window(bytes.data(), request, planes);
   const std::string_view file(reinterpret_cast<const char*>(bytes.data()), bytes.size());
   const DecodeLimits limits = limits_for_stored(request.picture.height, request.picture.width);

@@ -48,7 +48,9 @@ class SampleReader {
   /// What padding holds. For masks it is by default the label that losses ignore.
   double pad_value() const { return pad_value_; }
   /// An item's size along the axes that are cropped. A sequence is one row high.
-  PixelSize extent(int64_t item) const { return extent_of(store_->shape(item)); }
+  PixelSize extent(int64_t item) const {
+    return axes_ == CropAxes::kNone ? PixelSize{1, 1} : extent_of(store_->record(item).shape());
+  }
   PixelSize extent_of(std::span<const int64_t> stored_shape) const;
   /// One sample's shape, if it has that size along those axes.
   std::vector<int64_t> sample_shape(PixelSize size) const;
@@ -62,11 +64,12 @@ class SampleReader {
   void choose_array_axes(const DataOptions& options, std::span<const int64_t> items,
                          std::optional<CropAxes> wanted);
   void check_channels(std::span<const int64_t> items) const;
-  int64_t neighbours(std::span<const Pick> picks) const;
+  int64_t neighbours(std::span<const Pick> picks, const ItemRecord* records) const;
   /// `stored` is the whole item if that has been read, and otherwise null.
-  void read_numbers(const Pick& pick, PixelSize size, const uint8_t* stored, void* sample) const;
+  void read_numbers(const Pick& pick, const ItemRecord& record, PixelSize size,
+                    const uint8_t* stored, void* sample) const;
   /// Reads a picture or a mask.
-  void read_image(const Pick& pick, PixelSize size, void* sample) const;
+  void read_image(const Pick& pick, const ItemRecord& record, PixelSize size, void* sample) const;
   void write_mask(std::span<const uint16_t> classes, int64_t width, PixelSize size,
                   void* sample) const;
   void finish(const Pick& pick, PixelSize size, bool repeat, void* sample) const;

@@ -150,16 +150,9 @@ std::span<const uint8_t> Store::read(int64_t item, std::vector<uint8_t>& buffer)
   return read_neighbours(item, 1, buffer);
 }
 
-int64_t Store::neighbours(int64_t first, int64_t count, uint64_t bytes) const {
-  if (count == 0) return 0;
+int64_t Store::neighbours(int64_t first) const {
   const Shard& shard = shard_of(first);
-  count = std::min(count, shard.first + shard.items - first);
-  uint64_t taken = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    taken += byte_size(first + i);
-    if (taken > bytes) return i;
-  }
-  return count;
+  return shard.first + shard.items - first;
 }
 
 std::span<const uint8_t> Store::read_neighbours(int64_t first, int64_t count,

@@ -86,8 +86,8 @@ class Store {
                                 std::vector<uint8_t>& buffer) const;
   std::span<const uint8_t> read(int64_t item, std::vector<uint8_t>& buffer) const;
 
-  /// How many of the `count` items from `first` lie in its shard, within `bytes` of its start.
-  int64_t neighbours(int64_t first, int64_t count, uint64_t bytes) const;
+  /// Counts the items from `first` to the end of its shard.
+  int64_t neighbours(int64_t first) const;
   /// Reads and verifies `count` consecutive whole items of one shard at once.
   std::span<const uint8_t> read_neighbours(int64_t first, int64_t count,
                                            std::vector<uint8_t>& buffer) const;
