@@ -109,8 +109,7 @@ int Testimony::exit_code(int launcher_code) const {
                                                                : kFailure;
   if (first_error) return static_cast<int>(*first_error);
   if (codes.contains(kStopped)) return kStopped;
-  return codes.empty() && !have_all_ended() && agreed.value_or(0) != 0 ? static_cast<int>(*agreed)
-                                                                       : launcher_code;
+  return codes.empty() && agreed.value_or(0) != 0 ? static_cast<int>(*agreed) : launcher_code;
 }
 
 bool Testimony::bears_out_success() const {

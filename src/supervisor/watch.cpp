@@ -100,7 +100,8 @@ void Watch::take(const MessageReader::Result& read) {
 }
 
 void Watch::obey(int signal) {
-  result_.was_asked_to_stop = testimony_.is_cut_short = true;
+  result_.was_asked_to_stop = true;
+  if (signal == SIGTERM) testimony_.is_cut_short = true;  // It may have reached the launcher too.
   if (signal == SIGINT && interrupts_++ > 0) return dismiss();
   // Launchers answer INT and TERM by killing the ranks, but pass USR1 on. Slurm's TERM reaches
   // mpirun too, and a signal just then would hasten its killing of the ranks.
