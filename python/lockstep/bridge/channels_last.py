@@ -18,7 +18,8 @@ def _convert_input(convolution: Any, arguments: tuple[Any, ...]) -> tuple[Any, .
     x = arguments[0] if arguments else None
     if not isinstance(x, Tensor) or x.dim() != len(convolution.kernel_size) + 2:
         return arguments
-    return x.contiguous(memory_format=_FORMATS[x.dim()]), *arguments[1:]
+    # Unlike `contiguous(memory_format=...)`, this also works under vmap.
+    return x.movedim(1, -1).contiguous().movedim(-1, 1), *arguments[1:]
 
 
 def _restore(weight: Tensor) -> None:

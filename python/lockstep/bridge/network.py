@@ -57,8 +57,16 @@ class Network:
         # A module that the user has compiled is called as that.
         self._forward: Callable[..., Any] = made if "_orig_mod" in made._modules else module
         refuse_unfit(module)
-        self._undo = contextlib.ExitStack()
-        keep_channels_last(module, self._undo)
+        with contextlib.ExitStack() as undo:
+            keep_channels_last(module, undo)
+            self._adopt(module, like, is_average)
+            self._undo = undo.pop_all()
+        self._training: bool | None = None
+        self._changes_in_eval: bool | None = None
+        self._undo.callback(module.train, module.training)
+
+    def _adopt(self, module: nn.Module, like: Tensor, is_average: bool) -> None:
+        name = self._name
         move(module, like.device, like.dtype)
         module.zero_grad()
         self._state = ModuleState(module)
@@ -71,9 +79,6 @@ class Network:
                     "time, and networks that share weights must be one, with several methods"
                 )
         self._watcher = Watcher(name, module, self._session.exact, self._state.held_buffers)
-        self._training: bool | None = None
-        self._changes_in_eval: bool | None = None
-        self._undo.callback(module.train, module.training)
 
     def _make(self, code: Code, seed: int, device: torch.device, is_average: bool) -> nn.Module:
         if self._is_given:
