@@ -104,7 +104,7 @@ def shipped_models(context: Context) -> dict[str, Model]:
     photos, paintings = (packed(context, "images", name) for name in ("photos", "paintings"))
     pictures = [aesfa.pictures_in(context.folder(name))[:2] for name in ("photos", "paintings")]
     maps, on_maps = random_maps(context)
-    numpy.save(work / "x.npy", numpy.zeros((64, 28, 28), numpy.uint8))
+    numpy.save(work / "x.npy", numpy.random.default_rng(0).integers(0, 256, (64, 28, 28), "u1"))
     numpy.save(work / "y.npy", numpy.arange(64) % 10)
     lockstep("pack", "arrays", work / "x.npy", work / "digits", "--labels", work / "y.npy")
     for name in resnet.CLASSES:
