@@ -105,7 +105,8 @@ TEST(TunedOperators, PoolingFindsATensPlacesAmongTiesAndInfinities) {
         const KernelOverride chosen(set);
         const auto ours = tuned::max_pool2d(x, size, 2, padding, 1, false);
         const auto back = tuned::max_pool2d_backward(given, x, size, 2, padding, 1, false, places);
-        ASSERT_EQ(ours && back, set != &kernels::kPortable) << x.sizes();
+        ASSERT_EQ(ours.has_value(), set != &kernels::kPortable) << x.sizes();
+        ASSERT_EQ(back.has_value(), set != &kernels::kPortable) << x.sizes();
         if (!ours || !back) continue;
         EXPECT_TRUE(std::get<0>(*ours).allclose(values, 0, 0, true));
         EXPECT_TRUE(std::get<1>(*ours).equal(places));
