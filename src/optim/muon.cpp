@@ -6,7 +6,6 @@
 #include <set>
 
 #include "core/tensor/full_precision.h"
-#include "core/tensor/safetensors.h"
 #include "core/text.h"
 #include "optim/optimizer_base.h"
 #include "optim/saved_state.h"

@@ -3,9 +3,7 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
-#include <set>
 
-#include "core/tensor/safetensors.h"
 #include "core/text.h"
 #include "optim/saved_state.h"
 
