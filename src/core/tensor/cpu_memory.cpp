@@ -3,85 +3,111 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/alignment.h>
 #include <malloc.h>
-#include <sys/mman.h>
+#include <pthread.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
-#include <cstdlib>
-#include <memory>
+
+#include "core/tensor/arena.h"
 
 namespace lockstep {
 namespace {
 
-constexpr int kLargestHeapBlock = 32 << 20;  // The most that glibc allows as its threshold.
-constexpr size_t kLeastLargeBlock = 64 << 10;
+static_assert(Arena::kAlignment % c10::gAlignment == 0);
 
-/// This is only advice: a kernel without transparent huge pages refuses it, and nothing is lost.
-void advise_huge_pages(char* begin, const char* end) {
-  begin += -reinterpret_cast<uintptr_t>(begin) % static_cast<uintptr_t>(::getpagesize());
-  if (begin < end) ::madvise(begin, end - begin, MADV_HUGEPAGE);
+constexpr int kLargestHeapBlock = 32 << 20;  // The most that glibc allows as its threshold.
+constexpr size_t kLeastArenaBlock = 64 << 10;
+
+// Under `ulimit -v`, most addresses are left to the rest of the process.
+size_t arena_capacity() {
+  rlimit addresses{RLIM_INFINITY, RLIM_INFINITY};
+  ::getrlimit(RLIMIT_AS, &addresses);
+  return std::min<size_t>(::sysconf(_SC_PHYS_PAGES) * ::getpagesize(), addresses.rlim_cur / 4);
 }
 
-/// LibTorch's own allocator, on huge pages. Most hosts give them only where they are asked for.
-class HugePageAllocator final : public c10::Allocator {
+/// Puts large tensors into an arena, and leaves the rest to LibTorch. In malloc's heap, the small
+/// objects that come to lie around an aligned block keep the next one of its size out of its hole,
+/// and the peak then grows with the number of micro-batches.
+class ArenaAllocator final : public c10::Allocator {
  public:
+  // LibTorch's allocator is process-wide, and is never freed since tensors outlive any destructor.
+  static ArenaAllocator& instance() {
+    static auto* const allocator = new ArenaAllocator;
+    return *allocator;
+  }
+
+  /// With 0, every call goes to LibTorch's own allocator.
+  void serve_up_to(size_t bytes) {
+    largest_ = bytes;
+    arena_.keep_pages(bytes > 0);
+    c10::SetCPUAllocator(this);
+  }
+
   c10::DataPtr allocate(size_t bytes) override {
-    c10::DataPtr block = fill_aligned_hole(bytes);
-    if (!block) block = plain_->allocate(bytes);
-    auto* const data = static_cast<char*>(block.get());
-    auto* const heap_end = static_cast<char*>(::sbrk(0));
-    if (!plain_uses_malloc_ && data >= first_end_ && data < heap_end) plain_uses_malloc_ = true;
-    if (heap_end != advised_end_) advise_huge_pages(advised_end_.exchange(heap_end), heap_end);
-    if (bytes >= kLargestHeapBlock) advise_huge_pages(data, data + bytes);
+    const size_t largest = largest_;
+    if (bytes < kLeastArenaBlock || largest == 0) return plain_->allocate(bytes);
+    if (void* const data = bytes <= largest ? arena_.allocate(bytes) : nullptr) {
+      c10::profiledCPUMemoryReporter().New(data, bytes);
+      return {data, data, &free_block, c10::kCPU};
+    }
+    c10::DataPtr block = plain_->allocate(bytes);
+    advise_huge_pages(block.get(), bytes);
     return block;
   }
-  c10::DeleterFnPtr raw_deleter() const override { return plain_->raw_deleter(); }
+  c10::DeleterFnPtr raw_deleter() const override { return &free_block; }
   void copy_data(void* to, const void* from, size_t bytes) const override {
     default_copy_data(to, from, bytes);
   }
 
  private:
-  // An aligned request needs a hole that is larger than itself, so it passes over the one that the
-  // last tensor of its size has left, and the heap grows. A plain request finds that hole.
-  c10::DataPtr fill_aligned_hole(size_t bytes) const {
-    if (bytes < kLeastLargeBlock || !plain_uses_malloc_) return {};
-    std::unique_ptr<void, decltype(&std::free)> hole(std::malloc(bytes), &std::free);
-    if (!hole || reinterpret_cast<uintptr_t>(hole.get()) % c10::gAlignment != 0) return {};
-    void* const data = hole.release();
-    c10::profiledCPUMemoryReporter().New(data, bytes);
-    return {data, data, raw_deleter(), c10::kCPU};
+  ArenaAllocator() {
+    const auto unlock = [] { instance().arena_.unlock(); };
+    ::pthread_atfork([] { instance().arena_.lock(); }, unlock, unlock);
+  }
+
+  static void free_block(void* data) {
+    ArenaAllocator& self = instance();
+    if (!self.arena_.owns(data)) {
+      self.plain_->raw_deallocate(data);
+      return;
+    }
+    c10::profiledCPUMemoryReporter().Delete(data);
+    self.arena_.free(data);
   }
 
   c10::Allocator* plain_ = c10::GetDefaultCPUAllocator();
-  char* first_end_ = static_cast<char*>(::sbrk(0));
-  std::atomic<char*> advised_end_ = first_end_;
-  std::atomic<bool> plain_uses_malloc_ = false;  // Some builds of LibTorch have mimalloc instead.
+  Arena arena_{arena_capacity()};
+  std::atomic<size_t> largest_ = 0;
 };
+
+// oneDNN frees a buffer through the allocator of the moment, so ours stays once it has served.
+std::atomic<bool> has_served = false;
 
 }  // namespace
 
-void keep_cpu_pages([[maybe_unused]] bool of_any_size) {
+void keep_cpu_pages(bool of_any_size) {
 #ifdef __GLIBC__
+  // Small tensors and the buffers of decoders are in the heap.
   ::mallopt(M_MMAP_THRESHOLD, kLargestHeapBlock);
   ::mallopt(M_TRIM_THRESHOLD, INT32_MAX);
-  // The heap grows in steps of many huge pages, so that few are touched before they are advised.
-  ::mallopt(M_TOP_PAD, kLargestHeapBlock);
-  if (of_any_size) ::mallopt(M_MMAP_MAX, 0);
 #endif
-  // LibTorch's allocator is process-wide, and is never freed since tensors outlive any destructor.
-  static auto* const allocator = new HugePageAllocator;
-  c10::SetCPUAllocator(allocator);
+  has_served = true;
+  ArenaAllocator::instance().serve_up_to(of_any_size ? SIZE_MAX : kLargestHeapBlock);
 }
 
 void release_cpu_pages() {
+  if (!has_served) {
+    c10::SetCPUAllocator(c10::GetDefaultCPUAllocator());
+    return;
+  }
 #ifdef __GLIBC__
-  constexpr int kUsualMostMaps = 65536;
-  ::mallopt(M_MMAP_MAX, kUsualMostMaps);
   ::mallopt(M_TRIM_THRESHOLD, 2 * kLargestHeapBlock);
   ::malloc_trim(0);
 #endif
-  c10::SetCPUAllocator(c10::GetDefaultCPUAllocator());
+  ArenaAllocator::instance().serve_up_to(0);
 }
 
 }  // namespace lockstep
