@@ -21,9 +21,10 @@ class PythonOptimizer final : public Optimizer {
             const GradientCheck& check) override {
     const at::Tensor decision = at::stack({check.skip.to(at::kDouble), check.scale}).cpu();
     if (decision[0].item<double>() != 0) return;
-    Values given;
-    for (const at::Tensor& gradient : gradients)
-      given.push_back(gradient.defined() ? Value(gradient) : Value());
+    Values given(gradients.size());
+    for (size_t i = 0; i < gradients.size(); ++i) {
+      if (gradients[i].defined()) given[i] = gradients[i];
+    }
     optimizer_.call("step",
                     {given, decision[1].item<double>(), factor, default_generator_seed(device_)});
   }

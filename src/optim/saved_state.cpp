@@ -2,6 +2,9 @@
 
 #include <ATen/ATen.h>
 
+#include <map>
+#include <nlohmann/json.hpp>
+#include <optional>
 #include <set>
 
 #include "core/error.h"
@@ -22,6 +25,19 @@ std::string_view mark_of_rule(const std::string& parameter, const Has& has) {
     if (has(parameter + array)) return array;
   }
   return "";
+}
+
+// A Python optimiser may use a rule's names for other things, as Adamax does, so only its class
+// tells its rule. Returns nothing for a native optimiser's file.
+std::optional<std::string_view> mark_of_python_class(const SafetensorsFile& file) {
+  static const std::map<std::string, std::string_view> marks = {
+      {"Adam", ".exp_avg"}, {"AdamW", ".exp_avg"}, {"RMSprop", ".square_avg"},
+      {"Adagrad", ".sum"},  {"SGD", ".step"},      {"Muon", ".momentum_buffer"}};
+  if (!file.has("python/structure")) return std::nullopt;
+  const at::Tensor bytes = file.read("python/structure");
+  const auto* const text = bytes.const_data_ptr<uint8_t>();
+  const auto found = marks.find(nlohmann::json::parse(text, text + bytes.numel()).at("class"));
+  return found != marks.end() ? found->second : "other";
 }
 
 void require_own_state(const SafetensorsFile& file, const std::set<std::string>& own) {
@@ -50,11 +66,14 @@ void load_state_by_name(const SafetensorsFile& file, StateSource source,
   std::set<std::string> own;
   for (const auto& [name, tensor] : state) own.insert(name);
   if (source == StateSource::kHandedOver) require_own_state(file, own);
-  const bool is_pytorchs = source == StateSource::kHandedOver || file.has("python/structure");
+  const auto class_mark =
+      source == StateSource::kHandedOver ? std::nullopt : mark_of_python_class(file);
+  const bool is_pytorchs = source == StateSource::kHandedOver || class_mark.has_value();
   for (const auto& [name, tensor] : state) {
     const std::string parameter = parameter_of(name);
     const auto ours = mark_of_rule(parameter, [&](const auto& key) { return own.contains(key); });
     const auto theirs = mark_of_rule(parameter, [&](const auto& key) { return file.has(key); });
+    if (class_mark.value_or(ours) != ours) continue;
     // PyTorch's SGD counts no steps, and ours treats only the first apart.
     const bool lacks_steps = is_pytorchs && ours == ".step" && theirs == ".momentum_buffer";
     const bool is_learned_value = own.contains(name + ".start") || name.ends_with(".start");

@@ -86,6 +86,23 @@ def test_a_resume_gives_the_same_bits(store, tmp_path, factory):
     assert saved_bytes(tmp_path / "cut") == saved_bytes(tmp_path / "whole")
 
 
+@pytest.mark.parametrize("former", ["Adam", "Adamax"])
+def test_native_adam_takes_over_the_state_of_adam_alone(store, tmp_path, former):
+    ours, theirs = twins(Base)
+    first = {"type": "python", "factory": f"torch.optim:{former}", "args": {"lr": 0.01}}
+    for optimizer, stop in ((first, 3), ({"type": "adam", "lr": 0.01}, None)):
+        tables = recipe(store, optimizer=optimizer)
+        lockstep.train(
+            tables, tmp_path, networks={"model": ours}, stop_at=stop, accept_changes=True
+        )
+    plain = getattr(torch.optim, former)(theirs.parameters(), lr=0.01)
+    train_plainly(theirs, plain, range(3))
+    if former != "Adam":
+        plain = torch.optim.Adam(theirs.parameters(), lr=0.01)
+    train_plainly(theirs, plain, range(3, STEPS))
+    assert_same_weights(ours, theirs)
+
+
 class CountsApart(torch.optim.SGD):
     steps_done = 0
 

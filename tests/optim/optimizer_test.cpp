@@ -56,6 +56,25 @@ TEST(Optimizer, TakesOnlyTheStateOfItsOwnRuleFromACheckpoint) {
   }
 }
 
+TEST(Optimizer, TellsPyTorchsSgdFromItsMuonThoughTheirStateHasOneName) {
+  const testing::TemporaryFolder folder;
+  const at::Tensor w = at::ones({2, 3});
+  const std::map<std::string, std::string> tables = {{"SGD", "{type='sgd', momentum=0.9}"},
+                                                     {"Muon", "{type='muon'}"}};
+  for (const std::string former : {"SGD", "Muon", "Lars"}) {
+    const std::string structure = fmt::format(R"({{"class": "{}"}})", former);
+    const at::Tensor bytes = at::tensor(std::vector<uint8_t>(structure.begin(), structure.end()));
+    write_safetensors(folder / "state", {{"w.momentum_buffer", w}, {"python/structure", bytes}});
+    for (const auto& [rule, table] : tables) {
+      const auto optimizer = optimizer_type(table)->build({{"w", w}});
+      optimizer->load(SafetensorsFile(folder / "state"), StateSource::kCheckpoint);
+      EXPECT_EQ(copy_of_state(*optimizer).at("w.momentum_buffer").any().item<bool>(),
+                rule == former)
+          << former << " to " << rule;
+    }
+  }
+}
+
 // Five steps on (w1^2 + 2 w2^2 + 3 w3^2) / 2; the values are those of the authors' 2022 package.
 TEST(Tower, MatchesTheAuthorsCode) {
   struct Case {
