@@ -18,9 +18,10 @@ namespace {
 void stream_stored_audio(const Store& store, int64_t item, int64_t wanted_channels,
                          const AudioSink& take) {
   constexpr int64_t kBlockFrames = 1 << 16;
-  const int64_t channels = store.shape(item).front();
-  const int64_t frames = store.shape(item).back();
-  const Encoding encoding = store.encoding(item);
+  const ItemRecord record = store.record(item);
+  const int64_t channels = record.shape().front();
+  const int64_t frames = record.shape().back();
+  const Encoding encoding = record.encoding;
   const int64_t element = element_size(encoding);
   const auto gain = static_cast<float>(1 / full_scale(StoreKind::kAudio, encoding));
   std::vector<uint8_t> buffer;
@@ -31,7 +32,7 @@ void stream_stored_audio(const Store& store, int64_t item, int64_t wanted_channe
                  .channels = channels};
     for (int64_t channel = 0; channel < channels; ++channel) {
       const auto bytes =
-          store.read(item, ((channel * frames) + first) * element, count * element, buffer);
+          store.read(item, record, ((channel * frames) + first) * element, count * element, buffer);
       convert_numbers(encoding, bytes.data(), count, &planar.samples[channel * count], gain, 0.0F);
     }
     planar = with_channels(std::move(planar), wanted_channels);

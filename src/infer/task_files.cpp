@@ -104,13 +104,14 @@ std::string TaskFile::describe() const {
 uint64_t TaskFile::hash_contents() const {
   if (!store) return checksum_of_file(path);
   constexpr uint64_t kBlockBytes = 1 << 20;
+  const ItemRecord record = store->record(item);
   Checksum hash;
-  hash.add(fmt::format("{} {}", name_of(store->encoding(item)), store->settings().sample_rate));
-  for (const int64_t length : store->shape(item)) hash.add(&length, sizeof length);
+  hash.add(fmt::format("{} {}", name_of(record.encoding), store->settings().sample_rate));
+  for (const int64_t length : record.shape()) hash.add(&length, sizeof length);
   std::vector<uint8_t> buffer;
-  const uint64_t size = store->byte_size(item);
-  for (uint64_t at = 0; at < size; at += kBlockBytes) {
-    const auto bytes = store->read(item, at, std::min(kBlockBytes, size - at), buffer);
+  for (uint64_t at = 0; at < record.size; at += kBlockBytes) {
+    const auto bytes =
+        store->read(item, record, at, std::min(kBlockBytes, record.size - at), buffer);
     hash.add(bytes.data(), bytes.size());
   }
   return hash.value();

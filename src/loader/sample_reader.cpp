@@ -211,8 +211,10 @@ at::Tensor SampleReader::read(std::span<const Pick> picks, PixelSize size, bool 
   for (const ItemRecord* record = records.data(); !picks.empty();) {
     const int64_t count = neighbours(picks, record);
     const uint8_t* stored =
-        count > 1 ? store_->read_neighbours(picks[0].item, count, thread_read_buffer()).data()
-                  : nullptr;
+        count > 1
+            ? store_->read_neighbours(picks[0].item, {record, record + count}, thread_read_buffer())
+                  .data()
+            : nullptr;
     for (const Pick& pick : picks.first(count)) {
       if (store_->kind() == StoreKind::kImage || store_->kind() == StoreKind::kMask) {
         read_image(pick, *record, size, sample);
@@ -264,14 +266,15 @@ void SampleReader::read_numbers(const Pick& pick, const ItemRecord& record, Pixe
   const bool at_once = gap <= static_cast<int64_t>(4 * ShardLayout::kBlock);
   const int64_t start = offset_of(0, 0);
   const int64_t end = offset_of(before_ - 1, window.height - 1) + (run * element);
-  std::vector<uint8_t>& buffer = thread_read_buffer();
+  const auto read_bytes = [&](int64_t offset, int64_t bytes) {
+    return store_->read(pick.item, record, offset, bytes, thread_read_buffer()).data();
+  };
   const uint8_t* all = stored != nullptr ? stored + start : nullptr;
-  if (all == nullptr && at_once) all = store_->read(pick.item, start, end - start, buffer).data();
+  if (all == nullptr && at_once) all = read_bytes(start, end - start);
   for (int64_t plane = 0; plane < before_; ++plane) {
     for (int64_t y = 0; y < window.height; ++y) {
       const int64_t offset = offset_of(plane, y);
-      writer.write(all != nullptr ? all + (offset - start)
-                                  : store_->read(pick.item, offset, run * element, buffer).data(),
+      writer.write(all != nullptr ? all + (offset - start) : read_bytes(offset, run * element),
                    ((plane * size.height) + y) * size.width * after_, run);
     }
   }
@@ -290,7 +293,8 @@ void SampleReader::read_image(const Pick& pick, const ItemRecord& record, PixelS
                               values_.levels(),
                               pick.origin};
   const Planes planes{static_cast<float*>(sample), size.width, size.height * size.width};
-  const std::span<const uint8_t> bytes = store_->read(pick.item, thread_read_buffer());
+  const std::span<const uint8_t> bytes =
+      store_->read(pick.item, record, 0, record.size, thread_read_buffer());
   const Encoding encoding = record.encoding;
   if (encoding == Encoding::kUint8) return rgb_window(bytes.data(), request, planes);
   const std::string_view file(reinterpret_cast<const char*>(bytes.data()), bytes.size());

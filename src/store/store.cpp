@@ -137,17 +137,17 @@ std::string Store::describe(int64_t item) const {
   return fmt::format("{} in {}", name(item), folder_of(item).string());
 }
 
-std::span<const uint8_t> Store::read(int64_t item, uint64_t offset, uint64_t size,
-                                     std::vector<uint8_t>& buffer) const {
+std::span<const uint8_t> Store::read(int64_t item, std::vector<uint8_t>& buffer) const {
   const ItemRecord found = record(item);
-  if (offset > found.size || size > found.size - offset)
-    fail("{} has no bytes {} to {}", name(item), offset, offset + size);
-  const Shard& shard = shard_of(item);
-  return readers_[shard.part]->files.read(shard.number, found.offset + offset, size, buffer);
+  return read(item, found, 0, found.size, buffer);
 }
 
-std::span<const uint8_t> Store::read(int64_t item, std::vector<uint8_t>& buffer) const {
-  return read_neighbours(item, 1, buffer);
+std::span<const uint8_t> Store::read(int64_t item, const ItemRecord& record, uint64_t offset,
+                                     uint64_t size, std::vector<uint8_t>& buffer) const {
+  if (offset > record.size || size > record.size - offset)
+    fail("{} has no bytes {} to {}", name(item), offset, offset + size);
+  const Shard& shard = shard_of(item);
+  return readers_[shard.part]->files.read(shard.number, record.offset + offset, size, buffer);
 }
 
 int64_t Store::neighbours(int64_t first) const {
@@ -155,13 +155,12 @@ int64_t Store::neighbours(int64_t first) const {
   return shard.first + shard.items - first;
 }
 
-std::span<const uint8_t> Store::read_neighbours(int64_t first, int64_t count,
+std::span<const uint8_t> Store::read_neighbours(int64_t first, std::span<const ItemRecord> records,
                                                 std::vector<uint8_t>& buffer) const {
   const Shard& shard = shard_of(first);
-  const ItemRecord start = record(first);
-  const ItemRecord last = count == 1 ? start : record(first + count - 1);
-  return readers_[shard.part]->files.read(shard.number, start.offset,
-                                          last.offset + last.size - start.offset, buffer);
+  const uint64_t start = records.front().offset;
+  const uint64_t end = records.back().offset + records.back().size;
+  return readers_[shard.part]->files.read(shard.number, start, end - start, buffer);
 }
 
 void Store::load_into_memory() const {

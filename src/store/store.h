@@ -71,7 +71,6 @@ class Store {
   Encoding encoding(int64_t item) const { return record(item).encoding; }
   int64_t label(int64_t item) const { return record(item).label; }
   float peak(int64_t item) const { return record(item).peak; }
-  uint64_t byte_size(int64_t item) const { return record(item).size; }
   /// Returns the item's name, and then its text in each of its part's fields.
   std::vector<std::string> texts(int64_t item) const;
   std::string name(int64_t item) const { return std::move(texts(item).front()); }
@@ -80,16 +79,16 @@ class Store {
   /// Gives "NAME in FOLDER", for a message.
   std::string describe(int64_t item) const;
 
-  /// Reads and verifies `size` bytes of an item from `offset`. The result lies in `buffer`, which
-  /// only grows, or in a mapping.
-  std::span<const uint8_t> read(int64_t item, uint64_t offset, uint64_t size,
-                                std::vector<uint8_t>& buffer) const;
+  /// Reads and verifies an item. The result lies in `buffer`, which only grows, or in a mapping.
   std::span<const uint8_t> read(int64_t item, std::vector<uint8_t>& buffer) const;
+  /// Reads only `size` bytes from `offset`, of the item that has this record.
+  std::span<const uint8_t> read(int64_t item, const ItemRecord& record, uint64_t offset,
+                                uint64_t size, std::vector<uint8_t>& buffer) const;
 
   /// Counts the items from `first` to the end of its shard.
   int64_t neighbours(int64_t first) const;
-  /// Reads and verifies `count` consecutive whole items of one shard at once.
-  std::span<const uint8_t> read_neighbours(int64_t first, int64_t count,
+  /// Reads and verifies at once the consecutive items of one shard that have these records.
+  std::span<const uint8_t> read_neighbours(int64_t first, std::span<const ItemRecord> records,
                                            std::vector<uint8_t>& buffer) const;
 
   /// Brings a mapped store into memory and locks it there. The pages are the kernel's own cache of

@@ -48,7 +48,8 @@ TEST(Shard, AnyRangeOfAnyItemReadsBack) {
       const auto size = *rc::gen::inRange<size_t>(0, bytes.size() - offset + 1);
       RC_ASSERT(store.name(item) == clips[item].name);
       RC_ASSERT(std::ranges::equal(store.shape(item), clips[item].shape));
-      RC_ASSERT(as_text(store.read(item, offset, size, buffer)) == bytes.substr(offset, size));
+      RC_ASSERT(as_text(store.read(item, store.record(item), offset, size, buffer)) ==
+                bytes.substr(offset, size));
     }));
     EXPECT_EQ(as_text(store.read(7, buffer)), clips[7].bytes);
     EXPECT_EQ(store.peak(1), 3001.0F / 32768);
@@ -139,7 +140,7 @@ TEST(Shard, ReadingADamagedBlockNamesTheShard) {
   for (const bool mapped : {false, true}) {
     const Store store(folder.path(), mapped);
     std::vector<uint8_t> buffer;
-    EXPECT_EQ(store.read(2, 0, 8192, buffer).size(), 8192);
+    EXPECT_EQ(store.read(2, store.record(2), 0, 8192, buffer).size(), 8192);
     EXPECT_INPUT_ERROR(store.read(2, buffer), "shard-00001.h5 is damaged: block 2");
   }
 }
