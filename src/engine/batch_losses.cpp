@@ -40,11 +40,10 @@ void BatchLosses::compute(const Runner& runner, Key key, Communicator& comm) {
 
 void BatchLosses::add_to(PhaseResult& result, int64_t number, const State& state,
                          PassObserver* observer) const {
-  for (const auto& [name, term] : result_.metrics) {
-    if (observer != nullptr) observer->after_metric(name, term.mean);
-    result.metrics.emplace_back(name, term);
+  for (const PhaseResult::Reported& metric : result_.metrics) {
+    if (observer != nullptr) observer->after_metric(metric.name, metric.term.mean);
+    result.metrics.push_back({metric.name, metric.term, /*is_of_batch=*/true});
   }
-  result.batch_metrics = result_.metrics.size();
   result.refusals.insert(result.refusals.end(), result_.refusals.begin(), result_.refusals.end());
   if (!result_.total.defined()) return;
   result.total = result.total.defined() ? result.total + result_.total : result_.total;

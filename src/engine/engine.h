@@ -107,6 +107,7 @@ class Engine {
   std::vector<Outcome> accumulate_gradients(const PhaseSpec& phase, const Step& step,
                                             PhaseBuffers& buffers);
   at::Tensor update_weights(const PhaseSpec& phase, const Step& step);
+  static State start_micro_batch(const PhaseSpec& phase, const Step& step, size_t index);
   Outcome run_losses(const PhaseSpec& phase, const Step& step, size_t index) const;
   Outcome gather_batch(const PhaseSpec& phase, const Step& step, const PhaseBuffers& buffers);
   void finish_forward(const PhaseSpec& phase, const Step& step, size_t index, Outcome& outcome);

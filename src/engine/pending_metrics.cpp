@@ -63,9 +63,8 @@ void PendingMetrics::add_padding(const DataTables& tables, const MicroBatch& bat
 void PendingMetrics::add_result(size_t index, const PhaseResult& result) {
   for (const auto& [wrong, message] : result.refusals)
     meter_.refuse_if(wrong, fmt::format("step {}: {}", steps_.back().number, message));
-  size_t left = result.metrics.size();
-  for (const auto& [name, term] : result.metrics)
-    losses_.push_back({name, index, meter_.add(name, term), left-- <= result.batch_metrics});
+  for (const auto& [name, term, is_of_batch] : result.metrics)
+    losses_.push_back({name, index, meter_.add(name, term), is_of_batch});
   at::Tensor& sum = totals_[index];
   if (result.total.defined()) sum = sum.defined() ? sum + result.total : result.total;
 }

@@ -42,7 +42,7 @@ Paddings with_stated_lengths(Paddings paddings, const Value& result, const Value
 void add_metric(const std::string& name, Term term, const Pass& pass, PhaseResult& result) {
   term.mean = term.mean.detach();
   if (pass.observer != nullptr) pass.observer->after_metric(name, term.mean);
-  result.metrics.emplace_back(name, std::move(term));
+  result.metrics.push_back({name, std::move(term)});
 }
 
 }  // namespace

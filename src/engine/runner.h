@@ -35,12 +35,17 @@ Pass training_pass(const RunOptions& run, int64_t step, int64_t number, const Mi
 
 /// What one micro-batch's forward pass through a phase gives, beside the keys of its state.
 struct PhaseResult {
+  struct Reported {
+    std::string name;
+    Term term;
+    bool is_of_batch = false;  ///< Whether it is of the whole batch, and not of this micro-batch.
+  };
+
   LossTerms losses;
   at::Tensor total;  ///< The weighted sum of the losses; undefined if none has a weight.
   /// The reported metrics as "PHASE/NAME", then the unweighted losses as "PHASE/loss/NAME";
   /// detached.
-  std::vector<std::pair<std::string, Term>> metrics;
-  size_t batch_metrics = 0;  ///< How many of the last `metrics` are of the whole batch.
+  std::vector<Reported> metrics;
   /// Each message ends the run with an `InputError` if its boolean, on the device, is true.
   std::vector<std::pair<at::Tensor, std::string>> refusals;
 

@@ -126,10 +126,16 @@ at::Tensor Engine::update_weights(const PhaseSpec& phase, const Step& step) {
   return check.skip;
 }
 
-Engine::Outcome Engine::run_losses(const PhaseSpec& phase, const Step& step, size_t index) const {
-  RECORD_USER_SCOPE("forward");
+// Returns a copy of the keys that a local micro-batch has as the phase begins.
+State Engine::start_micro_batch(const PhaseSpec& phase, const Step& step, size_t index) {
   State state = step.states[index];
   if (step.observer != nullptr) step.observer->start_micro_batch(index, phase, state);
+  return state;
+}
+
+Engine::Outcome Engine::run_losses(const PhaseSpec& phase, const Step& step, size_t index) const {
+  RECORD_USER_SCOPE("forward");
+  State state = start_micro_batch(phase, step, index);
   PhaseResult result = runner_.run_losses(phase, state, pass_for(step, index, step.observer));
   return {std::move(state), std::move(result)};
 }
@@ -144,8 +150,7 @@ Engine::Outcome Engine::gather_batch(const PhaseSpec& phase, const Step& step,
     // A pass without gradients may round differently, which would tie the bits to the ranks, and
     // Python code may need them.
     const c10::AutoGradMode grad(recipe_.run.exact || recipe_.uses_python);
-    State state = step.states[index];
-    if (step.observer != nullptr) step.observer->start_micro_batch(index, phase, state);
+    State state = start_micro_batch(phase, step, index);
     runner_.inject(phase.name, phase.injectors, state, pass_for(step, index, step.observer));
     keys.put(index, state, recipe_.run.micro_batch);
     buffers.restore();

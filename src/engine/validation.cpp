@@ -67,7 +67,7 @@ void tell_of_renamed(const Recipe& recipe, const std::map<std::string, double>& 
 }
 
 void add_result(Meter& meter, const PhaseSpec& phase, const PhaseResult& result) {
-  for (const auto& [name, term] : result.metrics) meter.add(name, term);
+  for (const auto& metric : result.metrics) meter.add(metric.name, metric.term);
   for (const auto& [wrong, message] : result.refusals) meter.refuse_if(wrong, message);
   for (const auto& [loss, terms] : result.losses) {
     for (size_t i = 0; i < terms.size(); ++i) meter.add(term_name(phase, loss, i), terms[i]);

@@ -104,7 +104,7 @@ TEST_P(AesfaGolden, LossesAndGradients) {
   std::map<std::string, double> metrics;
   State state = batch();
   const PhaseResult result = runner_.run_phase(phase, state, {.when = {0, true}, .samples = 3});
-  for (const auto& [name, term] : result.metrics) metrics[name] = term.mean.item<double>();
+  for (const auto& metric : result.metrics) metrics[metric.name] = metric.term.mean.item<double>();
   const at::Tensor& total = result.total;
   total.backward();
 

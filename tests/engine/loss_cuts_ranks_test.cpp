@@ -237,8 +237,8 @@ Result plain_passes(const Case& c, int64_t seed, int64_t samples) {
   for (int64_t first = 0; first < kBatch; first += samples) {
     State state = runner.state_of(micro_batch_of(seed, first, samples, !c.couples_samples));
     const PhaseResult pass = runner.run_phase(recipe.phases[0], state, {.samples = samples});
-    for (const auto& [name, term] : pass.metrics)
-      result.metrics[name] += term.mean.item<double>() * share;
+    for (const auto& metric : pass.metrics)
+      result.metrics[metric.name] += metric.term.mean.item<double>() * share;
     result.metrics["loss"] += pass.total.item<double>() * share;
     (pass.total * share).backward();
   }
