@@ -78,7 +78,10 @@ std::string word_after(const std::string& text, std::string_view start, size_t f
 
 }  // namespace
 
-MessageReader::Result MessageReader::read(std::string_view bytes) {
+MessageReader::Result MessageReader::read(std::string_view received) {
+  std::string text(received);
+  std::erase(text, '\0');  // mpirun leaves one after a banner.
+  std::string_view bytes = text;
   Result result;
   for (size_t end = 0; (end = bytes.find('\n')) != std::string_view::npos;) {
     read_line(std::exchange(unfinished_line_, "").append(bytes.substr(0, end)), result);
@@ -96,14 +99,12 @@ MessageReader::Result MessageReader::read(std::string_view bytes) {
 
 MessageReader::Result MessageReader::finish() {
   Result result;
-  if (unfinished_line_.find_first_not_of('\0') != std::string::npos)
-    read_line(std::exchange(unfinished_line_, ""), result);
+  if (!unfinished_line_.empty()) read_line(std::exchange(unfinished_line_, ""), result);
   result.text += std::exchange(banner_, "");
   return result;
 }
 
 void MessageReader::read_line(std::string line, Result& result) {
-  line.erase(0, line.find_first_not_of('\0'));  // mpirun leaves one after a banner.
   // A message may follow a line that is not yet finished, such as a progress bar. But lockstep's
   // own errors and warnings only quote one.
   const bool quotes = line.starts_with("error: ") || line.starts_with("warning: ");

@@ -48,7 +48,7 @@ class MessageReader {
   };
 
   /// The bytes may be cut anywhere.
-  Result read(std::string_view bytes);
+  Result read(std::string_view received);
   /// Returns what is still held back, once the stream has ended.
   Result finish();
   /// From now on, what the launcher says about the end of the ranks is left out too.
