@@ -293,8 +293,13 @@ class Wandb:
         self.tracked.summary.update(facts)
 
     def close(self, status: str) -> None:
+        import wandb
+
         self.tracked.finish(exit_code=int(status in ("diverged", "interrupted")))
-        if self.offline and self.sent > self.first:
+        if not self.offline:
+            return
+        wandb.teardown()  # `finish` returns before the service has written the end of its file.
+        if self.sent > self.first:
             self.run.keep("wandb-offline-step", str(self.sent))
 
 

@@ -235,6 +235,44 @@ def test_wandb_has_each_step_once_across_a_resume(classifier, monkeypatch):
     assert ("run.batch", "16") in {(u.key, u.value_json) for r in records for u in r.config.update}
 
 
+def printed_by(script):
+    """Runs it in a process that has no other children."""
+    env = os.environ | {"PYTHONPATH": str(Path(tracking.__file__).parents[1])}
+    return subprocess.check_output([sys.executable, "-c", script], env=env, text=True).splitlines()
+
+
+def test_offline_steps_count_as_sent_only_once_wandbs_service_has_ended(classifier):
+    lockstep("train recipe.toml --run run", *SHORT)
+    script = """
+from lockstep.tracking import Path, Run, Wandb
+def children():
+    return "".join(file.read_text() for file in Path("/proc/self/task").glob("*/children")).split()
+class Watched(Run):
+    def keep(self, name, text):
+        print(name, len(children()))
+        super().keep(name, text)
+run = Watched(Path("run"))
+run.claim()
+tracker = Wandb(run, {})
+tracker.send(list(run.rows(0, 60)))
+tracker.sent = 60
+print("sending", len(children()))
+tracker.close("finished")
+"""
+    assert printed_by(script)[-2:] == ["sending 1", "wandb-offline-step 0"]
+
+
+def test_the_follower_ends_a_service_that_has_left_its_session():
+    script = """
+import os, subprocess
+from lockstep.tracking import end_descendants
+service = subprocess.Popen(["sleep", "60"], start_new_session=True, stdout=subprocess.DEVNULL)
+end_descendants(os.getpid())
+print(os.path.exists(f"/proc/{service.pid}"))
+"""
+    assert printed_by(script) == ["False"]
+
+
 def test_what_cannot_work_is_refused_before_the_run_begins(classifier):
     venv.create("bare")
     for python, cause in [("bare/bin/python", "no such package"), ("none/python", "cannot be run")]:
