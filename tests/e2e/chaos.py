@@ -87,6 +87,16 @@ def send(process, number):
         os.kill(process, number)
 
 
+def stands_still(process):
+    """Whether each thread has stopped or ended. One that waits for the disk takes its time."""
+    states = set()
+    with contextlib.suppress(OSError):
+        for file in Path(f"/proc/{process}/task").glob("*/stat"):
+            with contextlib.suppress(OSError):
+                states.update(file.read_text().rpartition(")")[2].split()[:1])
+    return states <= set("TZX")
+
+
 def no_process_is_left():
     try:
         while os.waitpid(-1, os.WNOHANG)[0]:
@@ -170,7 +180,7 @@ class Chaos:
         if fault.kind == "damage":
             for process in ranks.values():
                 send(process, SIGSTOP)
-            time.sleep(0.05)
+            wait_for(lambda: all(map(stands_still, ranks.values())), "the ranks to stop")
             self.damage(random.Random(fault.seed))
             for process in ranks.values():
                 send(process, SIGKILL)

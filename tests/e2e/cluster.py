@@ -64,7 +64,11 @@ class Job:
         # A node refuses a job that comes back in the second in which it left.
         waiting = state == "PENDING" and start.isdigit() and int(start) > time.time()
         if waiting and time.time() > int(queued) + 2:
-            self.cluster.run("scontrol", "update", f"JobId={self.name}", "StartTime=now")
+            try:
+                self.cluster.run("scontrol", "update", f"JobId={self.name}", "StartTime=now")
+            except AssertionError:
+                if self.ask("State") == ["PENDING"]:  # Otherwise it has just started by itself.
+                    raise
         return state, int(requeues)
 
     def await_try(self, number):

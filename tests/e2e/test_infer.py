@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import harness
@@ -11,6 +10,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch
+from benchkit.cost import run_for_cost
 from classifier import lockstep, pack_rows
 from continuity import wait_for
 from PIL import Image
@@ -210,20 +210,15 @@ def test_pictures_and_masks_in_windows_are_the_whole_pass(local):
 
 
 # A child's own figure starts at that of the process that forked it, so a small one does that.
-PEAK_OF_COMMAND = (
-    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
-    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)"
-)
-
-
 def test_ten_minutes_in_windows_need_the_memory_of_one(local):
     peaks = {}
     for minutes in (1, 10):
         write_noise("a.wav", minutes * 60 * 24000, rate=24000)
         words = "infer local.toml filter --input sound=a.wav --out out --window 10s"
         command = harness.command(*words.split(), "--set", "data.sound.sample_rate=22050")
-        measure = [sys.executable, "-S", "-c", PEAK_OF_COMMAND, *command]
-        peaks[minutes] = int(subprocess.check_output(measure))
+        code, output, cost = run_for_cost(command)
+        assert code == 0, output
+        peaks[minutes] = cost.peak_memory
         assert soundfile.info("out/audio/a.wav").frames == minutes * 60 * 22050
     print(f"peak memory by minutes: {peaks}")
     assert peaks[10] <= 1.2 * peaks[1]

@@ -120,7 +120,8 @@ def at_row_20(action):
 def test_a_failure_names_the_item_after_the_last_step_is_saved(
     store, tmp_path, action, error, message
 ):
-    tables = recipe(store, {"factory": Base}, {"timeout": "2s"}, {"transform": at_row_20(action)})
+    run = {"timeout": "2s"} if "not finished" in message else {}
+    tables = recipe(store, {"factory": Base}, run, {"transform": at_row_20(action)})
     with pytest.raises(error, match=rf"(?s)data\.x: the transform .*, on \S*20\b.*{message}"):
         lockstep.train(tables, tmp_path)
     assert [line["of_step"] for line in metrics(tmp_path, "event") if "of_step" in line] == [2]

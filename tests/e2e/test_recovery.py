@@ -94,6 +94,7 @@ def test_survivors_save_their_last_whole_step(phases):
         *EXACT,
         "checkpoint.every=0",
         "run.audit_every=0",
+        "run.check_replicas_every=0",
         "log.every=3",
         "validation.every=7",
     )

@@ -73,10 +73,12 @@ def test_one_submission_survives_its_cuts(cluster, recipe, tmp_path, launcher):
     cluster.run("scancel", "--batch", "--signal=USR1", job.name)
     job.await_try(3)
     await_start(run, 3)
-    kill = "kill -KILL $(cat process-2)"
-    cluster.run("srun", "--nodes=1", "--nodelist=node2", "--mem=1", "sh", "-c", kill, cwd=tmp_path)
+    on_node2 = ["srun", "--nodes=1", "--nodelist=node2", "--mem=1", "sh", "-c"]
+    cluster.run(*on_node2, "kill -KILL $(cat process-2)", cwd=tmp_path)
     await_start(run, 4)
-    steps = last_line(run)["step"] + 60
+    # The run stands still meanwhile, so that it cannot pass its new end.
+    cluster.run(*on_node2, "kill -STOP $(cat process-2)", cwd=tmp_path)
+    steps = last_line(run)["step"] + 10
     extend(own, recipe, f"run.steps={steps}")
     cluster.mark_down("node2")
     try:

@@ -29,7 +29,7 @@ def test_it_finds_the_faster_micro_batch_and_says_that_the_result_changes(classi
     Path("slow.py").write_text(SLOW)
     network = 'networks.net={type="python", factory="slow.py:Slow"}'
     before = set(Path().rglob("*"))
-    report = line("check recipe.toml --tune 16", network, "run.micro_batch=4").stdout
+    report = line("check recipe.toml --tune 32", network, "run.micro_batch=4").stdout
     assert {it for it in set(Path().rglob("*")) - before if "__pycache__" not in it.parts} == set()
     gain, settings = re.search(
         r"(\S+) times as fast, but with another result:\n(.*)", report
