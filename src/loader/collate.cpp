@@ -32,7 +32,7 @@ std::vector<std::vector<Pick>> pick_rows(std::span<const SampledTable> tables,
   std::vector<std::vector<Pick>> picks(tables.size());
   std::vector<PixelSize> extents(tables.size());
   for (size_t sample = 0; sample < rows.size(); ++sample) {
-    const std::vector<int64_t>& items = rows[sample].items;
+    const std::span<const int64_t> items = rows[sample].items;
     for (size_t i = 0; i < tables.size(); ++i) extents[i] = tables[i].reader.extent(items[i]);
     for (size_t i = 0; i < tables.size(); ++i) {
       const SampledTable& table = tables[i];

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/util/SmallVector.h>
+
 #include <memory>
 #include <optional>
 #include <span>
@@ -42,7 +44,7 @@ PixelSize usable_extent(std::span<const SampledTable> tables, size_t column,
 
 /// One sample: its item in each table of the group.
 struct Row {
-  std::vector<int64_t> items;
+  c10::SmallVector<int64_t, 4> items;
   int64_t position = 0;  ///< The position of the run whose randomness it has, in training.
   int64_t part = 0;      ///< Which consecutive crop of a sequence validation takes.
 };

@@ -205,9 +205,9 @@ at::Tensor SampleReader::read(std::span<const Pick> picks, PixelSize size, bool 
   at::Tensor batch = tensors_.empty(shape, dtype_, pin);
   auto* sample = static_cast<char*>(batch.data_ptr());
   // For small items, finding a record costs about as much as reading the item.
-  std::vector<ItemRecord> records;
-  records.reserve(picks.size());
-  for (const Pick& pick : picks) records.push_back(store_->record(pick.item));
+  std::vector<int64_t> items(picks.size());
+  std::ranges::transform(picks, items.begin(), &Pick::item);
+  const std::vector<ItemRecord> records = store_->records(items);
   for (const ItemRecord* record = records.data(); !picks.empty();) {
     const int64_t count = neighbours(picks, record);
     const uint8_t* stored =

@@ -84,6 +84,7 @@ void Sampler::add_beside(MicroBatch& batch, const std::vector<Row>& rows, bool p
 void Sampler::sample_random(MicroBatch& batch, int64_t seed, int64_t first_position,
                             bool pin) const {
   std::vector<Row> rows;
+  rows.reserve(batch.samples);
   for (int64_t position = first_position; position < first_position + batch.samples; ++position)
     rows.push_back(row_at(seed, buckets_ ? buckets_->source_of(seed, position) : position));
   const auto collate = [&] {

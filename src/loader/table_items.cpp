@@ -80,15 +80,16 @@ std::map<int64_t, std::string> TableItems::extreme_labels(const std::string& sta
 
 void TableItems::add_to(MicroBatch& batch, std::span<const int64_t> items, bool pin) const {
   std::vector<SampleOrigin>& origins = batch.origins[key];
-  for (const int64_t item : items) {
-    origins.push_back({store->name(item), item});
+  const std::vector<ItemRecord> records = store->records(items);
+  for (size_t i = 0; i < items.size(); ++i) {
+    origins.push_back({std::move(store->texts(items[i], records[i]).front()), items[i]});
     batch.items.push_back(std::string(key).append(": ").append(origins.back().name));
   }
   if (labelled) {
     at::Tensor labels =
         at::empty({std::ssize(items)}, at::TensorOptions(at::kLong).pinned_memory(pin));
-    std::ranges::transform(items, labels.mutable_data_ptr<int64_t>(),
-                           [&](int64_t item) { return label_of(item); });
+    std::ranges::transform(records, labels.mutable_data_ptr<int64_t>(),
+                           [&](const ItemRecord& record) { return run_label(record.label); });
     batch.tensors.push_back({key + "_label", std::move(labels)});
   }
   for (const FieldReader& field : fields) field.add_to(batch, key + "_" + field.name(), items, pin);

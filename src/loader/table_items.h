@@ -25,7 +25,6 @@ struct TableItems {
 
   /// Finds the extremes of `items`, and checks their fields. Throws `InputError`.
   void use(ItemSet items);
-  int64_t label_of(int64_t item) const { return run_label(store->label(item)); }
   int64_t run_label(int64_t own) const {
     return own < 0 || label_map.empty() ? own : label_map.at(own);
   }

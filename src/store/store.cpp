@@ -112,9 +112,25 @@ std::string Store::identity() const {
 
 ItemRecord Store::record(int64_t item) const {
   const Shard& shard = shard_of(item);
-  ItemRecord record = readers_[shard.part]->index.record(shard.number, item - shard.first);
+  ItemRecord record;
+  readers_[shard.part]->index.read_records(shard.number, item - shard.first, {&record, 1});
   record.label = joint_label(shard.part, record.label);
   return record;
+}
+
+std::vector<ItemRecord> Store::records(std::span<const int64_t> items) const {
+  std::vector<ItemRecord> all(items.size());
+  for (size_t begin = 0, end = 0; begin < items.size(); begin = end) {
+    const Shard& shard = shard_of(items[begin]);
+    const auto follows = [&](size_t i) {
+      return items[i] == items[i - 1] + 1 && items[i] < shard.first + shard.items;
+    };
+    for (end = begin + 1; end < items.size() && follows(end);) ++end;
+    const std::span run(&all[begin], end - begin);
+    readers_[shard.part]->index.read_records(shard.number, items[begin] - shard.first, run);
+    for (ItemRecord& record : run) record.label = joint_label(shard.part, record.label);
+  }
+  return all;
 }
 
 std::vector<int64_t> Store::shape(int64_t item) const {
@@ -122,9 +138,9 @@ std::vector<int64_t> Store::shape(int64_t item) const {
   return {found.shape().begin(), found.shape().end()};
 }
 
-std::vector<std::string> Store::texts(int64_t item) const {
+std::vector<std::string> Store::texts(int64_t item, const ItemRecord& record) const {
   const Shard& shard = shard_of(item);
-  return readers_[shard.part]->index.texts(shard.number, item - shard.first);
+  return readers_[shard.part]->index.texts(shard.number, item - shard.first, record);
 }
 
 std::vector<std::string> Store::fields(int64_t item) const {

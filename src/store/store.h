@@ -67,12 +67,15 @@ class Store {
 
   /// Its label is a place in `settings().label_names`, if there are any.
   ItemRecord record(int64_t item) const;
+  /// Is quicker than a call for each, where items follow one another.
+  std::vector<ItemRecord> records(std::span<const int64_t> items) const;
   std::vector<int64_t> shape(int64_t item) const;
   Encoding encoding(int64_t item) const { return record(item).encoding; }
   int64_t label(int64_t item) const { return record(item).label; }
   float peak(int64_t item) const { return record(item).peak; }
   /// Returns the item's name, and then its text in each of its part's fields.
-  std::vector<std::string> texts(int64_t item) const;
+  std::vector<std::string> texts(int64_t item, const ItemRecord& record) const;
+  std::vector<std::string> texts(int64_t item) const { return texts(item, record(item)); }
   std::string name(int64_t item) const { return std::move(texts(item).front()); }
   std::string field(int64_t item, size_t column) const { return texts(item).at(column + 1); }
   std::vector<std::string> fields(int64_t item) const;

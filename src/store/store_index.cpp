@@ -88,19 +88,25 @@ void StoreIndex::parse(size_t shard, int64_t item, const uint8_t* bytes, ItemRec
   fail_damaged(files_.path(shard), fmt::format("its record {} describes no item", item));
 }
 
-ItemRecord StoreIndex::record(size_t shard, int64_t item) const {
+void StoreIndex::read_records(size_t shard, int64_t first, std::span<ItemRecord> records) const {
+  constexpr size_t kRun = 32;  // The cache is locked once or twice for this many.
   const IndexLayout& layout = shards_[shard].layout;
-  std::array<uint8_t, IndexLayout::kMostRecordBytes> bytes;  // NOLINT(*-member-init)
-  copy_cached(shard, item * layout.record_size(), layout.read_size(), bytes.data());
-  ItemRecord record;
-  parse(shard, item, bytes.data(), record);
-  return record;
+  std::array<uint8_t, kRun * IndexLayout::kMostRecordBytes> bytes;  // NOLINT(*-member-init)
+  for (size_t i = 0; i < records.size(); ++i) {
+    const int64_t item = first + static_cast<int64_t>(i);
+    if (i % kRun == 0) {
+      const size_t further = std::min(kRun, records.size() - i) - 1;
+      copy_cached(shard, item * layout.record_size(),
+                  (further * layout.record_size()) + layout.read_size(), bytes.data());
+    }
+    parse(shard, item, &bytes[i % kRun * layout.record_size()], records[i]);
+  }
 }
 
-std::vector<std::string> StoreIndex::texts(size_t shard, int64_t item) const {
-  const ItemRecord place = record(shard, item);
-  std::string text(place.text_size, '\0');
-  copy_cached(shard, place.text_offset, place.text_size, text.data());
+std::vector<std::string> StoreIndex::texts(size_t shard, int64_t item,
+                                           const ItemRecord& record) const {
+  std::string text(record.text_size, '\0');
+  copy_cached(shard, record.text_offset, record.text_size, text.data());
   auto texts = split_texts(text, shards_[shard].layout.fields);
   if (!texts) fail_damaged(files_.path(shard), fmt::format("its item {} lacks a text", item));
   return std::move(*texts);

@@ -24,9 +24,10 @@ class StoreIndex {
   const IndexFacts& facts(size_t shard) const { return shards_[shard].facts; }
   bool has_content_hashes(size_t shard) const { return shards_[shard].made.empty(); }
 
-  ItemRecord record(size_t shard, int64_t item) const;
+  /// Fills in the records of consecutive items.
+  void read_records(size_t shard, int64_t first, std::span<ItemRecord> records) const;
   /// Returns the item's name, and then its fields.
-  std::vector<std::string> texts(size_t shard, int64_t item) const;
+  std::vector<std::string> texts(size_t shard, int64_t item, const ItemRecord& record) const;
 
   // These read in long runs, and past the cache.
   void for_each_record(size_t shard,

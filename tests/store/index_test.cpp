@@ -70,6 +70,29 @@ TEST(StoreIndex, GivesBackNamesAndFieldsAcrossBlocks) {
   }
 }
 
+TEST(StoreIndex, RunsOfRecordsAcrossBlocksAndShardsAreThoseOfTheirItems) {
+  const TemporaryFolder folder;
+  const std::vector<PackedItem> clips = named_clips(0, 300);
+  write_store(folder.path(), StoreKind::kAudio, clips, 130, {}, {"text", "score"});
+  const Store store(folder.path());
+  EXPECT_TRUE(rc::check([&] {
+    std::vector<int64_t> items;
+    for (int runs = *rc::gen::inRange(0, 6); runs > 0; --runs) {
+      const int64_t first = *rc::gen::resize(100, rc::gen::inRange<int64_t>(0, 300));
+      const int64_t end = *rc::gen::inRange<int64_t>(first + 1, 301);
+      for (int64_t item = first; item < end; ++item) items.push_back(item);
+    }
+    const std::vector<ItemRecord> records = store.records(items);
+    RC_ASSERT(records.size() == items.size());
+    for (size_t i = 0; i < items.size(); ++i) {
+      const PackedItem& clip = clips[items[i]];
+      RC_ASSERT(records[i].label == clip.label &&
+                std::ranges::equal(records[i].shape(), clip.shape));
+      RC_ASSERT(store.texts(items[i], records[i]).front() == clip.name);
+    }
+  }));
+}
+
 TEST(StoreIndex, OpeningReadsNoRecord) {
   const TemporaryFolder folder;
   std::vector<PackedItem> rows(20'000, ramp_clip("a name of some length.wav", 1));
