@@ -36,7 +36,10 @@ std::optional<std::string_view> mark_of_python_class(const SafetensorsFile& file
   if (!file.has("python/structure")) return std::nullopt;
   const at::Tensor bytes = file.read("python/structure");
   const auto* const text = bytes.const_data_ptr<uint8_t>();
-  const auto found = marks.find(nlohmann::json::parse(text, text + bytes.numel()).at("class"));
+  // Python writes an infinity as no JSON allows, but none of these classes keeps one.
+  const auto structure =
+      nlohmann::json::parse(text, text + bytes.numel(), nullptr, /*allow_exceptions=*/false);
+  const auto found = marks.find(structure.is_object() ? structure.value("class", "") : "");
   return found != marks.end() ? found->second : "other";
 }
 

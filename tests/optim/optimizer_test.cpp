@@ -62,7 +62,8 @@ TEST(Optimizer, TellsPyTorchsSgdFromItsMuonThoughTheirStateHasOneName) {
   const std::map<std::string, std::string> tables = {{"SGD", "{type='sgd', momentum=0.9}"},
                                                      {"Muon", "{type='muon'}"}};
   for (const std::string former : {"SGD", "Muon", "Lars"}) {
-    const std::string structure = fmt::format(R"({{"class": "{}"}})", former);
+    const std::string structure = fmt::format(R"({{"class": "{}", "other": {}}})", former,
+                                              former == "Lars" ? "Infinity" : "0");
     const at::Tensor bytes = at::tensor(std::vector<uint8_t>(structure.begin(), structure.end()));
     write_safetensors(folder / "state", {{"w.momentum_buffer", w}, {"python/structure", bytes}});
     for (const auto& [rule, table] : tables) {
