@@ -18,7 +18,7 @@ struct Machine {
 /// Sets this process's threads, allocator and numerics for the run. It is not collective.
 void set_up_process(const RunOptions& run, int64_t threads, bool on_cpu);
 
-/// Gives PyTorch its own allocator and operators back, for a script that goes on after a run.
+/// Leaves memory and operators to PyTorch again, for a script that goes on after a run.
 void restore_process();
 
 /// Calls `set_up_process` in a process that has no other ranks, and returns the device to use.

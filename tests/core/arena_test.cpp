@@ -1,8 +1,6 @@
 #include "core/tensor/arena.h"
 
 #include <gtest/gtest.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cstdint>
@@ -16,13 +14,6 @@ namespace lockstep {
 namespace {
 
 constexpr size_t kMiB = 1 << 20;
-
-bool is_resident(void* data) {
-  unsigned char state = 0;
-  const size_t into_page = reinterpret_cast<uintptr_t>(data) % ::getpagesize();
-  EXPECT_EQ(::mincore(static_cast<char*>(data) - into_page, 1, &state), 0);
-  return (state & 1U) != 0;
-}
 
 // Allocates and frees at random, and checks that no other block has been written over any of them.
 void churn(Arena& arena, unsigned seed) {
@@ -103,12 +94,12 @@ TEST(Arena, KeepsThePagesOfHolesUntilItIsToldNotTo) {
   char* const first = written();
   char* const second = written();
   arena.free(first);
-  EXPECT_TRUE(is_resident(first + 4 * kMiB));
+  EXPECT_EQ(first[4 * kMiB], 1);
   arena.keep_pages(false);
-  EXPECT_FALSE(is_resident(first + 4 * kMiB));
+  EXPECT_EQ(first[4 * kMiB], 0);  // A page that was given back comes again as zeros.
   EXPECT_EQ(std::count(second, second + 8 * kMiB, 1), 8 << 20);
   arena.free(second);
-  EXPECT_FALSE(is_resident(second + 4 * kMiB));
+  EXPECT_EQ(second[4 * kMiB], 0);
 }
 
 }  // namespace

@@ -21,6 +21,7 @@ class CpuMemory : public ::testing::Test {
 };
 
 TEST_F(CpuMemory, ALargeTensorTakesThePlaceOfTheLastWhateverSmallOnesAreKept) {
+  if constexpr (C10_ASAN_ENABLED != 0) GTEST_SKIP() << "AddressSanitizer does without the arena";
   std::vector<at::Tensor> outputs;
   const void* const place = at::empty({kLarge}).data_ptr();
   for (int64_t size = 1; size < 2000; size += 7) {

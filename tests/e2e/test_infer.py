@@ -209,7 +209,6 @@ def test_pictures_and_masks_in_windows_are_the_whole_pass(local):
         np.testing.assert_allclose(drawn, 255 * logits, atol=0.501)
 
 
-# A child's own figure starts at that of the process that forked it, so a small one does that.
 def test_ten_minutes_in_windows_need_the_memory_of_one(local):
     peaks = {}
     for minutes in (1, 10):

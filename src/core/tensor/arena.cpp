@@ -49,10 +49,11 @@ Arena::~Arena() {
 
 void* Arena::allocate(size_t bytes) {
   if (bytes > capacity_) return nullptr;
-  const size_t size = kHeader + round_up(bytes, kAlignment);
+  const size_t size = kHeader + round_up(std::max<size_t>(bytes, 1), kAlignment);
   const std::scoped_lock lock(mutex_);
   const auto fit = by_size_.lower_bound({size, 0});
-  if (fit == by_size_.end() || !make_writable(fit->second + size)) return nullptr;
+  // As in malloc's heap, a library's vector load may reach a little past a block's end.
+  if (fit == by_size_.end() || !make_writable(fit->second + size + kHeader)) return nullptr;
   const size_t offset = fit->second;
   const size_t rest = remove_hole(holes_.find(offset)) - size;
   if (rest > 0) add_hole(offset + size, rest);
@@ -61,7 +62,7 @@ void* Arena::allocate(size_t bytes) {
 }
 
 bool Arena::owns(const void* data) const {
-  return reinterpret_cast<uintptr_t>(data) - reinterpret_cast<uintptr_t>(base_) - 1 < capacity_;
+  return reinterpret_cast<uintptr_t>(data) - reinterpret_cast<uintptr_t>(base_) < capacity_;
 }
 
 void Arena::free(void* data) {

@@ -2,6 +2,7 @@
 
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/alignment.h>
+#include <c10/macros/Macros.h>
 #include <malloc.h>
 #include <pthread.h>
 #include <sys/resource.h>
@@ -21,8 +22,9 @@ static_assert(Arena::kAlignment % c10::gAlignment == 0);
 constexpr int kLargestHeapBlock = 32 << 20;  // The most that glibc allows as its threshold.
 constexpr size_t kLeastArenaBlock = 64 << 10;
 
-// Under `ulimit -v`, most addresses are left to the rest of the process.
 size_t arena_capacity() {
+  if constexpr (C10_ASAN_ENABLED != 0) return 0;  // The sanitizer watches only malloc's blocks.
+  // Under `ulimit -v`, most addresses are left to the rest of the process.
   rlimit addresses{RLIM_INFINITY, RLIM_INFINITY};
   ::getrlimit(RLIMIT_AS, &addresses);
   return std::min<size_t>(::sysconf(_SC_PHYS_PAGES) * ::getpagesize(), addresses.rlim_cur / 4);
