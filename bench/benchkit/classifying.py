@@ -5,6 +5,7 @@ Its one argument is a JSON object of `Plan`'s fields. Rank 0 prints the held-out
 
 import json
 import math
+import os
 import runpy
 import sys
 from collections.abc import Callable
@@ -111,8 +112,9 @@ def main(plan: Plan) -> None:
             hits += (logits.argmax(1) == data["held_y"][own]).sum()
     dist.all_reduce(hits)
     if rank == 0:
-        print(hits.item() / len(data["held_y"]))
+        print(hits.item() / len(data["held_y"]), flush=True)
     dist.destroy_process_group()
+    os._exit(0)  # A thread of Gloo's that frees a tensor while Python shuts down would abort.
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 It imports only what such a script must, and its clips and features were prepared ahead.
 """
 
+import os
 import sys
 import time
 
@@ -31,8 +32,9 @@ def main(prepared_file: str) -> None:
         finished = time.time()
         from benchkit.measure import own_peak_memory
 
-        print(finished, own_peak_memory())
+        print(finished, own_peak_memory(), flush=True)
     dist.destroy_process_group()
+    os._exit(0)  # A thread of Gloo's that frees a tensor while Python shuts down would abort.
 
 
 if __name__ == "__main__":
