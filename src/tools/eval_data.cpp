@@ -67,9 +67,14 @@ bool are_their_own_numbers(const std::vector<std::string>& names) {
   return true;
 }
 
+bool trains_anything(const Recipe& recipe) {
+  return std::ranges::any_of(recipe.phases,
+                             [](const auto& phase) { return !phase.trains.empty(); });
+}
+
 // A recipe that trains nothing and holds nothing out describes a test set.
 GivenStores stores_of_test_set(const Recipe& recipe) {
-  if (std::ranges::any_of(recipe.phases, [](const auto& phase) { return !phase.trains.empty(); })) {
+  if (trains_anything(recipe)) {
     fail_input("the recipe holds out no validation items; name a store with --data {}=STORE",
                recipe.data.begin()->first);
   }
@@ -103,6 +108,25 @@ void check_same_media(const TableRecord& own, const TableRecord& trained) {
   }
 }
 
+// Returns what a run of this recipe would record, or nothing if its stores cannot be opened.
+TableRecords records_of_own_stores(const Recipe& recipe) {
+  try {
+    return Dataset(tables_for_new_run(recipe)).records();
+  } catch (const InputError&) {
+    return {};
+  }
+}
+
+void check_fields_have_numbers(const std::string& key, const DataOptions& options) {
+  for (const auto& [name, field] : options.fields) {
+    if (!field.has_classes() || !field.names.empty()) continue;
+    fail_input(
+        "the field '{1}' has classes, but the weights know them only by number; list the names in "
+        "that order with --set data.{0}.fields.{1}.names=[...]",
+        key, name);
+  }
+}
+
 // Holds another store to what the run recorded, and asks nothing of it that is never read.
 void fit_to_run(const std::string& key, const TableRecords& records,
                 const std::set<std::string>& read, DataOptions& options) {
@@ -113,14 +137,16 @@ void fit_to_run(const std::string& key, const TableRecords& records,
   if (const auto record = records.find(key); record != records.end()) {
     check_same_media(read_table_record(options), record->second);
     if (options.class_names.empty()) options.class_names = record->second.classes;
+    if (!options.trained) options.trained = record->second;
   }
+  if (!options.trained) check_fields_have_numbers(key, options);
   if (!is_read("label")) {
     options.class_names.clear();
     options.classes.reset();
   } else if (options.class_names.empty() &&
              !are_their_own_numbers(read_table_record(options).classes)) {
     fail_input(
-        "the store names its classes, but the run knows them only by number; list the names in "
+        "the store names its classes, but the weights know them only by number; list the names in "
         "that order with --set data.{}.class_names=[...]",
         key);
   }
@@ -135,13 +161,18 @@ std::vector<std::string> choose_eval_data(Recipe& recipe,
   GivenStores stores = parse_stores(recipe.data, given);
   complete_partners(recipe.data, stores);
   if (stores.empty() && validated_tables(recipe).empty()) stores = stores_of_test_set(recipe);
+  // Weights that record no classes were trained on those of the recipe's own stores.
+  const bool follows_training = !stores.empty() && (checkpoint || trains_anything(recipe));
+  TableRecords records;
+  if (follows_training)
+    records = checkpoint ? recorded_tables(*checkpoint) : records_of_own_stores(recipe);
   if (checkpoint) recipe.data = tables_as_trained(recipe, *checkpoint);
   for (const auto& [key, folders] : stores) take_all_of(folders, recipe.data.at(key));
   if (!checkpoint) {
     inherit_preparation(recipe);
     recipe.data = tables_for_new_run(recipe);
-  } else if (!stores.empty()) {
-    const TableRecords records = recorded_tables(*checkpoint);
+  }
+  if (follows_training) {
     for (const auto& entry : stores) {
       const std::string& key = entry.first;
       in_data_table(key,

@@ -13,6 +13,7 @@ import torch
 from classifier import ANIMALS, lockstep, pack_rows, write_recipe
 from devices import on_device
 from harness import ROOT, SHARED_DATA, metrics, needs_shared
+from safetensors.numpy import load_file, save_file
 
 F1 = 'metrics.errors={ type = "f1", prediction = "scores", target = "x_label" }'
 AUC = 'metrics.auc={ type = "auc", prediction = "scores", target = "x_label" }'
@@ -106,6 +107,29 @@ def test_another_store_keeps_the_run_s_classes_and_needs_no_other(run, tmp_path)
     again = evaluate("recipe.toml --data x=test", named)
     assert again["validation/loss"] == pytest.approx(found["validation/loss"])
     assert set(again["classes"]) == set(again["intervals"]) == {"validation/accuracy"}
+
+
+@pytest.mark.parametrize("labels", ["x_label", "x_animal"])
+def test_weights_that_record_no_classes_take_those_of_the_recipe_s_store(run, tmp_path, labels):
+    for name in ("store", "test"):
+        table = f"--labels {name}.csv --metadata {tmp_path}/{name}.csv"
+        rows = Path(f"{name}.csv").read_text().replace("name,label", "name,animal")
+        (tmp_path / f"{name}.csv").write_text(rows)
+        lockstep(f"pack arrays {name}.npy {tmp_path / name} {table}")
+    lockstep(f"export run --raw --out {tmp_path}/export.safetensors")
+    save_file(load_file(tmp_path / "export.safetensors"), tmp_path / "plain.safetensors")
+    line = f"recipe.toml --data x={tmp_path}/test"
+    settings = (
+        f"networks.net.weights={tmp_path}/plain.safetensors",
+        "networks.net.ema=false",
+        "data.x.fields.animal=class",
+        f"phases.p.losses.cross_entropy.labels={labels}",
+    )
+    found = evaluate(line, *settings, f"data.x.store={tmp_path}/store")
+    wanted = evaluate("run --raw --data x=test")
+    assert found["validation/loss"] == pytest.approx(wanted["validation/loss"])
+    lost = lockstep(f"eval {line}", *settings, "data.x.store=lost", code=2)
+    assert "know them only by number" in lost.stderr
 
 
 def test_the_text_has_the_figures_the_classes_and_the_matrix(run):
