@@ -32,21 +32,35 @@ constexpr size_t kMostMatrixClasses = 2000;
 // Ranks meet only at the end, which those with the shortest items reach long before the others.
 constexpr double kLeastEvalTimeout = 3600;
 
-// There are no steps here, so a micro-batch need not divide the run's batch.
-std::vector<std::string> with_matching_batch(std::vector<std::string> overrides) {
+bool has_batch_losses(const Recipe& recipe) {
+  return std::ranges::any_of(recipe.phases, [](const PhaseSpec& phase) {
+    return phase.condition.in_eval() && std::ranges::any_of(phase.losses, [](const LossSpec& spec) {
+             return spec.condition.in_eval() && spec.spans_batch();
+           });
+  });
+}
+
+// There are no steps here, so a micro-batch need not divide the batch, unless a loss spans that.
+Recipe load_with_any_micro_batch(const EvalRequest& request,
+                                 const std::optional<Checkpoint>& checkpoint) {
+  const auto load = [&](const std::vector<std::string>& overrides) {
+    if (request.recipe_text) return load_recipe_text(*request.recipe_text, overrides);
+    return load_recipe(checkpoint ? checkpoint->recipe_file() : request.source, overrides);
+  };
   constexpr std::string_view kMicroBatch = "run.micro_batch=";
-  for (size_t i = 0; i < overrides.size(); ++i) {
-    if (overrides[i].starts_with(kMicroBatch))
-      overrides.push_back("run.batch=" + overrides[i].substr(kMicroBatch.size()));
+  std::vector<std::string> matched = request.overrides;
+  for (const std::string& setting : request.overrides) {
+    if (setting.starts_with(kMicroBatch))
+      matched.push_back("run.batch=" + setting.substr(kMicroBatch.size()));
   }
-  return overrides;
+  Recipe recipe = load(matched);
+  if (matched != request.overrides && has_batch_losses(recipe)) return load(request.overrides);
+  return recipe;
 }
 
 Recipe recipe_to_evaluate(const EvalRequest& request, const std::optional<Checkpoint>& checkpoint) {
-  const std::vector<std::string> overrides = with_matching_batch(request.overrides);
-  if (request.recipe_text) return load_recipe_text(*request.recipe_text, overrides);
-  if (!checkpoint) return load_recipe(request.source, overrides);
-  Recipe recipe = load_recipe(checkpoint->recipe_file(), overrides);
+  Recipe recipe = load_with_any_micro_batch(request, checkpoint);
+  if (!checkpoint) return recipe;
   std::vector<std::string> unread;
   for (const std::string& name : checkpoint->networks()) {
     for (const char* key : {"weights*", "ema*"})

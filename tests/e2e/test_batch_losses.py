@@ -191,6 +191,15 @@ def test_the_figures_depend_on_neither_the_micro_batch_nor_the_device(store, tmp
         assert ours == pytest.approx(theirs, abs=1e-5)
 
 
+def test_eval_at_another_micro_batch_keeps_the_negatives(store, tmp_path):
+    run = tmp_path / "run"
+    command("train", towers(tmp_path, store), "--run", run, *sets("run.device=cpu"))
+    found = json.loads(command("eval", run, "--json", *sets("run.micro_batch=7")).stdout)
+    key = "validation/loss/info_nce"
+    assert found[key] == pytest.approx(figures(run)[-1][key], abs=1e-5)
+    assert "must be a multiple" in command("eval", run, *sets("run.micro_batch=4"), code=2).stderr
+
+
 def test_memory_follows_the_micro_batch_and_not_the_batch(tmp_path):
     store = pack_rows(tmp_path)
 
