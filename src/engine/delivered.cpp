@@ -2,9 +2,19 @@
 
 #include <algorithm>
 
+#include "engine/shared_fault.h"
 #include "engine/weights.h"
 
 namespace lockstep {
+
+Checkpoint find_same_checkpoint(const fs::path& reference, Communicator& comm) {
+  std::string folder;
+  const RankFault fault = capture_fault(comm, [&] {
+    if (comm.rank() == 0) folder = fs::absolute(find_checkpoint(reference).folder);
+  });
+  throw_if_any_failed(comm, fault);
+  return open_checkpoint(comm.broadcast(folder), Verify::kManifest);
+}
 
 bool takes_average(const Recipe& recipe, const Checkpoint& checkpoint, const std::string& network,
                    WeightsChoice choice) {

@@ -3,6 +3,7 @@
 #include <optional>
 #include <vector>
 
+#include "comm/communicator.h"
 #include "engine/networks.h"
 #include "run/checkpoints.h"
 
@@ -13,6 +14,10 @@ struct WeightsChoice {
   bool ema = false;
   bool raw = false;
 };
+
+/// Collective. Rank 0 resolves and verifies `reference` for all, since a run that is still training
+/// may save meanwhile.
+Checkpoint find_same_checkpoint(const fs::path& reference, Communicator& comm);
 
 /// Whether plain calls of the checkpoint's network take its averaged weights.
 bool takes_average(const Recipe& recipe, const Checkpoint& checkpoint, const std::string& network,

@@ -162,7 +162,10 @@ ExitCode infer(const InferRequest& request, Communicator* comm) {
   if (request.ema && request.raw) fail_input("--ema and --raw exclude each other");
   if (request.count < 1) fail_input("--count must be at least 1, but is {}", request.count);
   std::optional<Checkpoint> checkpoint;
-  if (names_a_run(request.source)) checkpoint = find_checkpoint(request.source);
+  if (names_a_run(request.source)) {
+    checkpoint = comm != nullptr ? find_same_checkpoint(request.source, *comm)
+                                 : find_checkpoint(request.source);
+  }
   // A --set of a window's other keys makes sense only beside the size that --window will give.
   InferRequest first_look = request;
   std::erase_if(first_look.overrides, [&](const std::string& setting) {

@@ -218,12 +218,8 @@ Evaluation conclude(const EvalRequest& request, Validation validation, EvalJson 
 
 Evaluation run_evaluation(const EvalRequest& request, Communicator& comm) {
   std::optional<Checkpoint> checkpoint;
-  if (!request.recipe_text && names_a_run(request.source)) {
-    // Rank 0 chooses for all, since a run that is still training may save meanwhile.
-    const std::string folder = comm.broadcast(
-        comm.rank() == 0 ? fs::absolute(find_checkpoint(request.source).folder).string() : "");
-    checkpoint = open_checkpoint(folder, Verify::kManifest);
-  }
+  if (!request.recipe_text && names_a_run(request.source))
+    checkpoint = find_same_checkpoint(request.source, comm);
   Recipe recipe = recipe_to_evaluate(request, checkpoint);
   for (const std::string& note : replace_lost_models(recipe)) log::warning("{}", note);
   const int64_t steps_done = checkpoint ? checkpoint->progress.step : recipe.run.steps;
