@@ -12,6 +12,20 @@
 namespace lockstep {
 namespace {
 
+// Whether `metric` is the total loss or one loss, and the changes give it another definition.
+bool changes_loss(const std::vector<RecipeChange>& changes, const std::string& metric) {
+  const bool is_total = metric == "validation/loss";
+  if (!is_total && !matches_pattern("validation*/loss/*", metric)) return false;
+  const std::string loss = "phases.*.losses." + (is_total ? "*" : metric.substr(metric.rfind('/') + 1));
+  return std::ranges::any_of(changes, [&](const RecipeChange& change) {
+    const std::string& key = change.key;
+    if (change.rule == OnResume::kFree) return false;
+    if (!is_total) return matches_pattern(loss + ".*", key) && !matches_pattern(loss + ".weight*", key);
+    const bool is_phase = key.starts_with("phases.") && std::ranges::count(key, '.') == 1;
+    return is_phase || matches_pattern(loss, key);
+  });
+}
+
 // Checks that the parts of a recipe name each other rightly.
 class ReferenceCheck {
  public:
@@ -229,7 +243,7 @@ std::string Recipe::mode_of(const std::string& metric) const {
 bool Recipe::measures_alike(const Recipe& earlier, const std::string& metric) const {
   const std::string name = metric_name(*this, metric);
   if (name != metric_name(earlier, metric)) return false;
-  if (name.empty()) return true;
+  if (name.empty()) return !changes_loss(recipe_changes(earlier.tree, tree), metric);
   return std::ranges::all_of(
       recipe_changes(*earlier.tree.find("metrics")->find(name), *tree.find("metrics")->find(name)),
       [](const RecipeChange& change) {

@@ -27,10 +27,12 @@ bool metrics_can_change(const Recipe& recipe) {
 }
 
 // A run that may stop early keeps its best step unasked, since its last one is known to be worse.
-std::optional<CheckpointOptions::Best> wanted_best(const Recipe& recipe) {
-  const auto& early_stop = recipe.run.early_stop;
-  if (recipe.checkpoint.best || !early_stop) return recipe.checkpoint.best;
-  return CheckpointOptions::Best{early_stop->metric, early_stop->mode};
+// Once there is a best step it is followed, or RUN@best would name one that has been beaten.
+std::optional<CheckpointOptions::Best> wanted_best(const Recipe& recipe, const Progress& progress) {
+  if (recipe.checkpoint.best) return recipe.checkpoint.best;
+  if (const auto& stop = recipe.run.early_stop) return CheckpointOptions::Best{stop->metric, stop->mode};
+  if (const auto& best = progress.best) return CheckpointOptions::Best{best->metric, best->mode};
+  return std::nullopt;
 }
 
 }  // namespace
@@ -93,7 +95,7 @@ std::string TrainingLoop::mode_of(const std::string& metric,
 }
 
 bool TrainingLoop::follow_best() {
-  const auto wanted = wanted_best(recipe_);
+  const auto wanted = wanted_best(recipe_, progress_);
   if (!wanted) return false;
   const auto found = progress_.validation.find(wanted->metric);
   if (found == progress_.validation.end() || !std::isfinite(found->second)) return false;

@@ -80,6 +80,21 @@ def test_a_gain_renews_the_patience_and_the_mode_decides_what_a_gain_is():
     assert kept("rises") == [2, 6] and summary("rises")["best"]["step"] == 2
 
 
+def test_the_best_step_is_still_followed_once_early_stopping_is_removed():
+    lockstep("train recipe.toml --run run", *STOPPING)
+    lockstep("train recipe.toml --run run", *STOPPING[1:])
+    best = min(metrics("run", "validation"), key=lambda line: line["validation/loss"])
+    assert summary("run")["best"]["step"] == best["step"] > 20
+
+
+def test_a_loss_with_another_weight_is_not_compared_with_the_old():
+    often = ("validation.every=2", "run.early_stop.patience=1")
+    lockstep("train recipe.toml --run run", *often, "run.steps=4")
+    heavier = "phases.p.losses.cross_entropy.weight=1000"
+    lockstep("train --run run --accept-changes", heavier, "run.steps=10")
+    assert summary("run")["best"]["step"] == kept("run")[-1] == 10
+
+
 def test_early_stopping_needs_its_metric():
     command = "train recipe.toml --run run"
     unvalidated = lockstep(command, "run.early_stop.patience=1", "validation.every=0", code=2)
