@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "core/file_system.h"
 #include "loader/copies.h"
@@ -50,24 +52,49 @@ std::vector<int64_t> first_by_name(const Store& store, SplitRank rank_of, int64_
   return items;
 }
 
-// A group is taken while that brings the number of items nearer to `wanted`. The first always is.
-bool takes_group(int64_t taken, int64_t group, int64_t wanted) {
-  return taken == 0 || (2 * taken) + group <= 2 * wanted;
+// Given the groups' sizes in the order of their ranks, takes each that brings the number of items
+// nearer to `wanted`. If none does, it takes the first that is no larger than most.
+std::vector<size_t> take_groups(const std::vector<int64_t>& sizes, int64_t wanted) {
+  std::vector<size_t> taken;
+  for (size_t group = 0; group < sizes.size() && wanted > 0; ++group) {
+    if (sizes[group] > 2 * wanted) continue;
+    taken.push_back(group);
+    wanted -= sizes[group];
+  }
+  if (!taken.empty()) return taken;
+  std::vector<int64_t> sorted = sizes;
+  std::ranges::sort(sorted);
+  const int64_t median = sorted[(sorted.size() - 1) / 2];
+  const auto first = std::ranges::find_if(sizes, [&](int64_t size) { return size <= median; });
+  return {static_cast<size_t>(first - sizes.begin())};
 }
 
-// An item takes its copies along, and those that rank last give way to them.
-std::vector<int64_t> with_copies(const Store& store, std::span<const int64_t> ranked) {
-  const Copies copies(store, ranked);
-  std::vector<int64_t> held;
-  for (const int64_t item : ranked) {
-    const std::span<const int64_t> group = copies.group_of(item);
-    if (!group.empty() && group.front() != item) continue;
-    const int64_t size = std::max<int64_t>(std::ssize(group), 1);
-    if (!takes_group(std::ssize(held), size, std::ssize(ranked))) break;
-    held.push_back(item);
-    if (!group.empty()) held.insert(held.end(), group.begin() + 1, group.end());
+// Copies rank by the first of their names. By their best, a large group would nearly always win.
+std::vector<int64_t> first_with_copies(const Store& store, SplitRank rank_of, int64_t wanted) {
+  const auto name_of_item = [&](int64_t item) { return std::pair(store.name(item), item); };
+  for (int64_t count = wanted;; count = std::min(2 * count, store.size())) {
+    const std::vector<int64_t> ranked = first_by_name(store, rank_of, count);
+    const Copies copies(store, ranked);
+    std::unordered_map<int64_t, int64_t> leaders;  // By the group's front.
+    std::vector<int64_t> candidates;
+    std::vector<int64_t> sizes;
+    for (const int64_t item : ranked) {
+      const std::span<const int64_t> group = copies.group_of(item);
+      if (!group.empty() && group.front() == item)
+        leaders[item] = std::ranges::min(group, {}, name_of_item);
+      if (!group.empty() && leaders.at(group.front()) != item) continue;
+      candidates.push_back(item);
+      sizes.push_back(std::max<int64_t>(std::ssize(group), 1));
+    }
+    if (std::reduce(sizes.begin(), sizes.end()) < wanted && count < store.size()) continue;
+    std::vector<int64_t> held;
+    for (const size_t taken : take_groups(sizes, wanted)) {
+      const std::span<const int64_t> group = copies.group_of(candidates[taken]);
+      if (group.empty()) held.push_back(candidates[taken]);
+      held.insert(held.end(), group.begin(), group.end());
+    }
+    return held;
   }
-  return held;
 }
 
 std::vector<int64_t> first_by_column(const Store& store, const DataOptions& options,
@@ -88,17 +115,15 @@ std::vector<int64_t> first_by_column(const Store& store, const DataOptions& opti
     fail_option("split_by", "every item has the same '{}', so none can be held out",
                 options.split_by);
   std::ranges::sort(groups);
-  groups.pop_back();  // One at least must train.
-  int64_t taken = 0;
-  uint64_t last = 0;
-  for (const auto& [rank, size] : groups) {
-    if (!takes_group(taken, size, wanted)) break;
-    taken += size;
-    last = rank;
-  }
+  std::vector<int64_t> sizes(groups.size());
+  std::ranges::transform(groups, sizes.begin(), [](const auto& group) { return group.second; });
+  std::vector<size_t> taken = take_groups(sizes, wanted);
+  if (taken.size() == groups.size()) taken.pop_back();  // One at least must train.
+  std::unordered_set<uint64_t> ranks;
+  for (const size_t group : taken) ranks.insert(groups[group].first);
   std::vector<int64_t> held;
   column.for_each_hash([&](int64_t item, uint64_t hash) {
-    if (rank_of(hash) <= last) held.push_back(item);
+    if (ranks.contains(rank_of(hash))) held.push_back(item);
   });
   return held;
 }
@@ -109,8 +134,9 @@ std::vector<int64_t> held_out_items(const Store& store, const DataOptions& optio
     return listed_items(options.validation.path, store, "validation");
   const int64_t wanted = held_out_count(options.validation.share, store.size());
   if (!options.split_by.empty()) return first_by_column(store, options, wanted);
-  const std::vector<int64_t> ranked = first_by_name(store, SplitRank(options.split_seed), wanted);
-  return options.joins_copies() ? with_copies(store, ranked) : ranked;
+  const SplitRank rank_of(options.split_seed);
+  return options.joins_copies() ? first_with_copies(store, rank_of, wanted)
+                                : first_by_name(store, rank_of, wanted);
 }
 
 }  // namespace

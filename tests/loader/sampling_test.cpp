@@ -118,6 +118,24 @@ TEST_F(Sampling, CopiesStayOnOneSide) {
   EXPECT_INPUT_ERROR(open("a = { store = 'same', validation = 0.2 }"), "join_copies = false");
 }
 
+TEST_F(Sampling, ALargeGroupNeitherFillsNorCutsShortTheValidationSet) {
+  write("s", 2000, "{}.wav",
+        [](int64_t i, PackedItem& item) {
+          if (i >= 1940) make_copy_of(item, 1940);
+          item.fields = {i < 1200 ? "host" : fmt::format("guest{}", i % 80)};
+        },
+        {"speaker"});
+  int with_placeholder = 0;
+  for (int seed = 0; seed < 30; ++seed) {
+    const std::string share = fmt::format("store = 's', validation = 0.025, split_seed = {}", seed);
+    const Names some = held("a = { " + share + " }");
+    EXPECT_NEAR(some.size(), 50, 10) << seed;
+    with_placeholder += static_cast<int>(std::ranges::count(some, "1940.wav"));
+    EXPECT_EQ(held("a = { " + share + ", split_by = 'speaker' }").size(), 50) << seed;
+  }
+  EXPECT_LE(with_placeholder, 2);
+}
+
 TEST_F(Sampling, ARunThatSplitByNamesAloneKeepsItsSplit) {
   write("s", 300, "{}.wav", [](int64_t i, PackedItem& item) { make_copy_of(item, i % 100); });
   DataTables old = tables("a = { store = 's', validation = 0.1 }");
