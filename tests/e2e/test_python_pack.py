@@ -360,6 +360,15 @@ def test_items_without_names_are_appended_once(store):
     assert list(Store(store).labels.values()) == [1, 0, 2, 0]
 
 
+def test_paired_stores_without_names_stay_paired_as_they_grow(tmp_path):
+    for chunk in range(3):
+        for name, offset in (("x", 0), ("y", 100)):
+            rows = [{"array": [offset + 2 * chunk + i]} for i in range(2)]
+            lockstep.pack(rows, tmp_path / name, "arrays", append=chunk > 0)
+    x, y = (Store(tmp_path / name).items for name in "xy")
+    assert [y[name].array[0] - item.array[0] for name, item in x.items()] == [100] * 6
+
+
 def test_the_manuals_listing_packs_parquet(tmp_path, monkeypatch):
     pyarrow = pytest.importorskip("pyarrow")
     parquet = pytest.importorskip("pyarrow.parquet")

@@ -136,7 +136,7 @@ TEST_F(Append, NoPlainPackOrRepairDropsWhatWasAdded) {
   EXPECT_EQ(files(), whole);
 }
 
-TEST_F(Append, RowsOfAnotherArrayAreNamedAfterIt) {
+TEST_F(Append, RowsOfAnotherArrayAreNamedAfterTheAppend) {
   const auto add = [&](const std::string& name, const std::string& rows, const std::string& table) {
     put(name, encode_npy({ElementType::kUInt8, {std::ssize(rows), 1}, rows}));
     pack({.kind = StoreKind::kArray,
@@ -148,8 +148,13 @@ TEST_F(Append, RowsOfAnotherArrayAreNamedAfterIt) {
   add("x.npy", "a", "u,v\n1,2\n");
   add("x.npy", "ab", "u,v\n1,2\n3,4\n");
   for (int i = 0; i < 2; ++i) add("y.npy", "c", "v,u\n6,5\n");
-  EXPECT_EQ(column("v"), (Texts{{"0", "2"}, {"1", "4"}, {"y.npy/0", "6"}}));
+  EXPECT_EQ(column("v"), (Texts{{"0", "2"}, {"1", "4"}, {"added-2/0", "6"}}));
   EXPECT_INPUT_ERROR(add("y.npy", "c", "v,u\n7,5\n"), "its field v differs");
+  add("grown.npy", "cd", "u,v\n5,6\n7,8\n");
+  const Texts whole = {{"0", "2"}, {"1", "4"}, {"added-2/0", "6"}, {"added-2/1", "8"}};
+  EXPECT_EQ(column("v"), whole);
+  EXPECT_INPUT_ERROR(add("all.npy", "abce", "u,v\n1,2\n3,4\n5,6\n9,9\n"), "begin with added-2/0");
+  EXPECT_EQ(column("v"), whole);
 }
 
 TEST_F(Append, AStoreOfTheFirstFormatGrows) {

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <set>
 #include <unordered_map>
 
-#include "core/checksum.h"
 #include "core/utf8.h"
 #include "store/pack/converter.h"
 #include "store/pack/label_classes.h"
@@ -92,11 +92,27 @@ bool is_named_by_positions(const Source& source) {
   });
 }
 
-std::string own_prefix(const Source& source) {
-  if (!source.is_spool()) return source.files[0].name + '/';
-  Checksum sum;
-  for (const SpoolPlace& place : source.spooled) sum.add(&place.checksum, sizeof(place.checksum));
-  return to_hex(sum.value()) + '/';
+constexpr std::string_view kSeriesStart = "added-";
+
+// The items of one appended source whose names are only positions.
+struct Series {
+  std::string prefix;
+  int64_t first_item;
+  int64_t first_position;
+};
+
+std::vector<Series> appended_series(const NameList& names) {
+  std::vector<Series> found;
+  std::set<std::string_view> seen;
+  for (int64_t item = 0; item < std::ssize(names.views); ++item) {
+    const std::string_view name = names.views[item];
+    if (!name.starts_with(kSeriesStart)) continue;
+    const std::string_view prefix = name.substr(0, name.find('/') + 1);
+    const auto position = as_whole_number(name.substr(prefix.size()));
+    if (position && *position >= 0 && seen.insert(prefix).second)
+      found.push_back({std::string(prefix), item, *position});
+  }
+  return found;
 }
 
 std::vector<int64_t> match_stored_names(const NameList& names, const Source& source) {
@@ -150,11 +166,36 @@ std::vector<int64_t> find_stored_items(const PackOptions& options, const Store& 
   std::vector<int64_t> stored = match_stored_names(names, source);
   const auto first = std::ranges::find_if(stored, [](int64_t item) { return item >= 0; });
   if (first == stored.end() || !is_named_by_positions(source)) return stored;
-  const std::vector<Converted> entry =
-      Converter(options, source).convert({first - stored.begin(), 1});
-  if (!difference_from(store, *first, entry.at(0)).starts_with("content")) return stored;
-  source.number_prefix = own_prefix(source);
-  return match_stored_names(names, source);
+  const auto equals = [&](int64_t entry, int64_t item) {
+    if (entry >= source.entries) return false;
+    const std::vector<Converted> converted = Converter(options, source).convert({entry, 1});
+    return !difference_from(store, item, converted.at(0)).starts_with("content");
+  };
+  const std::vector<Series> all = appended_series(names);
+  const auto series_at = [&](int64_t entry) {
+    return std::ranges::find_if(all, [&](const Series& series) {
+      return series.prefix != source.number_prefix &&
+             equals(entry + series.first_position, series.first_item);
+    });
+  };
+  if (!equals(first - stored.begin(), *first)) {
+    // Paired stores that grow together get the same names.
+    const auto again = series_at(0);
+    source.number_prefix =
+        again != all.end()
+            ? again->prefix
+            : fmt::format("{}{}/", kSeriesStart, store.manifest().editions.size() + 1);
+    stored = match_stored_names(names, source);
+  }
+  int64_t known = source.entries;
+  while (known > 0 && stored[known - 1] < 0) --known;
+  if (const auto again = known > 0 ? series_at(known) : all.end(); again != all.end()) {
+    fail_input(
+        "the items from {} on begin with {}, which {} has already; give only the new ones, or give "
+        "all items names",
+        known, names.views[again->first_item], options.store.string());
+  }
+  return stored;
 }
 
 void compare_stored_items(const PackOptions& options, const Store& store, const Source& source,

@@ -18,7 +18,7 @@ void adopt_labels_and_fields(const PackOptions& options, const StoreSettings& st
                              Source& source);
 
 /// Returns the store's item of each entry's name, or -1. Where the names are only positions and the
-/// first item differs from the store's, it first gives them a prefix of the source's own.
+/// first item differs from the store's, it first gives them a prefix that counts the appends.
 std::vector<int64_t> find_stored_items(const PackOptions& options, const Store& store,
                                        Source& source);
 
