@@ -116,6 +116,18 @@ TEST_F(Append, TheTasksOfAnArrayMakeTheSameStore) {
   EXPECT_EQ(read_file(path("store/manifest.json")), read_file(path("alone/manifest.json")));
 }
 
+TEST_F(Append, AnArrayThatMeetsUnfinishedWorkIsToldToRemoveIt) {
+  const auto task = [&](int64_t rank) {
+    return append({}, {.rank = rank, .size = 2, .independent = true});
+  };
+  task(0);
+  put_clips({"more/ant/e.wav"});
+  EXPECT_INPUT_ERROR(task(0), "remove that folder");
+  fs::remove_all(path("store/.append"));
+  task(0);
+  EXPECT_EQ(task(1).items, 5);
+}
+
 TEST_F(Append, NoPlainPackOrRepairDropsWhatWasAdded) {
   append();
   const Texts whole = files();

@@ -208,6 +208,10 @@ void StoreFolder::prepare(const PackOptions& options, const PackGroup& group,
   if (before != record && has_shards) {
     const std::string change = before.empty() ? fmt::format("its {} file is missing", kRecordName)
                                               : describe_change(before, record);
+    if (options.append && (group.independent || before.empty())) {
+      fail_input("{} holds the work of an unfinished append, and {}; remove that folder",
+                 folder_.string(), change);
+    }
     if (has_additions_) refuse_to_drop_additions(folder_, change);
     if (group.independent) refuse_in_job_array(folder_, change);
     if (!options.overwrite && (was_finished_ || before.empty())) {
