@@ -104,6 +104,21 @@ void check_follows(const SampledTable& leader, const AugmentationSpec& moving, S
                                 : "pack it as masks or images");
 }
 
+// Only the cross-entropies ignore -100, and a mask of floats may as well be a matte or a depth map.
+void check_outside_is_stated(const SampledTable& table, const DataOptions& moved) {
+  if (table.reader.store().kind() != StoreKind::kMask || table.reader.dtype() == at::kLong ||
+      table.options->pad_value)
+    return;
+  for (const AugmentationSpec& spec : moved.augment) {
+    const Augmentation::Traits& traits = spec.augmentation->traits();
+    if (!traits.moves || traits.stage == Augmentation::Stage::kFrame) continue;
+    fail_option("pad_value",
+                "must say what {} brings into a mask of floats from outside the picture: -100, "
+                "which only the cross-entropies ignore, or a value to learn, such as 0",
+                spec.type);
+  }
+}
+
 void share_crop(SampledTable& leader, SampledTable& table) {
   const StoreKind kind = table.reader.store().kind();
   if (table.reader.axes() != leader.reader.axes()) {
@@ -168,7 +183,9 @@ void add_sampled_table(std::vector<SampledTable>& tables, const std::string& key
     table.rule = crop_rule_of(options, table.reader.axes());
     table.repeat = options.short_items == "repeat" && table.rule.crop;
   }
-  if (augments || followed != nullptr) add_augmenter(table, store, items);
+  if (!augments && followed == nullptr) return;
+  check_outside_is_stated(table, followed != nullptr ? *tables.front().options : options);
+  add_augmenter(table, store, items);
 }
 
 PixelSize usable_extent(std::span<const SampledTable> tables, size_t column,

@@ -103,7 +103,7 @@ void declare_geometry(DataOptions& data, Options& o) {
       .one_of({"drop", "pad", "repeat", "error"});
   o.add("pad_value", data.pad_value,
         "What padding holds, after `scale` and `normalize`: by default 0, and in masks -100, which "
-        "losses ignore.");
+        "the cross-entropies ignore.");
   o.add("resize", data.resize,
         "Before the crop: a short side, [height, width], or { short_side = [least, most] } for a "
         "random one.");

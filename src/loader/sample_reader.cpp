@@ -3,6 +3,7 @@
 #include <c10/util/accumulate.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "core/tensor/value.h"
@@ -29,6 +30,20 @@ void fill_outside(T* sample, int64_t planes, PixelSize size, PixelSize filled, b
             tiles ? plane[((y % filled.height) * size.width) + (x % filled.width)] : pad;
       }
     }
+  }
+}
+
+// A one-bit or two-colour file stores white as 1, which the usual scale would all but erase.
+void check_white_is_255(const Store& store) {
+  for (const Store::Part& part : store.parts()) {
+    const auto& tallies = part.manifest.tallies;
+    const auto has = [&](int number) { return tallies.contains(fmt::format("{}{}", kClassTally, number)); };
+    const auto classes = std::ranges::count_if(
+        tallies, [](const auto& tally) { return tally.first.starts_with(kClassTally); });
+    if (!has(1) || classes != std::ranges::count_if(std::array{0, 1, 255}, has)) continue;
+    fail_option("scale", "takes white for 255, but {} has {}", part.folder.string(),
+                has(255) ? "both 1 and 255; save all of its masks in one way"
+                         : "masks of zeros and ones; say dtype = \"float32\" in its place");
   }
 }
 
@@ -67,6 +82,8 @@ SampleReader::SampleReader(std::shared_ptr<const Store> store, const DataOptions
     first_axis_ = settings.kind == StoreKind::kMask ? 0 : 1;
   }
   if (settings.kind == StoreKind::kAudio) check_channels(items);
+  if (settings.kind == StoreKind::kMask && std::abs((255 * options.scale.value) - 1) < 0.01)
+    check_white_is_255(*store_);
   if (settings.kind == StoreKind::kMask && dtype_ == c10::kLong &&
       !(pad_value_ == std::trunc(pad_value_) && std::abs(pad_value_) <= INT32_MAX)) {
     fail_option("pad_value", "of masks must be a label, but is {}", pad_value_);

@@ -91,6 +91,18 @@ def test_masks_of_every_form_give_their_numbers(tmp_path):
     assert "100 (5), 255 (12), 300 (5)" in lockstep("inspect", tmp_path / "store").stdout
 
 
+def test_the_scale_for_a_white_of_255_is_refused_where_white_is_one(tmp_path):
+    white = np.eye(4, dtype=bool)
+    forms = {"bits.png": saved(white, "PNG"), "grey.png": saved(255 * white.astype("u1"), "PNG")}
+    cases = {"": ["grey.png"], "zeros and ones": ["bits.png"], "both 1 and 255": list(forms)}
+    for number, (cause, names) in enumerate(cases.items()):
+        source = write_files(tmp_path / f"source{number}", {name: forms[name] for name in names})
+        store = tmp_path / f"store{number}"
+        pack("masks", source, store)
+        words = ("inspect", store, "--speed", "--set", "scale=1/255")
+        assert cause in lockstep(*words, code=2 if cause else 0).stderr
+
+
 def test_short_side_resizes_masks_as_torchvision_does(tmp_path):
     good = {"a.png": (saved(CLASSES, "png"), None)}
     found = packed("masks", tmp_path, good, {}, "--short-side", 17)["a.png"]
