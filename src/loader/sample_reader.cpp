@@ -37,7 +37,9 @@ void fill_outside(T* sample, int64_t planes, PixelSize size, PixelSize filled, b
 void check_white_is_255(const Store& store) {
   for (const Store::Part& part : store.parts()) {
     const auto& tallies = part.manifest.tallies;
-    const auto has = [&](int number) { return tallies.contains(fmt::format("{}{}", kClassTally, number)); };
+    const auto has = [&](int number) {
+      return tallies.contains(fmt::format("{}{}", kClassTally, number));
+    };
     const auto classes = std::ranges::count_if(
         tallies, [](const auto& tally) { return tally.first.starts_with(kClassTally); });
     if (!has(1) || classes != std::ranges::count_if(std::array{0, 1, 255}, has)) continue;

@@ -16,11 +16,13 @@ namespace {
 bool changes_loss(const std::vector<RecipeChange>& changes, const std::string& metric) {
   const bool is_total = metric == "validation/loss";
   if (!is_total && !matches_pattern("validation*/loss/*", metric)) return false;
-  const std::string loss = "phases.*.losses." + (is_total ? "*" : metric.substr(metric.rfind('/') + 1));
+  const std::string loss =
+      "phases.*.losses." + (is_total ? "*" : metric.substr(metric.rfind('/') + 1));
   return std::ranges::any_of(changes, [&](const RecipeChange& change) {
     const std::string& key = change.key;
     if (change.rule == OnResume::kFree) return false;
-    if (!is_total) return matches_pattern(loss + ".*", key) && !matches_pattern(loss + ".weight*", key);
+    if (!is_total)
+      return matches_pattern(loss + ".*", key) && !matches_pattern(loss + ".weight*", key);
     const bool is_phase = key.starts_with("phases.") && std::ranges::count(key, '.') == 1;
     return is_phase || matches_pattern(loss, key);
   });

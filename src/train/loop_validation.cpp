@@ -30,7 +30,8 @@ bool metrics_can_change(const Recipe& recipe) {
 // Once there is a best step it is followed, or RUN@best would name one that has been beaten.
 std::optional<CheckpointOptions::Best> wanted_best(const Recipe& recipe, const Progress& progress) {
   if (recipe.checkpoint.best) return recipe.checkpoint.best;
-  if (const auto& stop = recipe.run.early_stop) return CheckpointOptions::Best{stop->metric, stop->mode};
+  if (const auto& stop = recipe.run.early_stop)
+    return CheckpointOptions::Best{stop->metric, stop->mode};
   if (const auto& best = progress.best) return CheckpointOptions::Best{best->metric, best->mode};
   return std::nullopt;
 }

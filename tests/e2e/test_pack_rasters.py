@@ -99,7 +99,7 @@ def test_the_scale_for_a_white_of_255_is_refused_where_white_is_one(tmp_path):
         source = write_files(tmp_path / f"source{number}", {name: forms[name] for name in names})
         store = tmp_path / f"store{number}"
         pack("masks", source, store)
-        words = ("inspect", store, "--speed", "--set", "scale=1/255")
+        words = ("inspect", store, "--speed", "--seconds", 0.1, "--set", "scale=1/255")
         assert cause in lockstep(*words, code=2 if cause else 0).stderr
 
 

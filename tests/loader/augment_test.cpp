@@ -173,9 +173,10 @@ TEST_F(Augmented, MasksFollowByNearestNeighbourAndIgnoreWhatComesFromOutside) {
   check(fmt::format("crop = 32, flip = true, {}", kEveryPictureAugmentation), 0.8);
 
   const auto as_floats = [&](std::string_view option) {
-    return open(fmt::format("mask = {{ store = 'masks', paired_with = 'a', scale = 0.5{} }}\n"
-                            "a = {{ store = 'pictures', augment = {{ type = 'affine', degrees = 45 }} }}",
-                            option));
+    return open(
+        fmt::format("mask = {{ store = 'masks', paired_with = 'a', scale = 0.5{} }}\n"
+                    "a = {{ store = 'pictures', augment = {{ type = 'affine', degrees = 45 }} }}",
+                    option));
   };
   EXPECT_INPUT_ERROR(as_floats(""), "from outside the picture");
   EXPECT_EQ(tensor(as_floats(", pad_value = 0").training(0, 0, 9), "mask").min().item<float>(), 0);

@@ -181,10 +181,9 @@ std::vector<int64_t> find_stored_items(const PackOptions& options, const Store& 
   if (!equals(first - stored.begin(), *first)) {
     // Paired stores that grow together get the same names.
     const auto again = series_at(0);
-    source.number_prefix =
-        again != all.end()
-            ? again->prefix
-            : fmt::format("{}{}/", kSeriesStart, store.manifest().editions.size() + 1);
+    source.number_prefix = again != all.end() ? again->prefix
+                                              : fmt::format("{}{}/", kSeriesStart,
+                                                            store.manifest().editions.size() + 1);
     stored = match_stored_names(names, source);
   }
   int64_t known = source.entries;
