@@ -137,6 +137,8 @@ TEST(TunedOperators, PoolingAndBatchNormAreATens) {
 TEST(TunedOperators, ProductsAndAttentionAreATens) {
   expect_as_aten([](const TensorRow& t) { return at::linear(t[0], t[1], t[2]).div_(20); },
                  {drawn({3, 17, 401}), drawn({170, 401}), drawn({170})});
+  expect_as_aten([](const TensorRow& t) { return at::linear(t[0], t[1], t[2]).div_(20); },
+                 {drawn({4000, 256}), drawn({256, 256}), drawn({256})});
   expect_as_aten([](const TensorRow& t) { return at::addmm(t[2], t[0].t(), t[1], 0.5, -0.2); },
                  {drawn({33, 20}), drawn({33, 18}), drawn({20, 1})});
   expect_as_aten([](const TensorRow& t) { return t[0].bmm(t[1].mT()); },
@@ -163,7 +165,14 @@ TEST(TunedOperators, DropoutDrawsTheSameMasksAndLeavesTheSameGenerator) {
   const auto draw = [](bool on) {
     use_tuned_operators(on);
     seed_default_generator(Key(3), at::kCPU);
-    return at::cat({at::rand({3}), at::dropout(at::ones({5001}), 0.1, true), at::rand({3})});
+    // The first mask finds a fresh generator and ends with its words; others begin at odd ones.
+    TensorRow draws;
+    for (const double p : {0.5, 0.0, 1.0, 1e-3, 0.999}) {
+      draws.push_back(at::empty({1248}).bernoulli_(p));
+      draws.push_back(at::rand({3}));
+      draws.push_back(at::dropout(at::ones({5001}), 0.1, true));
+    }
+    return at::cat(draws);
   };
   const at::Tensor ours = draw(true);
   EXPECT_TRUE(ours.equal(draw(false)));

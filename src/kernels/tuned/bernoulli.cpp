@@ -1,11 +1,11 @@
-// Dropout's mask, from the very numbers that ATen would draw, but with no call or branch for each.
+// Dropout's mask, from the very numbers that ATen would draw, but many at a time.
 #include <ATen/ATen.h>
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/bernoulli_cpu_dispatch.h>
 
-#include <cmath>
 #include <span>
 
+#include "kernels/cpu/twister_kernel.h"
 #include "kernels/tuned/operators.h"
 
 namespace lockstep::tuned {
@@ -15,14 +15,15 @@ void draw_mask(const at::Tensor& mask, double p, const at::Generator& generator)
   auto* source = at::check_generator<at::CPUGeneratorImpl>(generator);
   const std::scoped_lock lock(source->mutex_);
   at::mt19937 engine = source->engine();
-  // ATen compares p with the fraction that the low 53 bits of two draws make.
-  constexpr uint64_t kOne = uint64_t{1} << 53U;
-  const auto limit = static_cast<uint64_t>(std::ceil(p * kOne));
-  for (float& element : std::span(mask.data_ptr<float>(), mask.numel())) {
-    const uint64_t high = engine();
-    const uint64_t fraction = ((high << 32U) | engine()) % kOne;
-    element = static_cast<float>(static_cast<int>((fraction - limit) >> 63U));
-  }
+  at::mt19937_data_pod state = engine.data();
+  // ATen counts down from one more than the words that are left.
+  constexpr int kTop = kernels::Twister::kWords + 1;
+  kernels::Twister twister{state.state_, static_cast<size_t>(kTop - state.left_)};
+  kernels::draw_bernoulli(twister, p, std::span(mask.data_ptr<float>(), mask.numel()));
+  state.state_ = twister.words;
+  state.next_ = twister.used;
+  state.left_ = kTop - static_cast<int>(twister.used);
+  engine.set_data(state);
   source->set_engine(engine);
 }
 

@@ -70,21 +70,31 @@ struct LinearIntoBucket : torch::autograd::Function<LinearIntoBucket> {
     const at::Tensor weight = context->saved_data["weight"].toTensor();
     const at::Tensor to_rows = given[0].reshape({-1, weight.size(0)});
     if (context->needs_input_grad(0)) results[0] = to_rows.mm(weight).view(x.sizes());
-    if (context->needs_input_grad(1))
-      results[1] = weight_gradient(to_rows.t(), x.reshape({-1, x.size(-1)}), weight);
-    if (context->saved_data["has_bias"].toBool() && context->needs_input_grad(2))
-      results[2] = to_rows.sum(0);
+    const bool wants_bias =
+        context->saved_data["has_bias"].toBool() && context->needs_input_grad(2);
+    if (context->needs_input_grad(1)) {
+      std::tie(results[1], results[2]) =
+          parameter_gradients(to_rows, x.reshape({-1, x.size(-1)}), weight, wants_bias);
+    }
+    if (wants_bias && !results[2].defined()) results[2] = to_rows.sum(0);
     return results;
   }
 
-  static at::Tensor weight_gradient(const at::Tensor& a, const at::Tensor& b,
-                                    const at::Tensor& weight) {
-    if (c10::GradMode::is_enabled() || !is_ordinary(a) || !is_ordinary(b) || !are_tunable({a, b}))
-      return a.mm(b);
+  // The bias's gradient comes too where it can be summed while its rows are in the cache.
+  static std::pair<at::Tensor, at::Tensor> parameter_gradients(const at::Tensor& to_rows,
+                                                               const at::Tensor& rows,
+                                                               const at::Tensor& weight,
+                                                               bool wants_bias) {
+    const at::Tensor columns = to_rows.t();
+    if (c10::GradMode::is_enabled() || !is_ordinary(to_rows) || !is_ordinary(rows) ||
+        !are_tunable({to_rows, rows}))
+      return {columns.mm(rows), {}};
     at::Tensor result = gradient_buffer(weight);
-    if (!suits_product(a, b, 2)) return at::mm_out(result, a, b);
-    write_product(result, a, b);
-    return result;
+    if (!suits_product(columns, rows, 2) || !is_row_major(to_rows))
+      return {at::mm_out(result, columns, rows), {}};
+    const at::Tensor sums = wants_bias ? to_rows.new_empty({weight.size(0)}) : at::Tensor();
+    weight_gradients(result, sums, to_rows, {{rows}}, rows.size(0));
+    return {result, sums};
   }
 };
 
