@@ -67,7 +67,15 @@ void allow_cpu_kernels(bool allowed) {
 
 bool own_products_win() {
 #if defined(__x86_64__)
-  return !at::hasMKL() || !__builtin_cpu_is("intel") || __builtin_cpu_supports("avx512vbmi2");
+  return !at::hasMKL() || !__builtin_cpu_is("intel");
+#else
+  return true;
+#endif
+}
+
+bool own_fused_products_win() {
+#if defined(__x86_64__)
+  return own_products_win() || __builtin_cpu_supports("avx512vbmi2");
 #else
   return true;
 #endif

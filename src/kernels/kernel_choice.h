@@ -28,9 +28,12 @@ std::string kernel_choice();
 /// Turns the CPU kernels off for the whole process, as `run.tuned = false` asks, or on again.
 void allow_cpu_kernels(bool allowed);
 
-/// Whether our matrix products beat ATen's. MKL is as fast on Intel's processors before Ice Lake,
-/// which brought AVX-512 VBMI2. On AMD's it can take twice as long.
+/// Whether our matrix products beat ATen's. MKL is as fast on Intel's processors, and on AMD's it
+/// can take twice as long.
 bool own_products_win();
+/// Whether they do where they also save passes over memory, as in attention and in a large linear
+/// layer. That adds Intel's processors from Ice Lake on, which brought AVX-512 VBMI2.
+bool own_fused_products_win();
 
 /// Returns the chosen instruction set's loops for the type of a float32 or float64 CPU tensor.
 const kernels::Kernels& cpu_kernels(const at::Tensor& tensor);

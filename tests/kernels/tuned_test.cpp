@@ -138,11 +138,11 @@ TEST(TunedOperators, ProductsAndAttentionAreATens) {
   expect_as_aten([](const TensorRow& t) { return at::linear(t[0], t[1], t[2]).div_(20); },
                  {drawn({3, 17, 401}), drawn({170, 401}), drawn({170})});
   expect_as_aten([](const TensorRow& t) { return at::linear(t[0], t[1], t[2]).div_(20); },
-                 {drawn({4000, 256}), drawn({256, 256}), drawn({256})});
+                 {drawn({4000, 385}), drawn({390, 385}), drawn({390})});
   expect_as_aten([](const TensorRow& t) { return at::addmm(t[2], t[0].t(), t[1], 0.5, -0.2); },
                  {drawn({33, 20}), drawn({33, 18}), drawn({20, 1})});
   expect_as_aten([](const TensorRow& t) { return t[0].bmm(t[1].mT()); },
-                 {drawn({4, 19, 23}), drawn({4, 17, 23})});
+                 {drawn({4, 119, 43}), drawn({4, 117, 43})});
   expect_as_aten(
       [](const TensorRow& t) {
         return at::scaled_dot_product_attention(t[0].transpose(1, 2), t[1], t[2], {}, 0, false,

@@ -17,7 +17,7 @@ constexpr int64_t kMostTokens = 512;  // The weights of one head must stay in th
 bool suits_attention(std::initializer_list<at::Tensor> heads, double dropout, bool is_causal,
                      const Optional& mask, std::optional<double> scale) {
   const at::Tensor& query = *heads.begin();
-  return own_products_win() && dropout == 0 && !is_causal && (!mask || !mask->defined()) &&
+  return own_fused_products_win() && dropout == 0 && !is_causal && (!mask || !mask->defined()) &&
          scale.value_or(1) > 0 && query.dim() == 4 && query.size(2) >= kLeastTokens &&
          query.size(2) <= kMostTokens && are_tunable(heads) &&
          std::ranges::all_of(heads, [&](const at::Tensor& x) {

@@ -15,6 +15,9 @@ namespace {
 
 // A smaller side does not repay packing the other operand.
 constexpr int64_t kLeastProductSide = 16;
+constexpr int64_t kLeastFusedSide = 384;  // This is the same where MKL is at its best.
+// With fewer multiplications, setting up each matrix of a batch takes longer than is gained.
+constexpr int64_t kLeastBatchedWork = 1 << 19;
 
 bool is_row_major(const at::Tensor& x) {
   return x.stride(-1) == 1 && x.stride(-2) >= x.size(-1);
@@ -24,9 +27,16 @@ bool is_column_major(const at::Tensor& x) {
   return x.stride(-2) == 1 && x.stride(-1) >= x.size(-2);
 }
 
+bool is_large_enough(const at::Tensor& a, const at::Tensor& b) {
+  const int64_t side = std::min({a.size(-2), a.size(-1), b.size(-1)});
+  if (!own_products_win())
+    return own_fused_products_win() && a.dim() == 2 && side >= kLeastFusedSide;
+  return side >= kLeastProductSide &&
+         (a.dim() == 2 || a.size(-2) * a.size(-1) * b.size(-1) >= kLeastBatchedWork);
+}
+
 bool suits_product(const at::Tensor& a, const at::Tensor& b, int64_t dims) {
-  return own_products_win() && a.dim() == dims && b.dim() == dims && a.size(-1) == b.size(-2) &&
-         std::min({a.size(-2), a.size(-1), b.size(-1)}) >= kLeastProductSide &&
+  return a.dim() == dims && b.dim() == dims && a.size(-1) == b.size(-2) && is_large_enough(a, b) &&
          (is_row_major(a) ? is_row_major(b) || is_column_major(b)
                           : is_column_major(a) && is_row_major(b)) &&
          are_tunable({a, b});
