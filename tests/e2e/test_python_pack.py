@@ -1,6 +1,7 @@
 """lockstep.pack makes the stores that the command makes, from any Python data set."""
 
 import io
+import itertools
 import json
 import os
 import signal
@@ -367,6 +368,15 @@ def test_paired_stores_without_names_stay_paired_as_they_grow(tmp_path):
             lockstep.pack(rows, tmp_path / name, "arrays", append=chunk > 0)
     x, y = (Store(tmp_path / name).items for name in "xy")
     assert [y[name].array[0] - item.array[0] for name, item in x.items()] == [100] * 6
+
+
+def test_equal_first_items_do_not_make_a_repeat_but_one_changed_item_does(store):
+    chunks = [[0, 1], [0, 3], [0, 5], list(range(10, 40))]
+    for number, chunk in enumerate(chunks):
+        lockstep.pack([{"array": [n]} for n in chunk], store, "arrays", append=number > 0)
+    assert [item.array[0] for item in Store(store).items.values()] == [*itertools.chain(*chunks)]
+    with pytest.raises(lockstep.InputError, match="its content differs"):
+        lockstep.pack([{"array": [n]} for n in (9, *range(11, 40))], store, "arrays", append=True)
 
 
 def test_the_manuals_listing_packs_parquet(tmp_path, monkeypatch):

@@ -165,7 +165,8 @@ TEST_F(Append, RowsOfAnotherArrayAreNamedAfterTheAppend) {
   add("grown.npy", "cd", "u,v\n5,6\n7,8\n");
   const Texts whole = {{"0", "2"}, {"1", "4"}, {"added-2/0", "6"}, {"added-2/1", "8"}};
   EXPECT_EQ(column("v"), whole);
-  EXPECT_INPUT_ERROR(add("all.npy", "abce", "u,v\n1,2\n3,4\n5,6\n9,9\n"), "begin with added-2/0");
+  EXPECT_INPUT_ERROR(add("all.npy", "abcde", "u,v\n1,2\n3,4\n5,6\n7,8\n9,9\n"),
+                     "begin with added-2/0");
   EXPECT_EQ(column("v"), whole);
 }
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <set>
+#include <map>
 #include <unordered_map>
 
 #include "core/utf8.h"
@@ -94,25 +94,40 @@ bool is_named_by_positions(const Source& source) {
 
 constexpr std::string_view kSeriesStart = "added-";
 
-// The items of one appended source whose names are only positions.
-struct Series {
-  std::string prefix;
-  int64_t first_item;
-  int64_t first_position;
-};
+// The first items, by position, of one source whose names are only positions.
+using Series = std::map<int64_t, int64_t>;
 
-std::vector<Series> appended_series(const NameList& names) {
-  std::vector<Series> found;
-  std::set<std::string_view> seen;
+// Returns them by the prefix of their names, which is empty for the store's first source.
+std::map<std::string, Series> stored_series(const NameList& names) {
+  constexpr size_t kMostCompared = 256;
+  std::map<std::string, Series> found;
   for (int64_t item = 0; item < std::ssize(names.views); ++item) {
     const std::string_view name = names.views[item];
-    if (!name.starts_with(kSeriesStart)) continue;
-    const std::string_view prefix = name.substr(0, name.find('/') + 1);
-    const auto position = as_whole_number(name.substr(prefix.size()));
-    if (position && *position >= 0 && seen.insert(prefix).second)
-      found.push_back({std::string(prefix), item, *position});
+    const size_t start = name.starts_with(kSeriesStart) ? name.find('/') + 1 : 0;
+    const auto position = as_whole_number(name.substr(start));
+    if (!position || *position < 0) continue;
+    Series& series = found[std::string(name.substr(0, start))];
+    if (series.size() < kMostCompared) series.emplace(*position, item);
   }
   return found;
+}
+
+// A few equal items prove nothing, since targets and masks repeat. Nine in ten mean the same
+// source, perhaps with a change that the full comparison then refuses.
+bool repeats_series(const PackOptions& options, const Store& store, const Source& source,
+                    int64_t first_entry, Series series) {
+  std::erase_if(series, [&](const auto& stored) {
+    return stored.first >= source.entries - first_entry ||
+           source.is_left_out(first_entry + stored.first);
+  });
+  size_t differing = 0;
+  for (const auto& [position, item] : series) {
+    const std::vector<Converted> entry =
+        Converter(options, source).convert({first_entry + position, 1});
+    if (difference_from(store, item, entry.at(0)).starts_with("content")) ++differing;
+    if (10 * differing > series.size()) return false;
+  }
+  return !series.empty();
 }
 
 std::vector<int64_t> match_stored_names(const NameList& names, const Source& source) {
@@ -164,35 +179,28 @@ std::vector<int64_t> find_stored_items(const PackOptions& options, const Store& 
                                        Source& source) {
   const NameList names = store.names();
   std::vector<int64_t> stored = match_stored_names(names, source);
-  const auto first = std::ranges::find_if(stored, [](int64_t item) { return item >= 0; });
-  if (first == stored.end() || !is_named_by_positions(source)) return stored;
-  const auto equals = [&](int64_t entry, int64_t item) {
-    if (entry >= source.entries) return false;
-    const std::vector<Converted> converted = Converter(options, source).convert({entry, 1});
-    return !difference_from(store, item, converted.at(0)).starts_with("content");
-  };
-  const std::vector<Series> all = appended_series(names);
+  const auto is_stored = [](int64_t item) { return item >= 0; };
+  if (std::ranges::none_of(stored, is_stored) || !is_named_by_positions(source)) return stored;
+  std::map<std::string, Series> all = stored_series(names);
   const auto series_at = [&](int64_t entry) {
-    return std::ranges::find_if(all, [&](const Series& series) {
-      return series.prefix != source.number_prefix &&
-             equals(entry + series.first_position, series.first_item);
+    return std::ranges::find_if(all, [&](const auto& series) {
+      return repeats_series(options, store, source, entry, series.second);
     });
   };
-  if (!equals(first - stored.begin(), *first)) {
-    // Paired stores that grow together get the same names.
-    const auto again = series_at(0);
-    source.number_prefix = again != all.end() ? again->prefix
-                                              : fmt::format("{}{}/", kSeriesStart,
-                                                            store.manifest().editions.size() + 1);
-    stored = match_stored_names(names, source);
-  }
-  int64_t known = source.entries;
-  while (known > 0 && stored[known - 1] < 0) --known;
-  if (const auto again = known > 0 ? series_at(known) : all.end(); again != all.end()) {
+  const auto same = series_at(0);
+  // Paired stores that grow together get the same names.
+  source.number_prefix =
+      same != all.end() ? same->first
+                        : fmt::format("{}{}/", kSeriesStart, store.manifest().editions.size() + 1);
+  if (!source.number_prefix.empty()) stored = match_stored_names(names, source);
+  if (same == all.end()) return stored;
+  all.erase(same);
+  const int64_t known = stored.rend() - std::find_if(stored.rbegin(), stored.rend(), is_stored);
+  if (const auto again = series_at(known); again != all.end()) {
     fail_input(
         "the items from {} on begin with {}, which {} has already; give only the new ones, or give "
         "all items names",
-        known, names.views[again->first_item], options.store.string());
+        known, names.views[again->second.begin()->second], options.store.string());
   }
   return stored;
 }

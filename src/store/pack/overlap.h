@@ -17,8 +17,8 @@ bool is_labelled_by_folders(const Store& store);
 void adopt_labels_and_fields(const PackOptions& options, const StoreSettings& store,
                              Source& source);
 
-/// Returns the store's item of each entry's name, or -1. Where the names are only positions and the
-/// first item differs from the store's, it first gives them a prefix that counts the appends.
+/// Returns the store's item of each entry's name, or -1. Where the names are only positions, it
+/// first gives them the prefix of the append that they repeat, or else one that counts the appends.
 std::vector<int64_t> find_stored_items(const PackOptions& options, const Store& store,
                                        Source& source);
 
