@@ -36,6 +36,7 @@ void fill_outside(T* sample, int64_t planes, PixelSize size, PixelSize filled, b
 // A one-bit or two-colour file stores white as 1, which the usual scale would all but erase.
 void check_white_is_255(const Store& store) {
   for (const Store::Part& part : store.parts()) {
+    if (part.appended > 0) continue;  // Its run has passed this check, and the tallies have grown.
     const auto& tallies = part.manifest.tallies;
     const auto has = [&](int number) {
       return tallies.contains(fmt::format("{}{}", kClassTally, number));

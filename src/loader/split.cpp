@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <numeric>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -61,7 +60,7 @@ std::vector<size_t> take_groups(const std::vector<int64_t>& sizes, int64_t wante
     taken.push_back(group);
     wanted -= sizes[group];
   }
-  if (!taken.empty()) return taken;
+  if (!taken.empty() || sizes.empty()) return taken;
   std::vector<int64_t> sorted = sizes;
   std::ranges::sort(sorted);
   const int64_t median = sorted[(sorted.size() - 1) / 2];
@@ -86,14 +85,15 @@ std::vector<int64_t> first_with_copies(const Store& store, SplitRank rank_of, in
       candidates.push_back(item);
       sizes.push_back(std::max<int64_t>(std::ssize(group), 1));
     }
-    if (std::reduce(sizes.begin(), sizes.end()) < wanted && count < store.size()) continue;
     std::vector<int64_t> held;
     for (const size_t taken : take_groups(sizes, wanted)) {
       const std::span<const int64_t> group = copies.group_of(candidates[taken]);
       if (group.empty()) held.push_back(candidates[taken]);
       held.insert(held.end(), group.begin(), group.end());
     }
-    return held;
+    const int64_t size = std::ssize(held);
+    const bool is_near = 100 * size >= 99 * wanted && size <= 2 * wanted;
+    if (is_near || count == store.size()) return held;
   }
 }
 

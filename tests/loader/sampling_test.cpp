@@ -134,6 +134,14 @@ TEST_F(Sampling, ALargeGroupNeitherFillsNorCutsShortTheValidationSet) {
     EXPECT_EQ(held("a = { " + share + ", split_by = 'speaker' }").size(), 50) << seed;
   }
   EXPECT_LE(with_placeholder, 2);
+
+  write("half", 200, "{}.wav",
+        [](int64_t i, PackedItem& item) { make_copy_of(item, std::min<int64_t>(i, 100)); });
+  for (int seed = 0; seed < 60; ++seed) {
+    const auto table =
+        fmt::format("a = {{ store = 'half', validation = 0.1, split_seed = {} }}", seed);
+    EXPECT_EQ(held(table).size(), 20) << seed;
+  }
 }
 
 TEST_F(Sampling, ARunThatSplitByNamesAloneKeepsItsSplit) {
