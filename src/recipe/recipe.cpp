@@ -12,19 +12,23 @@
 namespace lockstep {
 namespace {
 
-// Whether `metric` is the total loss or one loss, and the changes give it another definition.
-bool changes_loss(const std::vector<RecipeChange>& changes, const std::string& metric) {
+// Whether `metric` is the total loss or one loss, and the changes redefine a loss of `recipe` in
+// it.
+bool changes_loss(const Recipe& recipe, const std::vector<RecipeChange>& changes,
+                  const std::string& metric) {
   const bool is_total = metric == "validation/loss";
-  if (!is_total && !matches_pattern("validation*/loss/*", metric)) return false;
-  const std::string loss =
-      "phases.*.losses." + (is_total ? "*" : metric.substr(metric.rfind('/') + 1));
-  return std::ranges::any_of(changes, [&](const RecipeChange& change) {
-    const std::string& key = change.key;
-    if (change.rule == OnResume::kFree) return false;
-    if (!is_total)
-      return matches_pattern(loss + ".*", key) && !matches_pattern(loss + ".weight*", key);
-    const bool is_phase = key.starts_with("phases.") && std::ranges::count(key, '.') == 1;
-    return is_phase || matches_pattern(loss, key);
+  const auto is_changed = [&](const LossSpec& spec) {
+    if (!spec.condition.in_eval() || !(is_total || metric.ends_with("/loss/" + spec.name)))
+      return false;
+    const std::string loss = spec.where.substr(spec.where.rfind(' ') + 1) + '.';
+    return std::ranges::any_of(changes, [&](const RecipeChange& change) {
+      if (change.rule == OnResume::kFree || change.key == loss + "every") return false;
+      if (!is_total && change.key.starts_with(loss + "weight")) return false;
+      return change.key.starts_with(loss) || loss.starts_with(change.key + '.');
+    });
+  };
+  return std::ranges::any_of(recipe.phases, [&](const PhaseSpec& phase) {
+    return phase.condition.in_eval() && std::ranges::any_of(phase.losses, is_changed);
   });
 }
 
@@ -245,7 +249,10 @@ std::string Recipe::mode_of(const std::string& metric) const {
 bool Recipe::measures_alike(const Recipe& earlier, const std::string& metric) const {
   const std::string name = metric_name(*this, metric);
   if (name != metric_name(earlier, metric)) return false;
-  if (name.empty()) return !changes_loss(recipe_changes(earlier.tree, tree), metric);
+  if (name.empty()) {
+    const std::vector<RecipeChange> changes = recipe_changes(earlier.tree, tree);
+    return !changes_loss(earlier, changes, metric) && !changes_loss(*this, changes, metric);
+  }
   return std::ranges::all_of(
       recipe_changes(*earlier.tree.find("metrics")->find(name), *tree.find("metrics")->find(name)),
       [](const RecipeChange& change) {

@@ -95,6 +95,17 @@ def test_a_loss_with_another_weight_is_not_compared_with_the_old():
     assert summary("run")["best"]["step"] == kept("run")[-1] == 10
 
 
+def test_a_loss_that_only_trains_may_change_without_losing_the_best_step():
+    worst = ("validation.every=2", "checkpoint.best={metric='validation/loss',mode='max'}")
+    lockstep("train recipe.toml --run run", *worst, "run.steps=4")
+    penalty = '{ type = "cross_entropy", name = "again", logits = "scores", labels = "x_label", '
+    penalty += "eval = false }"
+    recipe = Path("recipe.toml")
+    recipe.write_text(recipe.read_text().replace('"x_label" }]', f'"x_label" }}, {penalty}]'))
+    lockstep("train recipe.toml --run run --accept-changes", *worst, "run.steps=8")
+    assert summary("run")["best"]["step"] == 2
+
+
 def test_early_stopping_needs_its_metric():
     command = "train recipe.toml --run run"
     unvalidated = lockstep(command, "run.early_stop.patience=1", "validation.every=0", code=2)
