@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "core/file_system.h"
 #include "core/log.h"
 #include "core/text.h"
+#include "loader/augment/augmentation.h"
 #include "recipe/classes.h"
 #include "recipe/preparation.h"
 #include "recipe/record.h"
@@ -111,8 +113,16 @@ void check_same_media(const TableRecord& own, const TableRecord& trained) {
 // Returns what a run of this recipe would record, or nothing if its stores cannot be opened.
 TableRecords records_of_own_stores(const Recipe& recipe) {
   try {
-    return Dataset(tables_for_new_run(recipe)).records();
-  } catch (const InputError&) {
+    DataTables tables = tables_for_new_run(recipe);
+    for (auto& [key, options] : tables) {
+      if (!path_exists(options.validation.path)) options.validation.path.clear();
+      std::erase_if(options.augment, [](const AugmentationSpec& spec) {
+        return !spec.augmentation->sound_store().empty();
+      });
+    }
+    return Dataset(tables).records();
+  } catch (const InputError& error) {
+    log::info("The recipe's own stores cannot number the classes: {}", error.what());
     return {};
   }
 }

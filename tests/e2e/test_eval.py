@@ -125,7 +125,7 @@ def test_weights_that_record_no_classes_take_those_of_the_recipe_s_store(run, tm
         "data.x.fields.animal=class",
         f"phases.p.losses.cross_entropy.labels={labels}",
     )
-    found = evaluate(line, *settings, f"data.x.store={tmp_path}/store")
+    found = evaluate(line, *settings, f"data.x.store={tmp_path}/store", "data.x.validation=lost")
     wanted = evaluate("run --raw --data x=test")
     assert found["validation/loss"] == pytest.approx(wanted["validation/loss"])
     lost = lockstep(f"eval {line}", *settings, "data.x.store=lost", code=2)
