@@ -120,10 +120,10 @@ bool repeats_series(const PackOptions& options, const Store& store, const Source
     return stored.first >= source.entries - first_entry ||
            source.is_left_out(first_entry + stored.first);
   });
+  Converter converter(options, source);
   size_t differing = 0;
   for (const auto& [position, item] : series) {
-    const std::vector<Converted> entry =
-        Converter(options, source).convert({first_entry + position, 1});
+    const std::vector<Converted> entry = converter.convert({first_entry + position, 1});
     if (difference_from(store, item, entry.at(0)).starts_with("content")) ++differing;
     if (10 * differing > series.size()) return false;
   }
